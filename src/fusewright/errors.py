@@ -1,0 +1,66 @@
+"""Errors and warnings, and the source locations that they point at."""
+
+from __future__ import annotations
+
+import difflib
+import linecache
+from collections.abc import Iterable
+from typing import NamedTuple
+
+
+class Location(NamedTuple):
+    """A line of the user's program."""
+
+    file: str
+    line: int
+
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}"
+
+    @property
+    def text(self) -> str:
+        """The line itself, or nothing if its file cannot be read."""
+        return linecache.getline(self.file, self.line).strip()
+
+
+def _describe(message: str, at: Location | None, hint: str | None) -> str:
+    lines = [f"{at}: {message}" if at else message]
+    if at and at.text:
+        lines.append(f"    {at.text}")
+    if hint:
+        lines.append(f"hint: {hint}")
+    return "\n".join(lines)
+
+
+class Error(Exception):
+    """The base of every error that fusewright raises."""
+
+    def __init__(self, message: str, *, at: Location | None = None, hint: str | None = None):
+        super().__init__(_describe(message, at, hint))
+
+
+class FusionError(Error):
+    """Under `strict=True`, a call would write something that the promise rules out."""
+
+
+class FusionWarning(UserWarning):
+    """A call writes something that the promise rules out."""
+
+    def __init__(self, message: str, *, at: Location | None = None, hint: str | None = None):
+        super().__init__(_describe(message, at, hint))
+
+
+def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
+    """The error for a name that is not in a closed list."""
+    names = list(known)
+    near = difflib.get_close_matches(str(name).lower(), names, n=1)
+    suggestion = f"did you mean {near[0]!r}? " if near else ""
+    return Error(f"unknown {kind} {name!r}", hint=f"{suggestion}choose from {', '.join(names)}")
+
+
+def human_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if count < 1024:
+            return f"{count:.0f} {unit}" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.2f} GiB"

@@ -1,0 +1,46 @@
+"""How an expression moves through memory as one variable grows."""
+
+from __future__ import annotations
+
+import math
+from functools import lru_cache
+
+from fusewright.ir.expr import Expr, find, walk
+from fusewright.ir.index import ONE, Div, Index, Var, var
+from fusewright.ir.rewrite import Rewriter
+
+
+@lru_cache(maxsize=1 << 14)
+def index_period(x: Index, along: Var) -> int:
+    """The largest `p` such that `x` follows `along // p` alone; 0 if it ignores `along`.
+
+    Values loaded from memory are left to `period`.
+    """
+    periods = []
+    for atom in x.atoms:
+        if atom is along:
+            return 1
+        if isinstance(atom, Div) and atom.x.atom is along and atom.by.constant:
+            periods.append(atom.by.constant)
+        else:
+            periods += [index_period(operand, along) for operand in atom.operands]
+    return math.gcd(*periods)
+
+
+def period(e: Expr, along: Var) -> int:
+    """For how many aligned steps of `along` the value stays the same; 0 if for all."""
+    if along not in e.free:
+        return 0
+    return math.gcd(*(index_period(x, along) for each in walk(e) for x in each.indices))
+
+
+def runs_along(e: Expr, along: Var) -> bool:
+    """Whether the load that varies most reads neighbouring elements as `along` grows."""
+    loads = [load for load in find("load", e) if along in load.free]
+    if not loads:
+        return False
+    busiest = min(loads, key=lambda load: (-len(load.free), period(load, along)))
+    step = period(busiest, along)
+    lane = var("lane", 2)
+    neighbours = Rewriter({along: (var("pair", 1 << 20) * 2 + lane) * step})
+    return neighbours.index(busiest.indices[-1]).stride(lane) is ONE

@@ -1,0 +1,42 @@
+"""Moving between the caller's kind of array and NumPy. torch is never imported here."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir.dtypes import BF16, Array
+
+
+def is_torch(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def to_numpy(value: Any) -> Array:
+    """A NumPy array, which shares the memory of a tensor that is on the host."""
+    if not is_torch(value):
+        return np.asarray(value)
+    torch, tensor = sys.modules["torch"], value.detach().cpu()
+    if tensor.dtype == torch.bfloat16:
+        return np.asarray(tensor.view(torch.int16).numpy().view(BF16))
+    return np.asarray(tensor.numpy())
+
+
+def to_torch(array: Array) -> Any:
+    """A tensor that shares the array's memory. The caller has imported torch."""
+    torch = sys.modules["torch"]
+    if array.dtype == BF16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def like(result: Any, args: Iterable[Any]) -> Any:
+    """`result` as the kind of array that the caller passed, on the caller's device."""
+    example = next(filter(is_torch, args), None)
+    if example is None:
+        return to_numpy(result)
+    return (result if is_torch(result) else to_torch(result)).to(example.device)

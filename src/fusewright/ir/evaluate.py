@@ -1,0 +1,148 @@
+"""The reference interpreter: NumPy, one node at a time, no passes.
+
+Each node is rounded to its own type. Sums accumulate in float64.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.errors import Error
+from fusewright.ir import build, dtypes, scalar_ops
+from fusewright.ir.arrays import like, to_numpy
+from fusewright.ir.dtypes import Array
+from fusewright.ir.expr import Expr, loaded_atoms, postorder
+from fusewright.ir.graph import Compute, Constant, Input, Node, Program, Update
+from fusewright.ir.index import Index, Var
+from fusewright.ir.signature import Sizes
+
+
+def evaluate(program: Program, *args: Any) -> Any:
+    """What `program` computes. It is slow, and writes out every intermediate value."""
+    if not isinstance(program, Program):
+        got = type(program).__name__
+        raise Error(f"evaluate takes a program, but got a {got}", hint="make one with fw.trace")
+    arrays = [to_numpy(arg) for arg in program.signature.accept(args)]
+    sizes = program.signature.sizes([array.shape for array in arrays])
+    readers = Counter(source for node in program.nodes for source in node.inputs)
+    readers.update(program.results)
+    values: dict[Node, Array] = {}
+    for node in program.nodes:
+        values[node] = _evaluate_node(node, arrays, values, sizes)
+        for source in node.inputs:
+            readers[source] -= 1
+            if not readers[source]:
+                del values[source]
+    results = tuple(like(np.array(values[node], order="C"), args) for node in program.results)
+    return results if program.returns_tuple else results[0]
+
+
+def _evaluate_node(
+    node: Node, arguments: list[Array], values: dict[Node, Array], sizes: Sizes
+) -> Array:
+    if isinstance(node, Input):
+        return arguments[node.position]
+    if isinstance(node, Constant):
+        return node.array
+    if isinstance(node, Update):
+        grid, result = _Grid(node, node.axes, values, sizes), values[node.base].copy()
+        if 0 not in grid.shape:
+            where = tuple(np.broadcast_to(grid.index(x), grid.shape) for x in node.target)
+            result[where] = np.broadcast_to(grid.value(node.body), grid.shape)
+        return result
+    assert isinstance(node, Compute)
+    if node.reduces:
+        return _reduce(node, _Grid(node, (*node.axes, node.body.var), values, sizes))
+    grid = _Grid(node, node.axes, values, sizes)
+    if 0 in grid.shape:
+        return np.zeros(grid.shape, node.dtype)
+    return np.broadcast_to(grid.value(node.body), grid.shape)
+
+
+class _Grid:
+    """Evaluates expressions at every point of some axes, as arrays that broadcast."""
+
+    def __init__(self, node: Node, axes: Sequence[Var], values: dict[Node, Array], sizes: Sizes):
+        self.node, self.values = node, values
+        self.shape = tuple(int(axis.extent.evaluate(sizes)) for axis in axes)
+        self.atoms: dict[Any, Any] = dict(sizes)
+        self.atoms.update(zip(axes, np.indices(self.shape, np.int64, sparse=True), strict=True))
+        self.whole = tuple(axis + 0 for axis in axes)
+        self.known: dict[Expr, Array] = {}
+
+    def index(self, x: Index) -> Array:
+        for atom in loaded_atoms([x]):
+            value, limit = self.value(atom.value), atom.limit.evaluate(self.atoms)
+            if (outside := value[(value < 0) | (value >= limit)]).size:
+                bad = int(outside[0])
+                # Tracing has already added the size to a negative index.
+                message = f"index {bad - limit if bad < 0 else bad} is out of range for size {limit}"
+                raise Error(message, at=self.node.origin.at)
+            self.atoms[atom] = value.astype(np.int64)
+        return np.asarray(x.evaluate(self.atoms))
+
+    def value(self, root: Expr) -> Array:
+        for e in postorder([root], lambda e: () if e in self.known else e.args):
+            if e not in self.known:
+                self.known[e] = np.asarray(self._compute(e))
+        return self.known[root]
+
+    def _compute(self, e: Expr) -> Any:
+        if e.op == "const":
+            return np.frombuffer(e.attr, e.dtype).reshape(())
+        if e.op == "index":
+            return self.index(e.indices[0]).astype(e.dtype)
+        if e.op != "load":
+            return scalar_ops.apply(e.op, e.dtype, *(self.known[arg] for arg in e.args))
+        source = self.values[e.attr]
+        if e.indices == self.whole and source.shape == self.shape:
+            return source
+        where = tuple(self.index(x) for x in e.indices)
+        # A join reads its empty parts too, and then discards what it read.
+        return source[where] if source.size else np.zeros((), e.dtype)
+
+
+def _reduce(node: Compute, grid: _Grid) -> Array:
+    kind, (body,) = node.body.attr, node.body.args
+    if 0 in grid.shape:
+        start = 0 if kind == "argmax" else scalar_ops.identity(kind, node.dtype)
+        return np.full(grid.shape[:-1], start, node.dtype)
+    wide = dtypes.F64 if dtypes.is_float(body.dtype) else body.dtype
+
+    def spread(e: Expr) -> Array:
+        value = grid.value(e).astype(wide)
+        value = value.reshape(value.shape or (1,) * len(grid.shape))
+        return np.broadcast_to(value, (*value.shape[:-1], grid.shape[-1]))
+
+    with np.errstate(all="ignore"):
+        if kind == "sum" and body.op == "mul":
+            a, b = sorted(body.args, key=_is_probability, reverse=True)
+            result = _weighted_sum(spread(a), spread(b), skip_zeros=_is_probability(a))
+        else:
+            result = getattr(np, kind)(spread(body), axis=-1)
+        return np.broadcast_to(np.asarray(result).astype(node.dtype), grid.shape[:-1])
+
+
+def _weighted_sum(a: Array, b: Array, skip_zeros: bool) -> Array:
+    if skip_zeros and not np.isfinite(b).all():
+        # A hidden key's value never contributes, whatever an unwritten cache slot holds.
+        return np.asarray(np.where(a == 0, 0, a * b).sum(axis=-1))
+    shape = np.broadcast_shapes(a.shape, b.shape)[:-1]
+    depth = len(shape)
+    labels = [[i for i, size in enumerate(x.shape[:-1]) if size > 1] + [depth] for x in (a, b)]
+    x, y = (v.reshape([v.shape[i] for i in used]) for v, used in zip((a, b), labels, strict=True))
+    kept = [i for i, size in enumerate(shape) if size > 1]
+    return np.asarray(np.einsum(x, labels[0], y, labels[1], kept, optimize=True)).reshape(shape)
+
+
+def _is_probability(e: Expr) -> bool:
+    """Whether `e` is a softmax's result, seen through views and conversions."""
+    while (e := build.without_float_casts(e)).op == "load" and isinstance(e.attr, Compute):
+        if e.attr.origin.op == "softmax":
+            return True
+        e = e.attr.body
+    return False

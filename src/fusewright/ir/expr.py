@@ -1,0 +1,179 @@
+"""Scalar expressions: one interned node type, for graphs and for kernels.
+
+| op | args | indices | attr | value |
+|---|---|---|---|---|
+| `const` | | | its bytes | a number |
+| `index` | | the index | | an index as an integer |
+| `load` | | one an axis | a node or a buffer | an element |
+| `hole` | | loops it varies with | a name | what a kernel supplies, such as an accumulator |
+| `fold` | body | its variable | sum, prod, max, min, argmax | a reduction |
+| `dot` | activation, weight | its variable | | a recognized contraction |
+| `attend` | score, value | its variable | | `sum(softmax(score) * value)` |
+
+`scalar_ops` lists the others. The constructors in `build` simplify as they go.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fusewright.ir import dtypes
+from fusewright.ir.dtypes import DType
+from fusewright.ir.index import Index, Interned, Loaded, Var
+
+BINDERS = frozenset({"fold", "dot", "attend"})
+
+T = TypeVar("T")
+
+
+class Expr(Interned):
+    def _setup(  # type: ignore[override]
+        self, op: str, dtype: DType, args: tuple[Expr, ...], indices: tuple[Index, ...], attr: Any
+    ) -> None:
+        self.op, self.dtype, self.args, self.indices, self.attr = op, dtype, args, indices, attr
+        self.children: tuple[Expr, ...] = (*args, *(a.value for a in loaded_atoms(indices)))
+        free: frozenset[Var] = frozenset().union(*(x.free for x in (*args, *indices)))
+        self.free: frozenset[Var] = free - {self.var} if op in BINDERS else free
+        self.tree_size: int = 1 + sum(child.tree_size for child in self.children)
+        self.bounds: tuple[float, float] = _bounds(self)
+        """The least and the greatest value; known for integers and booleans only."""
+
+    @property
+    def var(self) -> Var:
+        """The variable that a fold, dot or attend runs over."""
+        atom = self.indices[0].atom
+        assert isinstance(atom, Var)
+        return atom
+
+    @property
+    def value(self) -> Any:
+        """A constant as a Python number; None for anything else."""
+        return np.frombuffer(self.attr, self.dtype)[0].item() if self.op == "const" else None
+
+    def __repr__(self) -> str:
+        return format_exprs([self])[-1]
+
+
+def loaded_atoms(indices: Iterable[Index]) -> list[Loaded]:
+    return [atom for index in indices for atom in index.every_atom if isinstance(atom, Loaded)]
+
+
+def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> Iterator[T]:
+    """Each item of a DAG once, after its children, without recursion."""
+    seen: set[T] = set()
+    stack: list[tuple[T | None, Iterator[T]]] = [(None, iter(roots))]
+    while stack:
+        parent, rest = stack[-1]
+        for item in rest:
+            if item not in seen:
+                seen.add(item)
+                stack.append((item, iter(children(item))))
+                break
+        else:
+            stack.pop()
+            if parent is not None:
+                yield parent
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Every subexpression, those inside loaded indices too, children first."""
+    return postorder(roots, lambda expr: expr.children)
+
+
+def find(op: str, *roots: Expr) -> list[Expr]:
+    return [expr for expr in walk(*roots) if expr.op == op]
+
+
+def _bounds(e: Expr) -> tuple[float, float]:
+    if dtypes.is_float(e.dtype):
+        return -math.inf, math.inf
+    least, most = dtypes.limits(e.dtype)
+    low, high = unwrapped_bounds(e)
+    return (low, high) if least <= low and high <= most else (least, most)
+
+
+def unwrapped_bounds(e: Expr) -> tuple[float, float]:
+    """The bounds that an integer would have if its type were wide enough."""
+    if e.op == "const":
+        return int(e.value), int(e.value)
+    if e.op == "index":
+        return max(e.indices[0].low, -(-e.indices[0]).upper.high), e.indices[0].high
+    if e.op == "cast" and e.dtype != dtypes.BOOL:
+        return e.args[0].bounds
+    if e.op == "fold" and e.attr == "argmax":
+        return 0, e.var.high
+    if e.op not in BINDERS and len(e.args) >= 2 and not dtypes.is_float(e.args[-1].dtype):
+        a, b, c, d = (int(bound) for arg in e.args[-2:] for bound in arg.bounds)
+        match e.op:
+            case "select":
+                return min(a, c), max(b, d)
+            case "add":
+                return a + c, b + d
+            case "sub":
+                return a - d, b - c
+            case "mul":
+                return min(a * c, a * d, b * c, b * d), max(a * c, a * d, b * c, b * d)
+            case "min":
+                return min(a, c), min(b, d)
+            case "max":
+                return max(a, c), max(b, d)
+            case "and" if a >= 0 or c >= 0:
+                return 0, min(high for low, high in ((a, b), (c, d)) if low >= 0)
+            case "or" | "xor" if a >= 0 and c >= 0:
+                return 0, (1 << max(b, d).bit_length()) - 1
+            case "shr" if c >= 0:
+                return min(a >> c, a >> d), max(b >> c, b >> d)
+            case "shl" if a >= 0 and c >= 0 and d < 64:
+                return a << c, b << d
+            case "quot" if a >= 0 and c > 0:
+                return a // d, b // c
+            case "rem" if c > 0:
+                return (0 if a >= 0 else 1 - d), d - 1
+    return -math.inf, math.inf
+
+
+def format_index(index: Index, name: Callable[[Expr], str]) -> str:
+    """An index as text, with each loaded value called by `name`."""
+    text = str(index)
+    for atom in loaded_atoms([index]):
+        text = text.replace(atom.key, f"<{name(atom.value)}>")
+    return text
+
+
+def format_exprs(roots: list[Expr], source: Callable[[Any], str] = str) -> list[str]:
+    """Lines that define shared or long values, then one line for each root."""
+    uses: dict[Expr, int] = {}
+    for expr in walk(*roots):
+        for child in expr.children:
+            uses[child] = uses.get(child, 0) + 1
+    lines: list[str] = []
+    names: dict[Expr, str] = {}
+    for e in walk(*roots):
+        args = ", ".join(names[arg] for arg in e.args)
+        where = ", ".join(format_index(index, names.__getitem__) for index in e.indices)
+        match e.op:
+            case "const":
+                text = f"{e.value:g}" if dtypes.is_float(e.dtype) else str(e.value)
+            case "index":
+                text = where
+            case "hole":
+                text = f"${e.attr}"
+            case "load":
+                text = f"{source(e.attr)}[{where}]"
+            case "cast":
+                text = f"{dtypes.SHORT_NAMES[e.dtype]}({args})"
+            case "round" | "bitcast":
+                text = f"{e.op}.{dtypes.SHORT_NAMES[e.dtype]}({args})"
+            case "fold" | "dot" | "attend":
+                text = f"{e.attr if e.op == 'fold' else e.op}({args} for {where} < {e.var.extent})"
+            case _:
+                text = f"{e.op}({args})"
+        if e in uses and e.args and (uses[e] > 1 or len(text) > 60):
+            lines.append(f"t{len(lines)} = {text}")
+            text = f"t{len(lines) - 1}"
+        names[e] = text
+    return lines + [names[root] for root in roots]

@@ -1,0 +1,180 @@
+"""The graph. A tensor is a function from indices to scalars; nodes are immutable and shared."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+from fusewright.errors import Location
+from fusewright.ir import build, dtypes
+from fusewright.ir.dtypes import Array, DType
+from fusewright.ir.expr import (
+    BINDERS,
+    Expr,
+    find,
+    format_exprs,
+    format_index,
+    loaded_atoms,
+    postorder,
+)
+from fusewright.ir.index import Index, IndexLike, Var, product
+from fusewright.ir.rewrite import substitute
+from fusewright.ir.signature import Check, Parameter, Shape, Signature, format_type
+
+
+class Origin(NamedTuple):
+    """An operation that the user wrote."""
+
+    op: str
+    at: Location | None
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Node:
+    shape: Shape
+    dtype: DType
+    origins: tuple[Origin, ...] = ()
+    checks: tuple[Check, ...] = ()
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return ()
+
+    @cached_property
+    def loads(self) -> list[Expr]:
+        return find("load", *self.exprs)
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys(load.attr for load in self.loads))
+
+    @cached_property
+    def size(self) -> Index:
+        return product(self.shape)
+
+    @property
+    def nbytes(self) -> Index:
+        return self.size * self.dtype.itemsize
+
+    @property
+    def origin(self) -> Origin:
+        return self.origins[-1] if self.origins else Origin(type(self).__name__.lower(), None)
+
+    def __getitem__(self, indices: Iterable[IndexLike]) -> Expr:
+        return build.load(self, indices)
+
+    def __repr__(self) -> str:
+        return f"{self.origin.op}:{format_type(self.shape, self.dtype)}"
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Input(Node):
+    position: int
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Constant(Node):
+    array: Array
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Compute(Node):
+    """The element at `axes` is `body`: a map, or a reduction if `body` binds a variable."""
+
+    body: Expr
+    pinned: bool = False
+    """The program asked for it to be written to memory."""
+
+    @cached_property
+    def axes(self) -> tuple[Var, ...]:
+        return axes_of(self.shape)
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.body,)
+
+    @property
+    def reduces(self) -> bool:
+        return self.body.op in BINDERS
+
+    def at(self, indices: Sequence[Index], body: Expr | None = None) -> Expr:
+        """The definition of one element."""
+        return substitute(body or self.body, dict(zip(self.axes, indices, strict=True)))
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Update(Node):
+    """`base`, with `body` written at `target` for each point of `axes`."""
+
+    base: Node
+    axes: tuple[Var, ...]
+    target: tuple[Index, ...]
+    body: Expr
+
+    @property
+    def exprs(self) -> tuple[Expr, ...]:
+        return (self.body, *(atom.value for atom in loaded_atoms(self.target)))
+
+    @cached_property
+    def operands(self) -> tuple[Node, ...]:
+        """What the written values and their positions read."""
+        return tuple(dict.fromkeys(load.attr for load in self.loads))
+
+    @cached_property
+    def inputs(self) -> tuple[Node, ...]:
+        return tuple(dict.fromkeys((self.base, *self.operands)))
+
+
+def axes_of(shape: Sequence[Index], prefix: str = "i") -> tuple[Var, ...]:
+    """Every node names its axes alike, so that equal definitions are equal expressions."""
+    return tuple(Var(f"{prefix}{axis}", size) for axis, size in enumerate(shape))
+
+
+def ordered(results: Iterable[Node]) -> list[Node]:
+    """The nodes that `results` need, inputs first."""
+    return list(postorder(results, lambda node: node.inputs))
+
+
+def is_map(node: Node) -> bool:
+    return isinstance(node, Compute) and not node.reduces and not node.pinned
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Program:
+    """A function from tensors to tensors, ready for `evaluate` and `compile`."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    results: tuple[Node, ...]
+    returns_tuple: bool
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ordered(self.results)
+
+    @cached_property
+    def signature(self) -> Signature:
+        checks = dict.fromkeys(check for node in self.nodes for check in node.checks)
+        return Signature(self.name, self.parameters, tuple(checks))
+
+    def __repr__(self) -> str:
+        names: dict[Node, str] = {}
+        lines = [f"program {self.name}({', '.join(map(str, self.parameters))}):"]
+        for node in self.nodes:
+            if isinstance(node, Input):
+                names[node] = self.parameters[node.position].name
+                continue
+            names[node] = name = f"%{len(lines)}"
+            *shared, text = format_exprs(list(node.exprs[:1]), names.__getitem__) or ["constant"]
+            if isinstance(node, Update):
+                where = (
+                    format_index(x, lambda e: format_exprs([e], names.__getitem__)[-1])
+                    for x in node.target
+                )
+                text = f"{names[node.base]} with [{', '.join(where)}] = {text}"
+            kind = f"{dtypes.SHORT_NAMES[node.dtype]}{list(node.shape)}"
+            lines.append(f"  {name}: {kind} = {'; '.join([*shared, text])}  # {node.origin.op}")
+        lines.append(f"  return {', '.join(names[node] for node in self.results)}")
+        return "\n".join(lines)

@@ -1,0 +1,552 @@
+"""Sizes and indices: integer polynomials over atoms, kept in one canonical form.
+
+Every atom is non-negative, and so is every numerator of `//` and `%`. Objects are interned, so
+two indices are equal exactly when they are the same object.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, lru_cache
+from typing import Any, ClassVar, Self, TypeAlias
+from weakref import WeakValueDictionary
+
+LARGEST_SIZE = 2**31 - 1
+
+_serial = itertools.count()
+_memo = lru_cache(maxsize=1 << 16)
+
+
+class Interned:
+    """An immutable value that exists once for each tuple of fields."""
+
+    _table: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
+    fields: tuple[Any, ...]
+
+    def __new__(cls, *fields: Any) -> Self:
+        found: Self | None = cls._table.get((cls, fields))
+        if found is None:
+            found = super().__new__(cls)
+            found.fields = fields
+            found._setup(*fields)
+            found = cls._table.setdefault((cls, fields), found)
+        return found
+
+    def _setup(self, *fields: Any) -> None:
+        raise NotImplementedError
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), self.fields
+
+
+class Arithmetic:
+    """Integer operators for atoms and indices alike."""
+
+    def __add__(self, other: IndexLike) -> Index:
+        return _binary(_add, self, other)
+
+    def __radd__(self, other: IndexLike) -> Index:
+        return _binary(_add, other, self)
+
+    def __sub__(self, other: IndexLike) -> Index:
+        return _binary(_subtract, self, other)
+
+    def __rsub__(self, other: IndexLike) -> Index:
+        return _binary(_subtract, other, self)
+
+    def __mul__(self, other: IndexLike) -> Index:
+        return _binary(_multiply, self, other)
+
+    def __rmul__(self, other: IndexLike) -> Index:
+        return _binary(_multiply, other, self)
+
+    def __floordiv__(self, other: IndexLike) -> Index:
+        return _binary(_divide, self, other)
+
+    def __rfloordiv__(self, other: IndexLike) -> Index:
+        return _binary(_divide, other, self)
+
+    def __mod__(self, other: IndexLike) -> Index:
+        return _binary(_modulo, self, other)
+
+    def __rmod__(self, other: IndexLike) -> Index:
+        return _binary(_modulo, other, self)
+
+    def __neg__(self) -> Index:
+        return self * -1
+
+
+IndexLike: TypeAlias = Arithmetic | int
+
+
+class Atom(Interned, Arithmetic):
+    """A factor of a polynomial's term."""
+
+    key: str
+    """Orders atoms the same way in every process, so that generated code is reproducible."""
+    operands: tuple[Index, ...] = ()
+    free: frozenset[Var] = frozenset()
+    varies: bool = True
+    """False if it depends on sizes alone."""
+    high: int
+
+    def _derive(self, key: str, *operands: Index) -> None:
+        self.key, self.operands = key, operands
+        self.free = frozenset().union(*(x.free for x in operands))
+        self.varies = any(x.varies for x in operands)
+
+    def upper(self) -> Index:
+        """A bound in terms of sizes."""
+        raise NotImplementedError
+
+    def __repr__(self) -> str:
+        return self.key
+
+
+class Symbol(Atom):
+    """A size known at call time. The user's `name` stands for `step` times this atom."""
+
+    def _setup(self, name: str, low: int, high: int, step: int) -> None:  # type: ignore[override]
+        self.name, self.low, self.high, self.step = name, low, high, step
+        self.key, self.varies = name if step == 1 else f"({name}/{step})", False
+
+
+class Var(Atom):
+    """A loop variable, which runs from 0 to `extent - 1`."""
+
+    def _setup(self, name: str, extent: Index) -> None:  # type: ignore[override]
+        self.name = self.key = name
+        self.extent, self.high = extent, max(extent.high - 1, 0)
+        self.free = frozenset([self])
+
+    def upper(self) -> Index:
+        return self.extent - 1
+
+
+class Div(Atom):
+    def _setup(self, x: Index, by: Index) -> None:  # type: ignore[override]
+        self._derive(f"({x.grouped}//{by.grouped})", x, by)
+        self.x, self.by, self.high = x, by, max(x.high, 0) // max(by.low, 1)
+
+    def upper(self) -> Index:
+        whole = exact_quotient(self.x.upper + 1, self.by)
+        if whole is not None:
+            return whole - 1
+        return self.x.upper // self.by
+
+
+class Mod(Atom):
+    def _setup(self, x: Index, by: Index) -> None:  # type: ignore[override]
+        self._derive(f"({x.grouped}%{by.grouped})", x, by)
+        self.x, self.by, self.high = x, by, max(by.high - 1, 0)
+
+    def upper(self) -> Index:
+        return self.by - 1
+
+
+class Clamp(Atom):
+    """`max(0, min(x, top))`, or `max(0, x)` if there is no top."""
+
+    def _setup(self, x: Index, top: Index | None) -> None:  # type: ignore[override]
+        operands = (x,) if top is None else (x, top)
+        self._derive(f"clamp({', '.join(map(str, operands))})", *operands)
+        self.x, self.top, self.high = x, top, max(min(each.high for each in operands), 0)
+
+    def upper(self) -> Index:
+        return clamp(self.x.upper) if self.top is None else self.top.upper
+
+
+class Loaded(Atom):
+    """An index computed from data: the scalar expression `value`.
+
+    Outside `0 <= value < limit` it reads as 0, cancels any store that it addresses, and is
+    reported.
+    """
+
+    def _setup(self, value: Any, limit: Index) -> None:  # type: ignore[override]
+        self.value, self.limit, self.high = value, limit, max(limit.high - 1, 0)
+        self.key, self.free, self.operands = f"~{next(_serial):012}", value.free, (limit,)
+
+    @property
+    def checked(self) -> bool:
+        """False if the value's type or arithmetic already keeps it in range."""
+        low, high = self.value.bounds
+        return bool(low < 0 or high >= self.limit.low)
+
+    def upper(self) -> Index:
+        return self.limit - 1
+
+
+Monomial: TypeAlias = tuple[Atom, ...]
+Terms: TypeAlias = dict[Monomial, int]
+
+
+class Index(Interned, Arithmetic):
+    """A sum of products of atoms. Build one with operators, never directly."""
+
+    def _setup(self, *terms: tuple[Monomial, int]) -> None:
+        self.terms: Terms = dict(terms)
+        self.atoms = tuple(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
+        self.free: frozenset[Var] = frozenset().union(*(atom.free for atom in self.atoms))
+        self.varies: bool = any(atom.varies for atom in self.atoms)
+        self.offset: int = self.terms.get((), 0)
+        self.constant: int | None = None if self.atoms else self.offset
+        self.low = self.high = 0
+        for monomial, scale in terms:
+            least = scale * math.prod(a.low if isinstance(a, Symbol) else 0 for a in monomial)
+            most = scale * math.prod(a.high for a in monomial)
+            self.low += min(least, most)
+            self.high += max(least, most)
+
+    @property
+    def atom(self) -> Atom | None:
+        """The atom, if the index is nothing more."""
+        return self.atoms[0] if self.terms == {self.atoms[:1]: 1} and self.atoms else None
+
+    @cached_property
+    def every_atom(self) -> tuple[Atom, ...]:
+        """Atoms at any depth, inner ones first. It does not enter loaded values."""
+        inner = (a for atom in self.atoms for x in atom.operands for a in x.every_atom)
+        return tuple(dict.fromkeys((*inner, *self.atoms)))
+
+    @cached_property
+    def upper(self) -> Index:
+        """The greatest value, in terms of sizes."""
+        if not self.varies:
+            return self
+        total = ZERO
+        for monomial, scale in self.terms.items():
+            if scale > 0 or not any(atom.varies for atom in monomial):
+                total += product(a.upper() if a.varies else a for a in monomial) * scale
+        return total
+
+    def stride(self, var: Atom) -> Index | None:
+        """The step for each unit of `var`, or None if the index is not linear in it."""
+        step: Terms = {}
+        for monomial, scale in self.terms.items():
+            using = [atom for atom in monomial if atom is var or var in atom.free]
+            if using == [var]:
+                step[tuple(atom for atom in monomial if atom is not var)] = scale
+            elif using:
+                return None
+        return _build(step)
+
+    def map_atoms(self, replace: Callable[[Atom], IndexLike]) -> Index:
+        """The same polynomial over other atoms."""
+        new = {atom: as_index(replace(atom)) for atom in self.atoms}
+        if all(index.atom is atom for atom, index in new.items()):
+            return self
+        return total(product(new[a] for a in m) * scale for m, scale in self.terms.items())
+
+    def evaluate(self, values: Mapping[Any, Any]) -> Any:
+        """The value, given integers or NumPy arrays for symbols, variables and loaded atoms."""
+        known = {a: values[a] if a in values else _evaluate(a, values) for a in self.atoms}
+        return sum(math.prod((known[a] for a in m), start=c) for m, c in self.terms.items())
+
+    @cached_property
+    def typical(self) -> int:
+        """The value of a size at large arbitrary symbols, for comparing costs."""
+        symbols = (atom for atom in self.every_atom if isinstance(atom, Symbol))
+        return int(self.evaluate({s: min(max(1009, s.low), s.high) for s in symbols}))
+
+    def format(self, name: Callable[[Atom], str]) -> str:
+        """Infix text that is valid C and Python, given the text of each atom."""
+        text = ""
+        for monomial, scale in self.terms.items():
+            factors = [name(atom) for atom in monomial]
+            if abs(scale) != 1 or not factors:
+                factors.append(str(abs(scale)))
+            sign = (" - " if scale < 0 else " + ") if text else ("-" if scale < 0 else "")
+            text += sign + "*".join(factors)
+        return text or "0"
+
+    @property
+    def grouped(self) -> str:
+        return str(self) if self.atom or not self.atoms else f"({self})"
+
+    def __repr__(self) -> str:
+        if len(self.atoms) == 1 and isinstance(only := self.atoms[0], Symbol):  # noqa: SIM102
+            if self.terms == {(only,): only.step}:
+                return only.name
+        return self.format(repr)
+
+
+def _evaluate(atom: Atom, values: Mapping[Any, Any]) -> Any:
+    # Written without branches, so that it serves integers and arrays.
+    x, *rest = (operand.evaluate(values) for operand in atom.operands)
+    if isinstance(atom, Clamp):
+        x = x - (x - rest[0]) * (x > rest[0]) if rest else x
+        return x * (x > 0)
+    by = rest[0] + (rest[0] == 0)
+    return x // by if isinstance(atom, Div) else x % by
+
+
+def _order(atom: Atom) -> tuple[str, int]:
+    return atom.key, atom.high
+
+
+def _build(terms: Terms) -> Index:
+    kept = ((monomial, scale) for monomial, scale in terms.items() if scale)
+    return Index(*sorted(kept, key=lambda term: (not term[0], [_order(a) for a in term[0]])))
+
+
+ZERO = _build({})
+ONE = _build({(): 1})
+
+
+@_memo
+def as_index(value: IndexLike) -> Index:
+    if isinstance(value, Index):
+        return value
+    if isinstance(value, Var) and value.extent is ONE:
+        return ZERO
+    if isinstance(value, Symbol) and value.low == value.high:
+        return as_index(value.low)
+    if isinstance(value, Atom):
+        return _build({(value,): 1})
+    return _build({(): value.__index__()})  # type: ignore[union-attr]
+
+
+def var(name: str, extent: IndexLike) -> Var:
+    return Var(name, as_index(extent))
+
+
+def total(parts: Iterable[IndexLike]) -> Index:
+    terms: Terms = {}
+    for part in parts:
+        for monomial, scale in as_index(part).terms.items():
+            terms[monomial] = terms.get(monomial, 0) + scale
+    return _rejoin(_build(terms))
+
+
+def product(factors: Iterable[IndexLike]) -> Index:
+    result = ONE
+    for factor in factors:
+        result = _multiply(result, as_index(factor))
+    return result
+
+
+def at_most(a: IndexLike, b: IndexLike) -> bool:
+    """Whether `a <= b` can be proved."""
+    excess = as_index(a) - b
+    return excess.high <= 0 or excess.upper.high <= 0
+
+
+def within(x: Index, limit: IndexLike) -> bool:
+    """Whether `0 <= x < limit` can be proved."""
+    return at_most(0, x) and at_most(x + 1, limit)
+
+
+def clamp(x: IndexLike, top: IndexLike | None = None) -> Index:
+    """`max(0, min(x, top))`."""
+    x = as_index(x)
+    if at_most(x, 0):
+        return ZERO
+    if top is None or at_most(x, top):
+        return x if at_most(0, x) else as_index(Clamp(x, None))
+    return clamp(top) if at_most(top, x) else as_index(Clamp(x, as_index(top)))
+
+
+def ceil_div(x: IndexLike, by: int) -> Index:
+    return (as_index(x) + (by - 1)) // by
+
+
+def exact_quotient(x: Index, by: Index) -> Index | None:
+    """`x / by`, if `by` divides `x` as a polynomial."""
+    quotient, rest = _split(x, by)
+    return quotient if rest is ZERO and by is not ZERO else None
+
+
+def linearize(indices: Sequence[IndexLike], shape: Sequence[IndexLike]) -> Index:
+    """The row-major offset of an element."""
+    return total(product((index, *shape[axis + 1 :])) for axis, index in enumerate(indices))
+
+
+def delinearize(flat: IndexLike, shape: Sequence[Index]) -> tuple[Index, ...]:
+    """The indices of the element at a row-major offset, which must lie inside `shape`."""
+    if ZERO in shape:
+        return (ZERO,) * len(shape)
+    first = next((axis for axis, size in enumerate(shape) if size is not ONE), 0)
+    steps = [as_index(flat) // product(shape[axis + 1 :]) for axis in range(len(shape))]
+    return tuple(step if axis == first else step % shape[axis] for axis, step in enumerate(steps))
+
+
+def _binary(apply: Callable[[Index, Index], Index], a: Any, b: Any) -> Index:
+    for operand in (a, b):
+        if not isinstance(operand, Arithmetic) and not hasattr(type(operand), "denominator"):
+            return NotImplemented  # type: ignore[no-any-return]
+    return apply(as_index(a), as_index(b))
+
+
+@_memo
+def _add(a: Index, b: Index) -> Index:
+    return total((a, b))
+
+
+@_memo
+def _subtract(a: Index, b: Index) -> Index:
+    return total((a, -b))
+
+
+@_memo
+def _multiply(a: Index, b: Index) -> Index:
+    terms: Terms = {}
+    for (left, p), (right, q) in itertools.product(a.terms.items(), b.terms.items()):
+        monomial = tuple(sorted(left + right, key=_order))
+        terms[monomial] = terms.get(monomial, 0) + p * q
+    return _build(terms)
+
+
+def _holds(x: Index, part: Index) -> bool:
+    return all(x.terms.get(monomial) == scale for monomial, scale in part.terms.items())
+
+
+def _without(x: Index, part: Index) -> Index:
+    return _build({m: scale for m, scale in x.terms.items() if m not in part.terms})
+
+
+def _cofactor(monomial: Monomial, factors: Monomial) -> Monomial | None:
+    rest = list(monomial)
+    for atom in factors:
+        if atom not in rest:
+            return None
+        rest.remove(atom)
+    return tuple(rest)
+
+
+@_memo
+def _split(x: Index, by: Index) -> tuple[Index, Index]:
+    """`(q, r)` with `x == q*by + r`, where `q*by` is made of whole terms of `x`."""
+    quotient: Terms = {}
+    if by is ZERO:
+        return ZERO, x
+    lead, lead_scale = max(by.terms.items(), key=lambda term: len(term[0]))
+    for monomial, scale in list(x.terms.items()):
+        rest = _cofactor(monomial, lead)
+        if rest is not None and scale % lead_scale == 0:
+            multiple = _multiply(_build({rest: scale // lead_scale}), by)
+            if _holds(x, multiple):
+                quotient[rest], x = scale // lead_scale, _without(x, multiple)
+    return _build(quotient), x
+
+
+def _take_multiples(x: Index, by: Index) -> tuple[Index, Index]:
+    """Like `_split`, but the remainder stays a valid numerator."""
+    quotient, rest = _split(x, by)
+    if by.constant:
+        quotient, rest = quotient - quotient.offset, rest - rest.offset + x.offset
+        carry = x.offset // by.constant
+        if at_most(0, rest - carry * by.constant):
+            return quotient + carry, rest - carry * by.constant
+    return (quotient, rest) if at_most(0, rest) else (ZERO, x)
+
+
+def _lane_splits(x: Index, by: Index) -> Iterator[tuple[Index, Index, Index, Index]]:
+    """Ways to write `x` as `a*step + lane`, with `lane < step` and `by == step*groups`."""
+    if len(by.terms) != 1:
+        return
+    ((by_atoms, by_scale),) = by.terms.items()
+    for monomial, scale in sorted(x.terms.items(), key=lambda term: -abs(term[1])):
+        shared = tuple(atom for atom in dict.fromkeys(by_atoms) if atom in monomial)
+        step = _build({shared: math.gcd(scale, by_scale)})
+        if monomial and step is not ONE and step is not by:
+            a, lane = _take_multiples(x, step)
+            if within(lane, step):
+                yield a, step, lane, _split(by, step)[0]
+
+
+Rule: TypeAlias = Callable[[Index, Index], Index | None]
+
+
+def small_quotient(x: Index, by: Index) -> Index | None:
+    """An index that stays below the divisor never reaches the next group."""
+    return ZERO if within(x, by) else None
+
+
+def lanes_share_a_group(x: Index, by: Index) -> Index | None:
+    """A run that cannot straddle two groups has one quotient."""
+    return next((a // groups for a, _, _, groups in _lane_splits(x, by)), None)
+
+
+def quotient_of_quotient(x: Index, by: Index) -> Index | None:
+    """Two divisions in a row are one."""
+    inner = x.atom
+    return inner.x // (inner.by * by) if isinstance(inner, Div) else None
+
+
+def quotient_of_remainder(x: Index, by: Index) -> Index | None:
+    """A digit has one spelling: divide first, so that its period shows."""
+    if isinstance(inner := x.atom, Mod) and (groups := exact_quotient(inner.by, by)):
+        return inner.x // by % groups
+    return None
+
+
+def small_remainder(x: Index, by: Index) -> Index | None:
+    """An index that stays below the divisor never wraps."""
+    return x if within(x, by) else None
+
+
+def lanes_wrap_together(x: Index, by: Index) -> Index | None:
+    """A run that cannot straddle two groups stays contiguous."""
+    return next((a % groups * step + lane for a, step, lane, groups in _lane_splits(x, by)), None)
+
+
+def remainder_of_remainder(x: Index, by: Index) -> Index | None:
+    """Wrapping at a multiple of the divisor first changes nothing."""
+    for monomial, scale in x.terms.items():
+        inner = monomial[0] if len(monomial) == 1 and scale > 0 else None
+        if isinstance(inner, Mod) and exact_quotient(inner.by * scale, by):
+            return (x + (inner.x - inner) * scale) % by
+    return None
+
+
+QUOTIENT_RULES: tuple[Rule, ...] = (
+    small_quotient,
+    lanes_share_a_group,
+    quotient_of_quotient,
+    quotient_of_remainder,
+)
+REMAINDER_RULES: tuple[Rule, ...] = (small_remainder, lanes_wrap_together, remainder_of_remainder)
+
+
+def _first(rules: Iterable[Rule], x: Index, by: Index) -> Index | None:
+    return next((found for rule in rules if (found := rule(x, by)) is not None), None)
+
+
+@_memo
+def _divide(x: Index, by: Index) -> Index:
+    if by is ZERO:
+        return ZERO  # Only an empty tensor has such an index.
+    if (whole := exact_quotient(x, by)) is not None:
+        return whole
+    quotient, rest = _take_multiples(x, by)
+    return quotient + (_first(QUOTIENT_RULES, rest, by) or Div(rest, by))
+
+
+@_memo
+def _modulo(x: Index, by: Index) -> Index:
+    if by is ZERO or exact_quotient(x, by) is not None:
+        return ZERO
+    rest = _take_multiples(x, by)[1]
+    return _first(REMAINDER_RULES, rest, by) or as_index(Mod(rest, by))
+
+
+@_memo
+def _rejoin(x: Index) -> Index:
+    """Put neighbouring digits together again, so that a reshape and its inverse vanish."""
+    digits = [atom for atom in x.atoms if isinstance(atom, Mod)]
+    for (monomial, scale), low in itertools.product(x.terms.items(), digits):
+        if len(x.terms) < 2 or (rest := _cofactor(monomial, (low,))) is None:
+            continue
+        weight, above = _build({rest: scale}), low.x // low.by
+        for high in (None, *(digit for digit in digits if digit is not low)):
+            if high is not None and above % high.by is not as_index(high):
+                continue
+            upper_part = weight * low.by * (high or above)
+            if upper_part is not ZERO and _holds(x, upper_part):
+                joined = low.x if high is None else low.x % (low.by * high.by)
+                if high is None or len(joined.terms) == 1:
+                    return _without(_without(x, upper_part), weight * low) + weight * joined
+    return x

@@ -1,0 +1,45 @@
+"""What a back end tells the passes: where its row regimes end, and how it likes its weights."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+from fusewright.ir.index import Index, as_index, delinearize, linearize, total
+
+Axis: TypeAlias = Literal["column", "depth"]
+
+
+class Digit(NamedTuple):
+    """`axis // stride % extent`."""
+
+    axis: Axis
+    stride: int
+    extent: int
+
+
+class Layout(NamedTuple):
+    """A matrix in memory, as an order of the digits of its two axes, slowest first."""
+
+    words: tuple[Digit, ...]
+    fields: tuple[Digit, ...] = ()
+    """The digits that pick a field inside a 32-bit word, lowest field last."""
+
+
+def number(digits: Sequence[Digit], at: Mapping[Axis, Index]) -> Index:
+    """The word or the field that holds an element."""
+    values = [at[digit.axis] // digit.stride % digit.extent for digit in digits]
+    return linearize(values, [digit.extent for digit in digits])
+
+
+def contribution(digits: Sequence[Digit], flat: Index, axis: Axis) -> Index:
+    """What the number of a word or a field adds to an element's position on `axis`."""
+    values = delinearize(flat, [as_index(digit.extent) for digit in digits])
+    return total(x * d.stride for x, d in zip(values, digits, strict=True) if d.axis == axis)
+
+
+class Preferences(NamedTuple):
+    few_rows: int
+    """The most rows that count as few."""
+    layout: Callable[[int, int, int], Layout]
+    """From the number of columns, the depth, and the number of values in a word."""

@@ -1,0 +1,106 @@
+"""Substitution into expressions and indices. Everything is simplified again on the way up."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from fusewright.ir import build
+from fusewright.ir.expr import BINDERS, Expr, postorder
+from fusewright.ir.index import (
+    Atom,
+    Clamp,
+    Div,
+    Index,
+    IndexLike,
+    Loaded,
+    Mod,
+    Symbol,
+    Var,
+    as_index,
+    clamp,
+)
+
+
+class Rewriter:
+    """Replaces atoms all at once, and passes each rebuilt expression through `visit`.
+
+    `exact` replaces whole subexpressions as they were before rewriting.
+    """
+
+    def __init__(
+        self,
+        atoms: Mapping[Any, IndexLike] | None = None,
+        *,
+        visit: Callable[[Expr], Expr] | None = None,
+        exact: Mapping[Expr, Expr] | None = None,
+    ):
+        pairs = ((atom, as_index(new)) for atom, new in (atoms or {}).items())
+        self._atoms: dict[Atom, Index] = {a: new for a, new in pairs if new is not as_index(a)}
+        self._visit = visit
+        self._exprs: dict[Expr, Expr] = dict(exact or {})
+        self._indices: dict[Index, Index] = {}
+        # Where only variables change, whatever does not use them can be skipped.
+        only_vars = not visit and not exact and all(isinstance(a, Var) for a in self._atoms)
+        self._changing = frozenset(self._atoms) if only_vars else None
+
+    def __call__(self, root: Expr) -> Expr:
+        done = self._exprs
+        for e in postorder([root], lambda e: () if self._settled(e) else e.children):
+            if e not in done:
+                done[e] = e if self._settled(e) else self._rebuild(e)
+        return done[root]
+
+    def index(self, x: Index) -> Index:
+        if self._changing is not None and self._changing.isdisjoint(x.free):
+            return x
+        if x not in self._indices:
+            self._indices[x] = x.map_atoms(self._atom)
+        return self._indices[x]
+
+    def var(self, old: Var) -> Var:
+        """A loop variable, renamed or with its extent rewritten."""
+        new = self._atoms[old].atom if old in self._atoms else None
+        return new if isinstance(new, Var) else Var(old.name, self.index(old.extent))
+
+    def _settled(self, e: Expr) -> bool:
+        return e in self._exprs or (self._changing is not None and self._changing.isdisjoint(e.free))
+
+    def _atom(self, atom: Atom) -> IndexLike:
+        if atom in self._atoms:
+            return self._atoms[atom]
+        match atom:
+            case Var():
+                return self.var(atom)
+            case Div():
+                return self.index(atom.x) // self.index(atom.by)
+            case Mod():
+                return self.index(atom.x) % self.index(atom.by)
+            case Clamp():
+                return clamp(self.index(atom.x), atom.top and self.index(atom.top))
+            case Loaded():
+                return build.to_index(self(atom.value), self.index(atom.limit))
+        assert isinstance(atom, Symbol)
+        return atom
+
+    def _rebuild(self, e: Expr) -> Expr:
+        args = tuple(self._exprs[arg] for arg in e.args)
+        if e.op == "fold":
+            new = build.fold(e.attr, self.var(e.var), args[0])
+        elif e.op in BINDERS:
+            new = Expr(e.op, e.dtype, args, (as_index(self.var(e.var)),), e.attr)
+        elif e.op == "index":
+            new = build.index(self.index(e.indices[0]), e.dtype)
+        elif e.indices:
+            new = Expr(e.op, e.dtype, (), tuple(map(self.index, e.indices)), e.attr)
+        else:
+            new = e if args == e.args else build.make(e.op, e.dtype, *args)
+        return self._visit(new) if self._visit else new
+
+
+def substitute(e: Expr, atoms: Mapping[Any, IndexLike]) -> Expr:
+    return Rewriter(atoms)(e)
+
+
+def replace_loads(e: Expr, replace: Callable[[Expr], Expr]) -> Expr:
+    return Rewriter(visit=lambda x: replace(x) if x.op == "load" else x)(e)

@@ -1,0 +1,238 @@
+"""`KernelSpec`: all that a back end learns about one launch.
+
+Expressions here load from flat buffers. A launch is made of parts that do not depend on each
+other. Every loop of a part has a role, and is one variable however many axes it stands for.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, is_dataclass, replace
+from functools import cached_property
+from typing import Any, Literal, TypeAlias, TypeVar
+
+from fusewright.ir import build, dtypes
+from fusewright.ir.dtypes import DType
+from fusewright.ir.expr import Expr, find, format_exprs, loaded_atoms, walk
+from fusewright.ir.index import Index, Interned, Symbol, Var, var
+from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.signature import symbols_in
+
+Regime: TypeAlias = Literal["one", "few", "many"]
+"""How many rows a kernel is built for. Each is right for any number."""
+
+ONCE = var("once", 1)
+
+T = TypeVar("T")
+
+
+class Buffer(Interned):
+    """Flat memory. In a finished spec, `key` is its position among the kernel's arguments."""
+
+    def _setup(self, key: Any, dtype: DType) -> None:  # type: ignore[override]
+        self.key, self.dtype = key, dtype
+
+    def __repr__(self) -> str:
+        return f"p{self.key}"
+
+
+@dataclass(frozen=True)
+class Store:
+    place: Expr
+    """The load that would read the value back."""
+    value: Expr
+    repeat: Var = ONCE
+    """One more loop around this store, for a result that broadcasts an accumulator."""
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Stores for each row and column. A fold that ignores the column runs once a row."""
+
+    row: Var
+    column: Var
+    stores: tuple[Store, ...]
+
+    @property
+    def has_row_folds(self) -> bool:
+        return any(self.column not in fold.free for fold in find("fold", *exprs_in(self)))
+
+
+@dataclass(frozen=True)
+class Field:
+    """`(word >> shift) & (2**bits - 1)`, where the word has 32 bits."""
+
+    word: Expr
+    shift: Index
+    bits: int
+
+
+@dataclass(frozen=True)
+class Affine:
+    """A weight as `code * scale + offset`. The last two change once in `group` steps of depth."""
+
+    code: Expr
+    scale: Expr
+    offset: Expr
+    group: int
+    """0 if they never change."""
+    field: Field | None
+    """Where the code lies, if it is a plain bit field."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    value: Expr
+    """Always right. The rest tells a back end how to get it faster."""
+    affine: Affine | None = None
+    digits: tuple[tuple[int, int], ...] = ()
+    """Each digit `depth // stride % extent` that picks a field of a word, as (stride, extent)."""
+
+    @property
+    def run(self) -> int:
+        """After so many steps of depth, new words begin."""
+        return max((stride * extent for stride, extent in self.digits), default=1)
+
+
+@dataclass(frozen=True)
+class Section:
+    """Columns whose accumulators stay together. Stores read the i-th as the hole `acc{i}`."""
+
+    column: Var
+    weights: tuple[Weight, ...]
+    stores: tuple[Store, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Sums over `depth` of one activation times each weight."""
+
+    batch: Var
+    row: Var
+    depth: Var
+    activation: Expr
+    """Its folds, the prologue, depend on the batch and the row alone."""
+    operands: DType
+    """A type that holds both factors, and may be narrower than the accumulator's."""
+    sections: tuple[Section, ...]
+    regime: Regime = "many"
+
+    @property
+    def accumulator(self) -> DType:
+        return self.activation.dtype
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`softmax(score) @ values` over `key`. Stores read it as the hole `acc0`."""
+
+    batch: Var
+    row: Var
+    key: Var
+    depth: Var
+    column: Var
+    query: Expr
+    keys: Expr
+    values: Expr
+    operands: DType
+    score: Expr
+    """A function of the hole `dot`, which is the sum over `depth` of `query * keys`."""
+    start: Expr
+    stop: Expr
+    """A row sees no key outside `start <= key < stop`, so tiles there can be skipped."""
+    gaps: bool
+    """Keys below the greatest `stop` of some rows may still be hidden from all of them."""
+    stores: tuple[Store, ...]
+    regime: Regime = "many"
+
+    @property
+    def accumulator(self) -> DType:
+        return self.values.dtype
+
+
+Part: TypeAlias = Loop | Contraction | Attention
+
+
+def accumulator_hole(number: int, dtype: DType, *loops: Var) -> Expr:
+    return build.hole(f"acc{number}", dtype, *loops)
+
+
+def leaves(item: Any, kind: type[T]) -> Iterator[T]:
+    """The fields of a given type, at any depth of a part."""
+    if isinstance(item, kind):
+        yield item
+    elif isinstance(item, tuple) or is_dataclass(item):
+        for each in item if isinstance(item, tuple) else vars(item).values():
+            yield from leaves(each, kind)
+
+
+def exprs_in(item: Any) -> list[Expr]:
+    return list(leaves(item, Expr))
+
+
+def rewritten(item: T, rewriter: Rewriter) -> T:
+    """A part, or any piece of one, with every expression, index and variable rewritten."""
+    result: Any = item
+    if isinstance(item, Expr):
+        result = rewriter(item)
+    elif isinstance(item, Index):
+        result = rewriter.index(item)
+    elif isinstance(item, Var):
+        result = rewriter.var(item)
+    elif isinstance(item, tuple):
+        result = tuple(rewritten(each, rewriter) for each in item)
+    elif is_dataclass(item):
+        fields = {name: rewritten(each, rewriter) for name, each in vars(item).items()}
+        result = replace(item, **fields)  # type: ignore[type-var]
+    return result  # type: ignore[no-any-return]
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    parts: tuple[Part, ...]
+    buffers: tuple[Buffer, ...]
+
+    @cached_property
+    def _indices(self) -> list[Index]:
+        return [x for e in walk(*exprs_in(self.parts)) for x in e.indices]
+
+    @cached_property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """The sizes that the kernel takes, in order."""
+        bound = (atom for x in self._indices for atom in x.atoms if isinstance(atom, Var))
+        extents = (loop.extent for loop in (*leaves(self.parts, Var), *bound))
+        return tuple(symbols_in(*extents, *self._indices))
+
+    @cached_property
+    def written(self) -> frozenset[Buffer]:
+        return frozenset(store.place.attr for store in leaves(self.parts, Store))
+
+    @cached_property
+    def checks_indices(self) -> bool:
+        return any(atom.checked for atom in loaded_atoms(self._indices))
+
+    def __str__(self) -> str:
+        buffers = ", ".join(f"{b}: {dtypes.SHORT_NAMES[b.dtype]}" for b in self.buffers)
+        body = (line for part in self.parts for line in _format(part))
+        return "\n".join([f"kernel({buffers})", *(f"  {line}" for line in body)])
+
+
+def _format(item: Any) -> list[str]:
+    if isinstance(item, Store):
+        *shared, place, value = format_exprs([item.place, item.value])
+        loop = "" if item.repeat is ONCE else f" for {item.repeat} < {item.repeat.extent}"
+        return [*shared, f"{place} = {value}{loop}"]
+    heading, lines = [], []
+    for name, value in vars(item).items():
+        nested = [x for x in (value if isinstance(value, tuple) else [value]) if is_dataclass(x)]
+        if isinstance(value, Var):
+            heading.append(f"{name} {value} < {value.extent}")
+        elif isinstance(value, Expr):
+            *shared, text = format_exprs([value])
+            lines += [*shared, f"{name} = {text}"]
+        elif nested:
+            lines += [line for each in nested for line in _format(each)]
+        elif value is not None and not (isinstance(value, tuple) and not value):
+            heading.append(f"{name} {value}")
+    title = f"{type(item).__name__.lower()} {', '.join(heading)}".rstrip()
+    return [f"{title}:", *(f"  {line}" for line in lines)]
