@@ -1,0 +1,1 @@
+"""Tensor code: the `Tensor` class, the array functions, and tracing."""

@@ -1,0 +1,191 @@
+"""`Tensor`: a graph node with NumPy's operators and methods."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn, TypeAlias
+
+from fusewright.errors import Error
+from fusewright.ir import dtypes
+from fusewright.ir.dtypes import DType
+from fusewright.ir.graph import Node
+from fusewright.ir.index import Index, product
+from fusewright.ir.signature import format_type
+from fusewright.tensor import arithmetic, folds, indexing, views
+from fusewright.tensor.nodes import Op, user_line
+
+Dim: TypeAlias = int | Index
+Axes: TypeAlias = int | Sequence[int] | None
+
+
+def _plain(size: Index) -> Dim:
+    return size if size.constant is None else size.constant
+
+
+def _operator(name: str, *, reflected: bool = False) -> Callable[..., Tensor]:
+    def method(*operands: Any) -> Tensor:
+        return Tensor(arithmetic.elementwise(name, *(operands[::-1] if reflected else operands)))
+
+    return method
+
+
+def _operators(name: str) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    return _operator(name), _operator(name, reflected=True)
+
+
+class Tensor:
+    """A value inside traced code. It has a shape and a type, and no data."""
+
+    __slots__ = ("node",)
+    __array_ufunc__ = None  # So that `array + tensor` comes here.
+
+    def __init__(self, node: Node):
+        self.node = node
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        """Integers, and symbolic sizes that support `+ - * // %`."""
+        return tuple(map(_plain, self.node.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return self.node.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self.node.shape)
+
+    @property
+    def size(self) -> Dim:
+        return _plain(self.node.size)
+
+    @property
+    def T(self) -> Tensor:
+        return self.transpose()
+
+    @property
+    def mT(self) -> Tensor:
+        return self.swapaxes(-1, -2)
+
+    @property
+    def at(self) -> _Places:
+        """`x.at[i].set(v)` is `x` with `v` at `i`. Positions must be distinct."""
+        return _Places(self)
+
+    def astype(self, dtype: Any) -> Tensor:
+        return Tensor(arithmetic.convert("astype", self, dtype))
+
+    def reshape(self, *shape: Any) -> Tensor:
+        return Tensor(views.reshape(self, shape[0] if len(shape) == 1 else shape))
+
+    def flatten(self) -> Tensor:
+        return self.reshape(self.size)
+
+    def transpose(self, *axes: Any) -> Tensor:
+        return Tensor(views.permute(self, axes[0] if len(axes) == 1 else axes or None))
+
+    def swapaxes(self, axis1: int, axis2: int) -> Tensor:
+        return Tensor(views.swap(self, axis1, axis2))
+
+    def squeeze(self, axis: Axes = None) -> Tensor:
+        tracing = Op("squeeze")
+        ones = [i for i, size in enumerate(self.shape) if size == 1]
+        gone = ones if axis is None else tracing.axes(axis, self.ndim)
+        if not set(gone) <= set(ones):
+            raise tracing.error(f"axis {axis} of shape {self.shape} does not have size 1")
+        return self.reshape([size for i, size in enumerate(self.shape) if i not in gone])
+
+    def sum(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        return Tensor(folds.reduction("sum", self, axis, keepdims, dtype))
+
+    def prod(self, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+        return Tensor(folds.reduction("prod", self, axis, keepdims, dtype))
+
+    def max(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(folds.reduction("max", self, axis, keepdims))
+
+    def min(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(folds.reduction("min", self, axis, keepdims))
+
+    def argmax(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return Tensor(folds.reduction("argmax", self, axis, keepdims))
+
+    def argmin(self, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+        return (-self if dtypes.is_float(self.dtype) else ~self).argmax(axis, keepdims=keepdims)
+
+    def mean(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        dtype = self.dtype if dtypes.is_float(self.dtype) else dtypes.F32
+        count = product(self.shape[i] for i in Op("mean").axes(axis, self.ndim))
+        total = self.sum(axis, dtype=dtypes.widened(dtype), keepdims=keepdims)
+        return (total / count).astype(dtype)
+
+    def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return self.astype(bool).sum(axis, dtype=dtypes.I32, keepdims=keepdims) != 0
+
+    def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+        return ~(~self.astype(bool)).any(axis, keepdims=keepdims)
+
+    def __getitem__(self, key: Any) -> Tensor:
+        return Tensor(indexing.get(self, key))
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        raise Error("tensors are immutable", at=user_line(), hint="write x = x.at[i].set(v)")
+
+    def __matmul__(self, other: Any) -> Tensor:
+        return Tensor(folds.matmul(self, other))
+
+    def __rmatmul__(self, other: Any) -> Tensor:
+        return Tensor(folds.matmul(other, self))
+
+    def __pos__(self) -> Tensor:
+        return self
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("subtract")
+    __mul__, __rmul__ = _operators("multiply")
+    __truediv__, __rtruediv__ = _operators("divide")
+    __floordiv__, __rfloordiv__ = _operators("floor_divide")
+    __mod__, __rmod__ = _operators("remainder")
+    __pow__, __rpow__ = _operators("pow")
+    __and__, __rand__ = _operators("bitwise_and")
+    __or__, __ror__ = _operators("bitwise_or")
+    __xor__, __rxor__ = _operators("bitwise_xor")
+    __lshift__, __rlshift__ = _operators("bitwise_left_shift")
+    __rshift__, __rrshift__ = _operators("bitwise_right_shift")
+    __lt__, __gt__ = _operator("less"), _operator("greater")
+    __le__, __ge__ = _operator("less_equal"), _operator("greater_equal")
+    __eq__, __ne__ = _operator("equal"), _operator("not_equal")  # type: ignore[assignment]
+    __neg__, __abs__ = _operator("negative"), _operator("abs")
+    __invert__ = _operator("bitwise_invert")
+    __hash__ = object.__hash__
+
+    def __len__(self) -> int:
+        if not self.shape or not isinstance(self.shape[0], int):
+            hint = "use x.shape[0], which may be symbolic"
+            raise Error(f"shape {self.shape} has no fixed length", at=user_line(), hint=hint)
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter([self[i] for i in range(len(self))])
+
+    def _no_data(self, *_: Any, **__: Any) -> NoReturn:
+        hint = "use fw's functions in place of NumPy's, and fw.where in place of `if`"
+        raise Error("a tensor has no value while it is traced", at=user_line(), hint=hint)
+
+    __bool__ = __int__ = __float__ = __array__ = _no_data
+
+    def __repr__(self) -> str:
+        return f"Tensor({format_type(self.shape, self.dtype)})"
+
+
+@dataclass(frozen=True, eq=False)
+class _Places:
+    tensor: Tensor
+    key: Any = ()
+
+    def __getitem__(self, key: Any) -> _Places:
+        return _Places(self.tensor, key)
+
+    def set(self, value: Any) -> Tensor:
+        return Tensor(indexing.update(self.tensor.node, self.key, value))

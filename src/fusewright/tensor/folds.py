@@ -1,0 +1,120 @@
+"""Reductions and sums of products, on nodes. All accumulate in at least 32 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from functools import partial, reduce
+from typing import Any
+
+from fusewright.ir import build, dtypes
+from fusewright.ir.dtypes import DType
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Node
+from fusewright.ir.index import ONE, Index, Var, delinearize, product
+from fusewright.ir.signature import Shape
+from fusewright.tensor.nodes import Op, stretched
+
+
+def _narrowed(tracing: Op, total: Node, dtype: DType) -> Node:
+    if total.dtype == dtype:
+        return total
+    return tracing.compute(total.shape, lambda at: build.cast(total[at], dtype))
+
+
+def reduction(kind: str, value: Any, axis: Any, keepdims: bool, dtype: Any = None) -> Node:
+    """An empty axis gives the fold's identity, so that one compile serves size 0 too."""
+    tracing = Op(kind)
+    node = tracing.node(value)
+    gone = sorted(tracing.axes(axis, len(node.shape)))
+    kept = [axis for axis in range(len(node.shape)) if keepdims or axis not in gone]
+    extents = [node.shape[axis] for axis in gone]
+    result = node.dtype if dtype is None else tracing.dtype(dtype)
+    if kind in ("sum", "prod") and dtype is None and not dtypes.is_float(result):
+        result = dtypes.U64 if result.kind == "u" else dtypes.I64
+
+    def define(at: Shape) -> Expr:
+        over = Var("r", product(extents))
+        where = dict(zip(kept, at, strict=True))
+        where.update(zip(gone, delinearize(over, extents), strict=True))
+        term = node[(where[axis] for axis in range(len(node.shape)))]
+        return build.fold(kind, over, build.cast(term, dtypes.widened(result)))
+
+    total = tracing.compute([ONE if axis in gone else node.shape[axis] for axis in kept], define)
+    return total if kind == "argmax" else _narrowed(tracing, total, result)
+
+
+def contract(
+    tracing: Op,
+    operands: Sequence[tuple[Node, Sequence[Hashable]]],
+    output: Sequence[Hashable],
+    dtype: Any = None,
+) -> Node:
+    """Multiply operands whose axes are labelled, and sum over the labels not in `output`."""
+    sizes: dict[Hashable, Index] = {}
+    for node, labels in operands:
+        for label, size in zip(labels, node.shape, strict=True):
+            known = sizes.setdefault(label, size)
+            if label in output and ONE in (known, size):
+                sizes[label] = known * size
+            elif known is not size:
+                shapes = " and ".join(str(node.shape) for node, _ in operands)
+                sizes[label] = tracing.same(known, size, f"shapes {shapes} do not match")
+    summed = [label for label in sizes if label not in output]
+    common = reduce(dtypes.promote, (node.dtype for node, _ in operands))
+    result = common if dtype is None else tracing.dtype(dtype)
+    wide = dtypes.widened(dtypes.promote(common, result))
+
+    def define(at: Shape) -> Expr:
+        extents = [sizes[label] for label in summed]
+        over = Var("r", product(extents))
+        where = dict(zip((*output, *summed), (*at, *delinearize(over, extents)), strict=True))
+        factors = (
+            build.cast(node[stretched(node.shape, [where[label] for label in labels])], common)
+            for node, labels in operands
+        )
+        term = reduce(partial(build.op, "mul"), (build.cast(factor, wide) for factor in factors))
+        return build.fold("sum", over, term)
+
+    return _narrowed(tracing, tracing.compute([sizes[label] for label in output], define), result)
+
+
+def matmul(left: Any, right: Any, dtype: Any = None) -> Node:
+    tracing = Op("matmul")
+    a, b = tracing.node(left), tracing.node(right)
+    if not a.shape or not b.shape:
+        raise tracing.error(f"shapes {a.shape} and {b.shape} include a scalar", "use * instead")
+    rows, columns = ["m"][: len(a.shape) - 1], ["n"][: len(b.shape) - 1]
+    a_batch, b_batch = (range(2 - len(x.shape), 0) for x in (a, b))
+    output = [*max(a_batch, b_batch, key=len), *rows, *columns]
+    operands = [(a, [*a_batch, *rows, "k"]), (b, [*b_batch, "k", *columns])]
+    return contract(tracing, operands, output, dtype)
+
+
+def einsum(subscripts: str, values: Sequence[Any]) -> Node:
+    tracing = Op("einsum")
+    given, arrow, wanted = "".join(subscripts.split()).partition("->")
+    terms, nodes = given.split(","), [tracing.node(value) for value in values]
+    if len(terms) != len(nodes):
+        raise tracing.error(f"{subscripts!r} names {len(terms)} operands, but got {len(nodes)}")
+
+    def labels(term: str, rank: int) -> list[Hashable]:
+        before, dots, after = term.partition("...")
+        spare = rank - len(before + after)
+        if spare < 0 or (spare and not dots) or not f"a{before}{after}".isalpha():
+            raise tracing.error(f"{term!r} does not describe {rank} axes")
+        return [*before, *range(-spare, 0), *after]
+
+    operands = [(x, labels(term, len(x.shape))) for x, term in zip(nodes, terms, strict=True)]
+    used = [label for _, each in operands for label in each]
+    if not arrow:
+        wanted = "..." + "".join(sorted(x for x in given if used.count(x) == 1))
+    batch = len({label for label in used if isinstance(label, int)}) if "..." in wanted else 0
+    output = labels(wanted, len(wanted.replace("...", "")) + batch)
+    if len(set(output)) != len(output) or not set(output) <= set(used):
+        raise tracing.error(f"the result of {subscripts!r} repeats a label or invents one")
+    while len(operands) > 2:
+        pair, rest = operands[:2], operands[2:]
+        needed = {*output, *(label for _, each in rest for label in each)}
+        kept = list(dict.fromkeys(x for _, each in pair for x in each if x in needed))
+        operands = [(contract(tracing, pair, kept), kept), *rest]
+    return contract(tracing, operands, output)

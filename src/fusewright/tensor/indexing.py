@@ -1,0 +1,164 @@
+"""NumPy's subscripts, for reading and for `x.at[...].set(...)`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusewright.ir import build, dtypes
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Compute, Node, Update, axes_of
+from fusewright.ir.index import (
+    LARGEST_SIZE,
+    ONE,
+    Arithmetic,
+    Index,
+    as_index,
+    at_most,
+    ceil_div,
+    clamp,
+)
+from fusewright.ir.signature import Shape
+from fusewright.tensor.arithmetic import operand, value_of
+from fusewright.tensor.nodes import Op, element
+
+
+class _Selection(NamedTuple):
+    shape: Shape
+    source: Callable[[Shape], tuple[Index, ...]]
+    """From a position in the selection to a position in the tensor."""
+
+
+def get(value: Any, key: Any, name: str = "index") -> Node:
+    tracing = Op(name)
+    node = tracing.node(value)
+    shape, source = _select(tracing, node, key)
+    return tracing.compute(shape, lambda at: node[source(at)])
+
+
+def update(base: Node, key: Any, value: Any) -> Node:
+    tracing = Op("set")
+    shape, source = _select(tracing, base, key)
+    new = operand(tracing, value)
+    if isinstance(new, Node):
+        tracing.stretch(new, shape)
+    axes = axes_of(shape)
+    at = tuple(map(as_index, axes))
+    return Update(
+        shape=base.shape,
+        dtype=base.dtype,
+        base=base,
+        axes=axes,
+        target=source(at),
+        body=value_of(tracing, new, base.dtype, at),
+        **tracing.fields,
+    )
+
+
+def _select(tracing: Op, node: Node, key: Any) -> _Selection:
+    items = _spell_out(tracing, key, node.shape)
+    arrays = [item for item in items if isinstance(item, Node)]
+    array_shape = tracing.broadcast([array.shape for array in arrays])
+    # Index arrays put their axes where they stand if they stand together, and first otherwise.
+    spots = [i for i, item in enumerate(items) if isinstance(item, Node | Index)] if arrays else []
+    spot = spots[0] if spots and spots[-1] - spots[0] < len(spots) else 0
+    shape: list[Index] = []
+    readers: list[Callable[[Shape], Index]] = []
+    array_axes = slice(spot, spot + len(array_shape))
+    for position, item in enumerate(items):
+        if position == spot:
+            array_axes = slice(len(shape), len(shape) + len(array_shape))
+            shape += array_shape
+        if item is None:
+            shape.append(ONE)
+            continue
+        size = node.shape[len(readers)]
+        if isinstance(item, slice):
+            length, along = _slice(tracing, item, size)
+            readers.append(_on_axis(along, len(shape)))
+            shape.append(length)
+        elif isinstance(item, Index):
+            readers.append(_fixed(tracing, item, size))
+        else:
+            readers.append(_gather(item, array_axes, size))
+    return _Selection(tuple(shape), lambda at: tuple(reader(at) for reader in readers))
+
+
+def _spell_out(tracing: Op, key: Any, shape: Shape) -> list[slice | Index | Node | None]:
+    """One item for each axis, old or new."""
+    items = list(key) if isinstance(key, tuple) else [key]
+    spare = len(shape) - sum(item is not None and item is not ... for item in items)
+    dots = [i for i, item in enumerate(items) if item is ...]
+    if spare < 0 or len(dots) > 1:
+        raise tracing.error(f"too many indices for shape {shape}")
+    at = dots[0] if dots else len(items)
+    items[at : at + 1] = [slice(None)] * spare
+    for i, item in enumerate(items):
+        if isinstance(item, Arithmetic | int | np.integer) and not isinstance(item, bool):
+            items[i] = tracing.size(item)
+        elif item is not None and not isinstance(item, slice):
+            items[i] = array = tracing.node(item)
+            if not dtypes.is_integer(array.dtype):
+                hint = "a mask would make the shape depend on data; use fw.where"
+                problem = f"indices must be integers, but got {array.dtype.name}"
+                raise tracing.error(problem, hint if array.dtype == dtypes.BOOL else None)
+    return items
+
+
+def _on_axis(along: Callable[[Index], Index], axis: int) -> Callable[[Shape], Index]:
+    return lambda at: along(at[axis])
+
+
+def _fixed(tracing: Op, position: Index, size: Index) -> Callable[[Shape], Index]:
+    problem = f"index {position} is out of range for size {size}"
+    if at_most(position, -1):
+        position += size
+    tracing.at_most(as_index(0), position, problem)
+    tracing.at_most(position + 1, size, problem)
+    return lambda _: position
+
+
+def _gather(array: Node, axes: slice, size: Index) -> Callable[[Shape], Index]:
+    return lambda at: _position(element(array, at[axes]), size)
+
+
+def _position(value: Expr, size: Index) -> Index:
+    dtype = dtypes.I64 if size.high > LARGEST_SIZE else dtypes.widened(value.dtype)
+    value = build.cast(value, dtype)
+    from_end = build.op("add", value, build.index(size, dtype))
+    return build.to_index(build.select(build.op("lt", value, 0), from_end, value), size)
+
+
+def _slice(tracing: Op, item: slice, size: Index) -> tuple[Index, Callable[[Index], Index]]:
+    if hasattr(item.start, "node") or hasattr(item.stop, "node"):
+        return _window(tracing, item, size)
+    step = 1 if item.step is None else tracing.size(item.step).constant
+    if not step:
+        raise tracing.error(f"a slice's step must be a nonzero integer, but got {item.step}")
+
+    def bound(given: Any, default: Index) -> Index:
+        value = default if given is None else tracing.size(given)
+        return value + size if given is not None and at_most(value, -1) else value
+
+    if step > 0:
+        start, stop = clamp(bound(item.start, as_index(0))), bound(item.stop, size)
+        span = (stop if at_most(stop, size) else clamp(stop, size)) - start
+    else:
+        start = clamp(bound(item.start, size - 1) + 1, size) - 1
+        span = start + 1 - clamp(bound(item.stop, as_index(-1)) + 1)
+    return ceil_div(clamp(span), abs(step)), lambda i: start + i * step
+
+
+def _window(tracing: Op, item: slice, size: Index) -> tuple[Index, Callable[[Index], Index]]:
+    """`x[start : start + length]`, where only `start` depends on data."""
+    start, stop = (getattr(bound, "node", None) for bound in (item.start, item.stop))
+    if start and not start.shape and isinstance(stop, Compute) and stop.body.op == "add":
+        others = [term for term in stop.body.args if term is not start[()]]
+        length = build.as_known_index(others[0]) if len(others) == 1 else None
+        if length is not None and item.step is None:
+            first = build.cast(start[()], dtypes.I64)
+            return length, lambda i: build.to_index(build.op("add", first, build.index(i)), size)
+    hint = "write x[start : start + length], or x[start + fw.arange(length)]"
+    raise tracing.error("a slice's length cannot depend on data", hint)

@@ -1,0 +1,133 @@
+"""What every operation needs to add a node: the user's line, operands, shapes and broadcasting."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from fusewright.errors import Error, Location
+from fusewright.ir import dtypes
+from fusewright.ir.arrays import to_numpy
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Compute, Constant, Node, Origin, axes_of
+from fusewright.ir.index import ONE, Arithmetic, Index, as_index, at_most
+from fusewright.ir.signature import Check, Shape
+
+_HERE = os.path.dirname(__file__) + os.sep
+
+
+def user_line() -> Location:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_HERE):
+        frame = frame.f_back
+    return Location(frame.f_code.co_filename, frame.f_lineno)
+
+
+class Op:
+    """One operation being traced. It gathers the size checks that its node will carry."""
+
+    def __init__(self, name: str):
+        self.origin = Origin(name, user_line())
+        self.checks: list[Check] = []
+
+    def error(self, message: str, hint: str | None = None) -> Error:
+        return Error(f"{self.origin.op}: {message}", at=self.origin.at, hint=hint)
+
+    def compute(self, shape: Sequence[Index], body: Callable[[Shape], Expr], **extra: Any) -> Node:
+        expr = body(tuple(map(as_index, axes_of(shape))))
+        return Compute(shape=tuple(shape), dtype=expr.dtype, body=expr, **self.fields, **extra)
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {"origins": (self.origin,), "checks": tuple(self.checks)}
+
+    def node(self, value: Any) -> Node:
+        """A tensor's node, or a constant that holds a copy of an array."""
+        if isinstance(node := getattr(value, "node", value), Node):
+            return node
+        array = np.array(to_numpy(value), order="C")
+        if array.dtype not in dtypes.SHORT_NAMES:
+            got = f"dtype {array.dtype}" if hasattr(value, "dtype") else f"a {type(value).__name__}"
+            raise self.error(f"expected a tensor or an array of numbers, but got {got}")
+        shape = tuple(map(as_index, array.shape))
+        return Constant(shape=shape, dtype=array.dtype, array=array, origins=(self.origin,))
+
+    def dtype(self, value: Any) -> dtypes.DType:
+        try:
+            return dtypes.as_dtype(value)
+        except Error as error:
+            raise self.error(str(error)) from None
+
+    def size(self, value: Any) -> Index:
+        if not isinstance(value, Arithmetic | int | np.integer):
+            raise self.error(f"a size must be an integer or a dimension, but got {value!r}")
+        return as_index(value)  # type: ignore[arg-type]
+
+    def shape(self, value: Any) -> Shape:
+        shape = tuple(map(self.size, value if isinstance(value, Iterable) else [value]))
+        for size in shape:
+            self.at_most(as_index(0), size, f"shape {shape} has a negative size")
+        return shape
+
+    def axis(self, axis: Any, rank: int) -> int:
+        if not isinstance(axis, int | np.integer) or not -rank <= axis < rank:
+            raise self.error(f"axis {axis} does not exist in a tensor of {rank} dimensions")
+        return int(axis) % rank
+
+    def axes(self, axes: Any, rank: int) -> list[int]:
+        if axes is None:
+            return list(range(rank))
+        found = [self.axis(axis, rank) for axis in (axes if isinstance(axes, Iterable) else [axes])]
+        if len(set(found)) != len(found):
+            raise self.error(f"axes {axes} name one axis twice")
+        return found
+
+    def same(self, a: Index, b: Index, problem: str) -> Index:
+        """The simpler of two sizes that must be equal."""
+        if a is b:
+            return a
+        if at_most(a + 1, b) or at_most(b + 1, a):
+            raise self.error(problem)
+        self.checks.append(Check(a, "==", b, *self.origin))
+        return min(a, b, key=lambda size: len(size.every_atom))
+
+    def at_most(self, a: Index, b: Index, problem: str) -> None:
+        if at_most(b + 1, a):
+            raise self.error(problem)
+        if not at_most(a, b):
+            self.checks.append(Check(a, "<=", b, *self.origin))
+
+    def broadcast(self, shapes: Sequence[Shape]) -> Shape:
+        """The common shape. Only a size that is known to be 1 stretches."""
+        result: list[Index] = [ONE] * max(map(len, shapes), default=0)
+        for shape in shapes:
+            for axis, size in enumerate(shape, len(result) - len(shape)):
+                if result[axis] is ONE:
+                    result[axis] = size
+                elif size is not ONE and size is not result[axis]:
+                    problem = f"shapes {' and '.join(map(str, shapes))} do not broadcast"
+                    result[axis] = self.same(result[axis], size, problem)
+        return tuple(result)
+
+    def stretch(self, node: Node, shape: Shape) -> None:
+        """Require that `node` broadcasts to `shape`."""
+        problem = f"shape {node.shape} does not broadcast to {shape}"
+        if len(node.shape) > len(shape):
+            raise self.error(problem)
+        for size, wanted in zip(reversed(node.shape), reversed(shape), strict=False):
+            if size is not ONE:
+                self.same(size, wanted, problem)
+
+
+def stretched(shape: Shape, indices: Sequence[Index]) -> list[Index]:
+    """Where broadcasting reads a tensor of `shape`."""
+    trailing = indices[len(indices) - len(shape) :]
+    return [as_index(0) if size is ONE else x for size, x in zip(shape, trailing, strict=True)]
+
+
+def element(node: Node, indices: Sequence[Index]) -> Expr:
+    return node[stretched(node.shape, indices)]

@@ -1,0 +1,118 @@
+"""The public functions that reduce: statistics, products, softmax and top-k."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from fusewright.ir import dtypes
+from fusewright.ir.index import as_index, product
+from fusewright.tensor import folds
+from fusewright.tensor.arrange import arange, asarray, concat, take_along_axis
+from fusewright.tensor.core import Axes, Tensor
+from fusewright.tensor.nodes import Op
+from fusewright.tensor.pointwise import bitcast, exp, isnan, maximum, sqrt, square, where
+
+MOST_TOPK = 64
+
+
+def sum(x: Any, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    return asarray(x).sum(axis, dtype=dtype, keepdims=keepdims)
+
+
+def prod(x: Any, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
+    return asarray(x).prod(axis, dtype=dtype, keepdims=keepdims)
+
+
+def max(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return asarray(x).max(axis, keepdims=keepdims)
+
+
+def min(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return asarray(x).min(axis, keepdims=keepdims)
+
+
+def argmax(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    return asarray(x).argmax(axis, keepdims=keepdims)
+
+
+def argmin(x: Any, /, axis: int | None = None, *, keepdims: bool = False) -> Tensor:
+    return asarray(x).argmin(axis, keepdims=keepdims)
+
+
+def any(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return asarray(x).any(axis, keepdims=keepdims)
+
+
+def all(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return asarray(x).all(axis, keepdims=keepdims)
+
+
+def mean(x: Any, /, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
+    return asarray(x).mean(axis, keepdims=keepdims)
+
+
+def var(x: Any, /, axis: Axes = None, *, correction: int = 0, keepdims: bool = False) -> Tensor:
+    wide, dtype = _widen(x)
+    count = product(wide.shape[i] for i in Op("var").axes(axis, wide.ndim))
+    spread = square(wide - wide.mean(axis, keepdims=True)).sum(axis, keepdims=keepdims)
+    return (spread / (count - correction)).astype(dtype)
+
+
+def std(x: Any, /, axis: Axes = None, *, correction: int = 0, keepdims: bool = False) -> Tensor:
+    return sqrt(var(x, axis, correction=correction, keepdims=keepdims))
+
+
+def matmul(x1: Any, x2: Any, /, *, dtype: Any = None) -> Tensor:
+    """`x1 @ x2`. A wider `dtype` keeps the accumulator's precision in the result."""
+    return Tensor(folds.matmul(x1, x2, dtype))
+
+
+def einsum(subscripts: str, /, *operands: Any) -> Tensor:
+    return Tensor(folds.einsum(subscripts, operands))
+
+
+def softmax(x: Any, /, axis: int = -1) -> Tensor:
+    """A row that is all minus infinity gives zeros."""
+    wide, dtype = _widen(x)
+    limits = np.finfo(wide.dtype)
+    weights = exp(wide - maximum(wide.max(axis, keepdims=True), float(limits.min)))
+    total = maximum(weights.sum(axis, keepdims=True), float(limits.tiny))
+    return Tensor(replace((weights / total).astype(dtype).node, **Op("softmax").fields))
+
+
+def topk(x: Any, /, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
+    """The `k` largest values, in falling order, and their positions. Ties go to the first."""
+    tracing, x = Op("topk"), asarray(x)
+    axis = tracing.axis(axis, x.ndim)
+    if not isinstance(k, int) or not 1 <= k <= MOST_TOPK:
+        raise tracing.error(f"k must be from 1 to {MOST_TOPK}, but got {k!r}")
+    tracing.at_most(as_index(k), x.node.shape[axis], f"shape {x.shape} has fewer than {k} values")
+    keys = _ordered_integers(x)
+    keys = Tensor(tracing.compute(keys.node.shape, keys.node.__getitem__))
+    position = arange(x.shape[axis])[(..., *[None] * (x.ndim - 1 - axis))]
+    found = []
+    for _ in range(k):
+        found.append(keys.argmax(axis, keepdims=True))
+        keys = where(position == found[-1], dtypes.limits(keys.dtype)[0], keys)
+    indices = concat(found, axis)
+    return take_along_axis(x, indices, axis), indices
+
+
+def _ordered_integers(x: Tensor) -> Tensor:
+    """Integers in the order of `x`, which leave their least value free to mark a taken place."""
+    if not dtypes.is_float(x.dtype):
+        return x.astype(dtypes.I64)
+    wide, _ = _widen(x)
+    pattern = bitcast(wide, f"int{dtypes.bits(wide.dtype)}")
+    most = dtypes.limits(pattern.dtype)[1]
+    return where(isnan(wide), most, where(pattern < 0, -(pattern & most), pattern))
+
+
+def _widen(value: Any) -> tuple[Tensor, dtypes.DType]:
+    """A float tensor of at least 32 bits, and the type that its results should have."""
+    x = asarray(value)
+    dtype = x.dtype if dtypes.is_float(x.dtype) else dtypes.F32
+    return x.astype(dtypes.widened(dtype)), dtype

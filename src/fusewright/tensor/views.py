@@ -1,0 +1,121 @@
+"""Operations on nodes that only move elements. Each is a map, so none costs a launch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import reduce
+from itertools import accumulate
+from typing import Any
+
+from fusewright.ir import build, dtypes
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Node
+from fusewright.ir.index import ZERO, Index, clamp, delinearize, linearize, product
+from fusewright.ir.signature import Shape
+from fusewright.tensor.nodes import Op, element
+
+
+def reshape(value: Any, new: Any, name: str = "reshape") -> Node:
+    tracing = Op(name)
+    node = tracing.node(value)
+    sizes = [tracing.size(size) for size in (new if isinstance(new, Iterable) else [new])]
+    problem = f"shape {node.shape} cannot become {tuple(sizes)}"
+    if inferred := [axis for axis, size in enumerate(sizes) if size.constant == -1]:
+        known = product(size for axis, size in enumerate(sizes) if axis != inferred[0])
+        if len(inferred) > 1 or known is ZERO:
+            raise tracing.error(problem)
+        sizes[inferred[0]] = node.size // known
+    shape = tracing.shape(sizes)
+    runs = _matching_runs(node.shape, shape)
+    old_rest, new_rest = runs[-1]
+    tracing.same(node.size, product(shape), problem)
+    if product(node.shape[old_rest]) is not product(shape[new_rest]):
+        # Where the other runs are not empty, this sharper check lets a symbol be solved.
+        others = product(node.shape[: old_rest.start]) * product(node.shape[old_rest.stop :])
+        if others.low > 0:
+            tracing.same(product(node.shape[old_rest]), product(shape[new_rest]), problem)
+
+    def define(at: Shape) -> Expr:
+        parts = {
+            old.start: delinearize(linearize(at[now], shape[now]), node.shape[old])
+            for old, now in runs
+            if old.stop > old.start
+        }
+        return node[(index for start in sorted(parts) for index in parts[start])]
+
+    return tracing.compute(shape, define)
+
+
+def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:
+    """Pairs of runs of axes that hold equally many elements; the unmatched middle comes last."""
+    runs = []
+    i, j, i_end, j_end = 0, 0, len(old), len(new)
+    while True:
+        spans = [(a, b) for a in range(1, i_end - i + 1) for b in range(1, j_end - j + 1)]
+        for a, b in sorted(spans, key=sum):
+            if product(old[i : i + a]) is product(new[j : j + b]):
+                runs.append((slice(i, i + a), slice(j, j + b)))
+                i, j = i + a, j + b
+                break
+            if product(old[i_end - a : i_end]) is product(new[j_end - b : j_end]):
+                runs.append((slice(i_end - a, i_end), slice(j_end - b, j_end)))
+                i_end, j_end = i_end - a, j_end - b
+                break
+        else:
+            return [*runs, (slice(i, i_end), slice(j, j_end))]
+
+
+def permute(value: Any, axes: Any) -> Node:
+    tracing = Op("transpose")
+    node = tracing.node(value)
+    rank = len(node.shape)
+    order = list(reversed(range(rank))) if axes is None else tracing.axes(axes, rank)
+    if len(order) != rank:
+        raise tracing.error(f"axes {tuple(axes)} do not order a tensor of shape {node.shape}")
+    shape = [node.shape[axis] for axis in order]
+    return tracing.compute(shape, lambda at: node[(at[order.index(axis)] for axis in range(rank))])
+
+
+def swap(value: Any, first: int, second: int) -> Node:
+    tracing = Op("transpose")
+    order = list(range(len(tracing.node(value).shape)))
+    first, second = (tracing.axis(axis, len(order)) for axis in (first, second))
+    order[first], order[second] = second, first
+    return permute(value, order)
+
+
+def broadcast_to(value: Any, new: Any) -> Node:
+    tracing = Op("broadcast")
+    node, shape = tracing.node(value), tracing.shape(new)
+    tracing.stretch(node, shape)
+    return tracing.compute(shape, lambda at: element(node, at))
+
+
+def concat(values: Sequence[Any], axis: int, name: str = "concat") -> Node:
+    tracing = Op(name)
+    nodes = [tracing.node(value) for value in values]
+    if not nodes:
+        raise tracing.error("there is nothing to join")
+    shape = list(nodes[0].shape)
+    axis = tracing.axis(axis, len(shape))
+    for node in nodes[1:]:
+        problem = f"shapes {nodes[0].shape} and {node.shape} differ outside axis {axis}"
+        if len(node.shape) != len(shape):
+            raise tracing.error(problem)
+        for other in set(range(len(shape))) - {axis}:
+            shape[other] = tracing.same(shape[other], node.shape[other], problem)
+    dtype = reduce(dtypes.promote, (node.dtype for node in nodes))
+    nodes = [node for node in nodes if node.shape[axis] is not ZERO] or nodes[:1]
+    starts: list[Index] = list(accumulate((node.shape[axis] for node in nodes), initial=ZERO))
+    shape[axis] = starts[-1]
+
+    def choose(at: Shape, first: int, last: int) -> Expr:
+        if last - first == 1:
+            # Kernels read every part and then choose, so each read must stay inside its part.
+            inside = clamp(at[axis] - starts[first], nodes[first].shape[axis] - 1)
+            return build.cast(nodes[first][(*at[:axis], inside, *at[axis + 1 :])], dtype)
+        middle = (first + last) // 2
+        before = build.op("lt", build.index(at[axis]), build.index(starts[middle]))
+        return build.select(before, choose(at, first, middle), choose(at, middle, last))
+
+    return tracing.compute(shape, lambda at: choose(at, 0, len(nodes)))
