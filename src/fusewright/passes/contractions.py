@@ -1,0 +1,126 @@
+"""Recognize sums of products as contractions, and tell the weight from the activation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial, reduce
+from typing import NamedTuple
+
+from fusewright.ir import build, dtypes
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Compute, Node, is_map
+from fusewright.ir.index import Var, as_index, var
+from fusewright.ir.rewrite import substitute
+from fusewright.passes.structure import is_dot, opened, roles, sources, terms_at, upstream
+
+MOST_FACTORS = 16
+
+
+class Provenance(NamedTuple):
+    """Where a tensor comes from. Each field that holds makes it more like a weight."""
+
+    bound: bool
+    plain: bool
+    """Made by maps alone."""
+    decoded: bool
+    """Plain, and made from integers."""
+
+
+class Contractions:
+    def __init__(self, is_bound: Callable[[Node], bool]):
+        self._is_bound = is_bound
+        self._known: dict[Node, Provenance] = {}
+
+    def recognize(self, node: Compute) -> Node:
+        """`node`, a sum, as a `dot` if two factors differ in their axes."""
+        over, term = _merge_group_sums(node) or (node.body.var, node.body.args[0])
+        sides = _sides(term, over)
+        if sides is None:
+            return node
+        a, b = (_product(side, node) for side in sides)
+        if self._weightiness(a, b, node) > self._weightiness(b, a, node):
+            a, b = b, a
+        return replace(node, body=Expr("dot", node.dtype, (a, b), (as_index(over),), None))
+
+    def _weightiness(self, side: Expr, other: Expr, node: Compute) -> tuple[bool, ...]:
+        own = [axis for axis in node.axes if axis in side.free - other.free]
+        static = all(axis.extent.constant is not None for axis in own)
+        last = bool(own) and own[-1] is [axis for axis in node.axes if axis in node.body.free][-1]
+        return bool(own), *self._provenance(sources(side)), static, last
+
+    def _provenance(self, nodes: Sequence[Node]) -> Provenance:
+        known = self._known
+        for node in upstream(nodes, lambda x: is_map(x) and x not in known):
+            if node in known:
+                continue
+            if is_map(node):
+                known[node] = self._provenance(node.inputs)
+            else:
+                leaf = not node.exprs
+                decoded = leaf and not dtypes.is_float(node.dtype)
+                known[node] = Provenance(self._is_bound(node), leaf, decoded)
+        plain = all(known[node].plain for node in nodes)
+        decoded = plain and any(known[node].decoded for node in nodes)
+        return Provenance(all(known[node].bound for node in nodes), plain, decoded)
+
+
+def _product(factors: Sequence[Expr], node: Node) -> Expr:
+    return reduce(partial(build.op, "mul"), (build.cast(x, node.dtype) for x in factors))
+
+
+def _as_product(e: Expr) -> tuple[Expr, ...] | None:
+    inner = opened(e)
+    return inner.args if inner.op == "mul" else None
+
+
+def _factors(term: Expr) -> list[Expr]:
+    """Break up each product that spans every axis, and leave the smaller ones as written."""
+    factors: list[Expr] = []
+    pending = [term]
+    while pending:
+        e = pending.pop()
+        room = len(factors) + len(pending) < MOST_FACTORS
+        if e.free == term.free and room and (parts := _as_product(e)):
+            pending += reversed(parts)
+        else:
+            factors.append(e)
+    return factors
+
+
+def _sides(term: Expr, over: Var) -> tuple[list[Expr], list[Expr]] | None:
+    written = _as_product(term)
+    if written is None:
+        return None
+    factors = _factors(term)
+    spans = list(dict.fromkeys(factor.free | {over} for factor in factors))
+    widest = [span for span in spans if not any(span < other for other in spans)]
+    if len(widest) == 2:
+        first = widest[0]
+    elif written[0].free != written[1].free and all(over in x.free for x in written):
+        return [written[0]], [written[1]]
+    else:
+        first = min((x.free for x in factors if over in x.free), key=len, default=term.free)
+    sides = [x for x in factors if x.free <= first], [x for x in factors if not x.free <= first]
+    return sides if all(any(over in x.free for x in side) for side in sides) else None
+
+
+def _merge_group_sums(node: Compute) -> tuple[Var, Expr] | None:
+    """A matmul for each group, scaled and then summed over the groups, is one matmul."""
+    over, factors = node.body.var, _factors(node.body.args[0])
+    for factor in factors:
+        inner = opened(factor)
+        if inner.op != "load" or not is_dot(inner.attr) or inner.dtype != node.dtype:
+            continue
+        axes = zip(roles(inner.attr), inner.indices, strict=True)
+        summed = {role for role, x in axes if over in x.free}
+        if summed != {"batch"} or node.size * over.extent is not inner.attr.size:
+            continue
+        length = inner.attr.body.var.extent
+        both = var("r", over.extent * length)
+        group = {over: both // length}
+        scales = [substitute(x, group) for x in factors if x is not factor]
+        pair = terms_at(substitute(inner, group), both % length)
+        if all(any(scale.free <= x.free for x in pair) for scale in scales):
+            return both, _product([*pair, *scales], node)
+    return None

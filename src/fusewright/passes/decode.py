@@ -1,0 +1,84 @@
+"""Find a weight's decode form from its arithmetic, whatever the format is called."""
+
+from __future__ import annotations
+
+import math
+
+from fusewright.ir import build, dtypes
+from fusewright.ir.access import period
+from fusewright.ir.build import const, op
+from fusewright.ir.dtypes import F32
+from fusewright.ir.expr import Expr, find, unwrapped_bounds
+from fusewright.ir.index import ZERO, Atom, Div, Mod, Var
+from fusewright.ir.spec import Affine, Field, Weight
+
+SMALLEST_GROUP = 8
+LARGEST_CODE = 1 << 16
+
+
+def analyse(value: Expr, depth: Var) -> Weight:
+    shifts = (build.as_known_index(e.args[1]) for e in find("shr", value))
+    atoms = {atom for shift in shifts if shift for atom in shift.atoms if depth in atom.free}
+    digits = {_digit(atom, depth) for atom in atoms}
+    known = tuple(sorted(digit for digit in digits if digit))
+    return Weight(value, _affine(value, depth), () if None in digits else known)
+
+
+def _digit(atom: Atom, depth: Var) -> tuple[int, int] | None:
+    """(stride, extent), if `atom` is `depth // stride % extent`."""
+    if isinstance(atom, Mod) and atom.by.constant:
+        if atom.x.atom is depth:
+            return 1, atom.by.constant
+        if isinstance(inner := atom.x.atom, Div) and inner.x.atom is depth and inner.by.constant:
+            return inner.by.constant, atom.by.constant
+    return None
+
+
+def _affine(value: Expr, depth: Var) -> Affine | None:
+    if value.dtype != F32:
+        return None
+    # Throughout, `value == code * scale + offset`.
+    code, scale, offset = value, const(1, F32), const(0, F32)
+    while _is_exact(code):
+        slow = [x for x in code.args if period(x, depth) % SMALLEST_GROUP == 0]
+        fast = [x for x in code.args if x not in slow]
+        if len(fast) != 1 or (code.op == "div" and code.args[1] is fast[0]):
+            break
+        term = build.cast(slow[0], F32) if slow else const(-1, F32)
+        if code.op in ("mul", "div", "neg"):
+            scale = op("div" if code.op == "div" else "mul", scale, term)
+        elif code.op in ("add", "sub"):
+            subtracts = code.op == "sub" and code.args[0] is fast[0]
+            step = op("mul", scale, op("neg", term) if subtracts else term)
+            offset = step if offset.value == 0 else op("add", offset, step)
+            scale = op("neg", scale) if code.op == "sub" and not subtracts else scale
+        code = fast[0]
+    if dtypes.is_float(code.dtype) or max(map(abs, code.bounds)) >= LARGEST_CODE:
+        return None
+    group = math.gcd(period(scale, depth), period(offset, depth))
+    return Affine(code, scale, offset, group, _field(code))
+
+
+def _is_exact(e: Expr) -> bool:
+    """Whether `e` is linear in an operand, up to rounding that kernels may skip."""
+    if e.op not in ("cast", "neg", "add", "sub", "mul", "div") or e.dtype == dtypes.BOOL:
+        return False
+    if dtypes.is_float(e.dtype):
+        return e.dtype != dtypes.F64
+    return e.bounds == unwrapped_bounds(e)
+
+
+def _field(code: Expr) -> Field | None:
+    if code.op != "and" or (mask := code.args[1].value) is None or mask & (mask + 1) or mask < 1:
+        return None
+    word, shift = code.args[0], ZERO
+    while word.op == "cast" and dtypes.is_integer(word.args[0].dtype):
+        if mask.bit_length() > dtypes.bits(word.dtype):
+            return None
+        word = word.args[0]
+    if word.op == "shr" and (amount := build.as_known_index(word.args[1])) is not None:
+        word, shift = word.args[0], amount
+    # Bits above a word's own width would be copies of its sign.
+    if shift.high + mask.bit_length() > min(dtypes.bits(word.dtype), 32):
+        return None
+    return Field(build.cast(word, dtypes.U32), shift, mask.bit_length())

@@ -1,0 +1,93 @@
+"""What `explain` says about a kernel, read off the spec that really runs."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+
+from fusewright.ir import dtypes
+from fusewright.ir.expr import Expr, find, postorder, walk
+from fusewright.ir.graph import Node
+from fusewright.ir.index import ZERO, Index, clamp, product, total
+from fusewright.ir.plan import Description
+from fusewright.ir.spec import (
+    Attention,
+    Contraction,
+    KernelSpec,
+    Part,
+    Store,
+    Weight,
+    exprs_in,
+    leaves,
+)
+from fusewright.passes.fuse import Fused
+from fusewright.passes.memory import loads_in
+
+_ROWS = {"one": "one row", "few": "few rows", "many": "many rows"}
+_MOVES = frozenset({"load", "const", "index", "hole", "cast", "bitcast"})
+
+
+def describe(kernel: Fused, spec: KernelSpec, repacked: Collection[Node]) -> Description:
+    origins = dict.fromkeys(origin for node in kernel.computed for origin in node.origins)
+    reasons = dict.fromkeys(f"`{node.origin.op}`: {why}" for node, why in kernel.stored.items())
+    loads = loads_in(kernel.parts)
+    notes = dict.fromkeys(note for part in spec.parts for note in _notes(part))
+    if any(load.attr.key in repacked for load in loads):
+        notes["reads weights that were repacked when they were bound"] = None
+    return Description(
+        _kind(spec.parts[0]),
+        tuple(origins),
+        "; ".join(reasons),
+        tuple(notes),
+        _bytes(loads),
+        _bytes(store.place for store in leaves(kernel.parts, Store)),
+        total(map(_flops, spec.parts)),
+    )
+
+
+def _kind(part: Part) -> str:
+    if isinstance(part, Contraction):
+        return f"matmul, {_ROWS[part.regime]}"
+    if isinstance(part, Attention):
+        return "attention"
+    return "reduction" if find("fold", *exprs_in(part)) else "map"
+
+
+def _notes(part: Part) -> Iterator[str]:
+    if isinstance(part, Attention) and (part.start.op != "const" or part.stop.args):
+        yield "skips the keys that the mask hides"
+    if isinstance(part, Contraction):
+        if find("fold", part.activation):
+            yield "reduces its input as a prologue"
+        yield from map(_decoding, leaves(part, Weight))
+
+
+def _decoding(weight: Weight) -> str:
+    if affine := weight.affine:
+        bits = int(affine.code.bounds[1] - affine.code.bounds[0]).bit_length()
+        groups = f" in groups of {affine.group}" if affine.group else ""
+        return f"decodes {bits}-bit codes{groups} in registers"
+    if all(e.op in _MOVES for e in walk(weight.value)):
+        loads = find("load", weight.value) or [weight.value]
+        return f"reads {dtypes.SHORT_NAMES[loads[-1].dtype]} weights"
+    return "general path: computes each weight in registers"
+
+
+def _bytes(accesses: Iterable[Expr]) -> Index:
+    """Each buffer counts once, and no more than its accesses can touch."""
+    touched: dict[Node, Index] = defaultdict(lambda: ZERO)
+    for access in accesses:
+        touched[access.attr.key] += product(x.extent for x in access.free)
+    return total(clamp(count, node.size) * node.dtype.itemsize for node, count in touched.items())
+
+
+def _flops(part: Part) -> Index:
+    if isinstance(part, Contraction):
+        columns = total(x.column.extent * len(x.weights) for x in part.sections)
+        return product((2, part.batch.extent, part.row.extent, part.depth.extent, columns))
+    if isinstance(part, Attention):
+        widths = part.depth.extent + part.column.extent
+        return product((2, part.batch.extent, part.row.extent, part.key.extent, widths))
+    floats = (e for e in postorder(exprs_in(part), lambda e: e.args) if dtypes.is_float(e.dtype))
+    steps = (e.args[0].free if e.op == "fold" else e.free for e in floats if e.op not in _MOVES)
+    return total(product(x.extent for x in free) for free in steps)

@@ -1,0 +1,106 @@
+"""From a score function, which keys a row can see."""
+
+from __future__ import annotations
+
+import math
+from functools import partial, reduce
+from typing import NamedTuple
+
+from fusewright.ir import build, dtypes
+from fusewright.ir.build import const, op
+from fusewright.ir.dtypes import I64
+from fusewright.ir.expr import Expr, find, unwrapped_bounds
+from fusewright.ir.index import Var
+
+_FAR = 1 << 60
+"""Positions are held below this, so that a sum of a few cannot overflow."""
+
+
+class Visibility(NamedTuple):
+    score: Expr
+    start: Expr
+    stop: Expr
+    gaps: bool
+
+
+def visibility(score: Expr, key: Var) -> Visibility:
+    conditions, rest = _unmask(score)
+    if conditions:
+        # Choosing, unlike adding minus infinity, also hides a NaN from an unwritten slot.
+        visible = reduce(partial(op, "and"), conditions)
+        score = build.select(visible, rest, const(-math.inf, score.dtype))
+    start, stop = const(0, I64), build.index(key.extent)
+    # Anything else that is read or chosen for each key may be minus infinity.
+    gaps = any(key in e.free for name in ("load", "select") for e in find(name, rest))
+    for condition in (part for each in conditions for part in _conjuncts(each, True)):
+        bound = _bound(*condition, key)
+        if bound is None:
+            gaps = True
+        elif bound[0]:
+            stop = op("min", stop, bound[1])
+        else:
+            start, gaps = op("max", start, bound[1]), True
+    return Visibility(score, start, stop, gaps)
+
+
+def _unmask(e: Expr) -> tuple[list[Expr], Expr]:
+    """Conditions that must all hold for `e` to be above minus infinity, and its value then."""
+    if e.op == "select":
+        condition, a, b = e.args
+        if -math.inf in (a.value, b.value):
+            inner, rest = _unmask(a if b.value == -math.inf else b)
+            return [condition if b.value == -math.inf else op("not", condition), *inner], rest
+    elif e.op == "add":
+        (first, a), (second, b) = map(_unmask, e.args)
+        return first + second, op("add", a, b)
+    elif _keeps_minus_infinity(e):
+        conditions, rest = _unmask(e.args[0])
+        return conditions, build.make(e.op, e.dtype, rest, *e.args[1:])
+    return [], e
+
+
+def _keeps_minus_infinity(e: Expr) -> bool:
+    if e.op in ("mul", "div"):
+        return bool(0 < (e.args[1].value or 0) < math.inf)
+    return e.op == "cast" and dtypes.is_float(e.args[0].dtype)
+
+
+def _conjuncts(e: Expr, holds: bool) -> list[tuple[Expr, bool]]:
+    if e.op == "not":
+        return _conjuncts(e.args[0], not holds)
+    if e.op == ("and" if holds else "or"):
+        return [part for arg in e.args for part in _conjuncts(arg, holds)]
+    return [(e, holds)]
+
+
+def _bound(e: Expr, holds: bool, key: Var) -> tuple[bool, Expr] | None:
+    """A comparison as `key < value` (True) or `key >= value` (False)."""
+    if e.op not in ("lt", "le") or not dtypes.is_integer(e.args[0].dtype) or find("hole", e):
+        return None
+    left, right = (_linear(side, key) for side in e.args)
+    if left is None or right is None or abs(step := left[0] - right[0]) != 1:
+        return None
+    # The comparison is `step * key < limit`.
+    limit = op("add", op("sub", right[1], left[1]), int(e.op == "le"))
+    return holds == (step > 0), limit if step > 0 else op("sub", const(1, I64), limit)
+
+
+def _linear(e: Expr, key: Var) -> tuple[int, Expr] | None:
+    """`e` as `step * key + rest`."""
+    if key not in e.free:
+        e = build.cast(op("min", e, _FAR) if e.bounds[1] > _FAR else e, I64)
+        return 0, op("max", e, -_FAR) if e.bounds[0] < -_FAR else e
+    if e.op == "index":
+        step = e.indices[0].stride(key)
+        if step is None or step.constant is None:
+            return None
+        return step.constant, build.index(e.indices[0] - step * key)
+    if e.op == "cast" and dtypes.is_integer(e.args[0].dtype) and e.bounds == e.args[0].bounds:
+        return _linear(e.args[0], key)
+    # Signed positions of 32 bits and more are taken not to wrap.
+    wide = e.dtype in (dtypes.I32, I64)
+    if e.op in ("add", "sub") and (wide or e.bounds == unwrapped_bounds(e)):
+        a, b = (_linear(arg, key) for arg in e.args)
+        if a is not None and b is not None:
+            return a[0] + (b[0] if e.op == "add" else -b[0]), op(e.op, a[1], b[1])
+    return None

@@ -1,0 +1,110 @@
+"""Which kernels may share memory or a launch. An update takes over its base's, where it can."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Mapping, Sequence
+
+from fusewright.ir import build
+from fusewright.ir.expr import Expr, find
+from fusewright.ir.graph import Compute, Input, Node, Update, axes_of
+from fusewright.ir.index import linearize
+from fusewright.ir.spec import Buffer, Loop, Part, Store, exprs_in, leaves
+from fusewright.passes.fuse import Fused
+from fusewright.passes.loops import make_loop
+
+MOST_PARTS = 16
+
+
+def loads_in(parts: tuple[Part, ...]) -> list[Expr]:
+    """The loads that read memory, as opposed to naming a store's place."""
+    places = [store.place for store in leaves(parts, Store)]
+    exprs = exprs_in(parts)
+    for place in places:
+        exprs.remove(place)
+    return find("load", *exprs, *(child for place in places for child in place.children))
+
+
+def nodes_read(kernel: Fused) -> list[Node]:
+    return list(dict.fromkeys(load.attr.key for load in loads_in(kernel.parts)))
+
+
+def settle_updates(
+    kernels: Sequence[Fused], results: Collection[Node], donated: Collection[int]
+) -> tuple[list[Fused], dict[Node, Node]]:
+    """The kernels with any copies that updates need, and the node whose memory each one shares."""
+    last_read = {node: i for i, kernel in enumerate(kernels) for node in nodes_read(kernel)}
+    last_update = {x.base: x for kernel in kernels for x in kernel.stored if isinstance(x, Update)}
+    homes: dict[Node, Node] = {}
+    settled = []
+    for i, kernel in enumerate(kernels):
+        for update in (x for x in kernel.stored if isinstance(x, Update)):
+            base = update.base
+            if not base.exprs and not (isinstance(base, Input) and base.position in donated):
+                obstacle = "the update's input is not donated"
+            elif base in results or last_update[base] is not update or last_read.get(base, -1) > i:
+                obstacle = "the update's input is still needed afterwards"
+            elif not _reads_only_what_it_writes(kernel, update):
+                obstacle = "the update reads other elements of its own input"
+            else:
+                homes[update] = homes.get(base, base)
+                continue
+            settled.append(_copy(update, obstacle))
+        settled.append(kernel)
+    return settled, homes
+
+
+def _reads_only_what_it_writes(kernel: Fused, update: Update) -> bool:
+    reads = [load for load in loads_in(kernel.parts) if load.attr.key is update.base]
+    stores = list(leaves(kernel.parts, Store))
+    alone = len(stores) == 1 and isinstance(kernel.parts[0], Loop)
+    return all(alone and load.indices == stores[0].place.indices for load in reads)
+
+
+def _copy(update: Update, reason: str) -> Fused:
+    axes = axes_of(update.shape)
+    offset = [linearize(axes, update.shape)]
+    place, value = (build.load(Buffer(x, x.dtype), offset) for x in (update, update.base))
+    return Fused((make_loop(axes, (Store(place, value),)),), {update: reason}, (update,))
+
+
+def merge_independent(kernels: Iterable[Fused], homes: Mapping[Node, Node]) -> list[Fused]:
+    """Join neighbours that touch none of each other's results, and have one anchor at most."""
+    merged: list[Fused] = []
+    reads: set[Node] = set()
+    writes: set[Node] = set()
+    for kernel in kernels:
+        now_read = {homes.get(node, node) for node in nodes_read(kernel)}
+        now_written = {homes.get(node, node) for node in kernel.stored}
+        parts = (*(merged[-1].parts if merged else ()), *kernel.parts)
+        clash = writes & (now_read | now_written) or reads & now_written
+        crowded = sum(not isinstance(part, Loop) for part in parts) > 1 or len(parts) > MOST_PARTS
+        if merged and not clash and not crowded:
+            last = merged.pop()
+            computed = tuple(dict.fromkeys(last.computed + kernel.computed))
+            kernel = Fused(_join_loops(parts), last.stored | kernel.stored, computed)
+            now_read, now_written = reads | now_read, writes | now_written
+        merged.append(kernel)
+        reads, writes = now_read, now_written
+    return merged
+
+
+def _join_loops(parts: Sequence[Part]) -> tuple[Part, ...]:
+    """Loops of one shape become one, and so share their loads."""
+    loops: dict[object, Loop] = {}
+    for part in parts:
+        if isinstance(part, Loop):
+            key = part.row, part.column, part.has_row_folds
+            earlier = loops[key].stores if key in loops else ()
+            loops[key] = Loop(part.row, part.column, earlier + part.stores)
+    return (*(part for part in parts if not isinstance(part, Loop)), *loops.values())
+
+
+def distinct_results(results: Sequence[Node]) -> list[Node]:
+    """Results never share memory with an argument, a constant or each other."""
+    distinct: list[Node] = []
+    for node in results:
+        if not node.exprs or node in distinct:
+            body = node[axes_of(node.shape)]
+            node = Compute(shape=node.shape, dtype=node.dtype, body=body, origins=node.origins)
+        distinct.append(node)
+    return distinct

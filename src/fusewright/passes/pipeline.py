@@ -1,0 +1,103 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
+
+from fusewright.ir.dtypes import Array
+from fusewright.ir.graph import Constant, Input, Node, Program, ordered
+from fusewright.ir.layout import Preferences
+from fusewright.ir.plan import Allocation, Launch, Plan, Storage
+from fusewright.ir.signature import Signature
+from fusewright.ir.spec import KernelSpec
+from fusewright.passes import memory, promise
+from fusewright.passes.fuse import Fused, fuse
+from fusewright.passes.plan import Planner
+from fusewright.passes.recognize import recognize
+from fusewright.passes.regimes import variants
+from fusewright.passes.repack import Repacker, Stream
+from fusewright.passes.simplify import simplify
+
+
+@dataclass(frozen=True)
+class Repack:
+    """Makes a weight. The launch's arguments are `sources`, and its result is the weight."""
+
+    launch: Launch
+    sources: tuple[Array, ...]
+    result: Allocation
+
+
+@dataclass(frozen=True)
+class Lowered:
+    plan: Plan
+    specs: list[KernelSpec]
+    weights: list[Array | Repack]
+    setup_specs: list[KernelSpec]
+    breaches: list[promise.Breach]
+
+
+def lower(
+    program: Program,
+    signature: Signature,
+    bound: Mapping[int, Array],
+    donated: Collection[int],
+    preferences: Preferences,
+) -> Lowered:
+    """`bound` and `donated` count the program's parameters; `signature` leaves out the bound."""
+
+    def is_bound(node: Node) -> bool:
+        return isinstance(node, Constant) or (isinstance(node, Input) and node.position in bound)
+
+    def data(node: Node) -> Array:
+        assert isinstance(node, Constant | Input)
+        return node.array if isinstance(node, Constant) else bound[node.position]
+
+    results = simplify(program.results, signature)
+    results = memory.distinct_results(recognize(results, is_bound))
+    kernels = fuse(results)
+    breaches = promise.breaches(kernels, results)
+    repacker = Repacker(is_bound, preferences)
+    kernels = [replace(x, parts=tuple(map(repacker.repack, x.parts))) for x in kernels]
+    kernels = [replace(x, parts=repacker.share(x.parts)) for x in kernels]
+    kernels, homes = memory.settle_updates(kernels, results, donated)
+    kernels = memory.merge_independent((kernel for kernel in kernels if kernel.parts), homes)
+
+    free = [i for i in range(len(program.parameters)) if i not in bound]
+    inputs = [x for x in ordered(results) if isinstance(x, Input) and not is_bound(x)]
+    storage: dict[Node, Storage] = {x: Storage("argument", free.index(x.position)) for x in inputs}
+    places = [
+        storage.setdefault(homes.get(node, node), Storage("result", i))
+        for i, node in enumerate(results)
+    ]
+    streams = {stream.node: stream for stream in repacker.streams}
+    setup, planner = Planner({}, ()), Planner(homes, streams)
+    weights: list[Array | Repack] = []
+    for node in dict.fromkeys(node for kernel in kernels for node in memory.nodes_read(kernel)):
+        if node in streams or is_bound(node):
+            storage[node] = Storage("weight", len(weights))
+            weights.append(_repack(streams[node], setup, data) if node in streams else data(node))
+    launches = tuple(
+        planner.launch(variant, when, storage)
+        for kernel in kernels
+        for when, variant in variants(kernel, preferences.few_rows)
+    )
+    plan = Plan(
+        signature,
+        launches,
+        tuple(planner.temporaries),
+        tuple(Allocation(node.shape, node.dtype) for node in results),
+        program.returns_tuple,
+        {i: place.number for i, place in enumerate(places) if place.kind == "argument"},
+        frozenset(free.index(i) for i in promise.weight_arguments(kernels) if i in free),
+    )
+    return Lowered(plan, planner.specs, weights, setup.specs, breaches)
+
+
+def _repack(stream: Stream, setup: Planner, data: Callable[[Node], Array]) -> Repack:
+    kernel = Fused((stream.fill(),), {stream.node: "it is bound"}, ())
+    sources = memory.nodes_read(kernel)
+    storage = {node: Storage("argument", i) for i, node in enumerate(sources)}
+    launch = setup.launch(kernel, None, {**storage, stream.node: Storage("result", 0)})
+    return Repack(launch, tuple(map(data, sources)), Allocation(stream.node.shape, stream.node.dtype))

@@ -1,0 +1,74 @@
+"""Turn fused kernels into launches: number their buffers, and share equal specs."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+
+from fusewright.ir import build
+from fusewright.ir.expr import Expr, find
+from fusewright.ir.graph import Node
+from fusewright.ir.index import Var
+from fusewright.ir.plan import Allocation, Launch, Operand, Storage, When
+from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.spec import Buffer, Contraction, KernelSpec, Part, exprs_in, rewritten
+from fusewright.passes import decode
+from fusewright.passes.describe import describe
+from fusewright.passes.fuse import Fused
+
+ALIGNMENT = 64
+"""Base offsets keep this alignment in bytes, so that vector loads stay as they were."""
+
+
+class Planner:
+    """Makes launches. A node with no storage yet becomes a temporary."""
+
+    def __init__(self, homes: Mapping[Node, Node], repacked: Collection[Node]):
+        self._homes, self._repacked = homes, repacked
+        self._numbers: dict[tuple[Part, ...], int] = {}
+        self.specs: list[KernelSpec] = []
+        self.temporaries: list[Allocation] = []
+
+    def launch(self, kernel: Fused, when: When | None, storage: dict[Node, Storage]) -> Launch:
+        bases: dict[Node, int] = {}
+        for load in find("load", *exprs_in(kernel.parts)):
+            home, step = self._home(load), ALIGNMENT // load.dtype.itemsize
+            start = max(min(load.indices[0].low, load.indices[0].offset), 0) // step * step
+            bases[home] = min(bases.get(home, start), start)
+        for node in bases:
+            if node not in storage:
+                storage[node] = Storage("temporary", len(self.temporaries))
+                self.temporaries.append(Allocation(node.shape, node.dtype))
+        number = self._share(kernel.parts, bases)
+        operands = tuple(Operand(storage[x], base * x.dtype.itemsize) for x, base in bases.items())
+        return Launch(number, operands, when, describe(kernel, self.specs[number], self._repacked))
+
+    def _home(self, load: Expr) -> Node:
+        node: Node = load.attr.key
+        return self._homes.get(node, node)
+
+    def _share(self, parts: tuple[Part, ...], bases: Mapping[Node, int]) -> int:
+        buffers = {node: Buffer(i, node.dtype) for i, node in enumerate(bases)}
+
+        def numbered(e: Expr) -> Expr:
+            if e.op != "load":
+                return e
+            return build.load(buffers[self._home(e)], [e.indices[0] - bases[self._home(e)]])
+
+        folded = dict.fromkeys(fold.var for fold in find("fold", *exprs_in(parts)))
+        names = {old: Var(f"r{i}", old.extent) for i, old in enumerate(folded)}
+        key = rewritten(parts, Rewriter(names, visit=numbered))
+        if key not in self._numbers:
+            self._numbers[key] = len(self.specs)
+            self.specs.append(KernelSpec(tuple(map(_with_decodes, key)), tuple(buffers.values())))
+        return self._numbers[key]
+
+
+def _with_decodes(part: Part) -> Part:
+    if not isinstance(part, Contraction):
+        return part
+    sections = (
+        replace(x, weights=tuple(decode.analyse(w.value, part.depth) for w in x.weights))
+        for x in part.sections
+    )
+    return replace(part, sections=tuple(sections))

@@ -1,0 +1,60 @@
+"""Rebuilding a graph node by node. Views dissolve into their readers, and equal nodes merge."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Compute, Constant, Node, Update, is_map, ordered
+from fusewright.ir.index import Index, Symbol
+from fusewright.ir.rewrite import Rewriter
+
+
+def is_view(node: Node) -> bool:
+    """Whether a node only moves elements, or is a number or an index."""
+    return is_map(node) and node.exprs[0].op in ("load", "const", "index")
+
+
+def read(node: Node, indices: Sequence[Index]) -> Expr:
+    return node.at(indices) if isinstance(node, Compute) and is_view(node) else node[indices]
+
+
+def rebuild(
+    results: Sequence[Node],
+    transform: Callable[[Node, Callable[[Node], Node]], Node],
+    sizes: Mapping[Symbol, Index] | None = None,
+) -> list[Node]:
+    """Pass each node, over its rebuilt inputs, through `transform`.
+
+    Its second argument merges a node that it makes on the side with an equal one.
+    """
+    new: dict[Node, Node] = {}
+    seen: dict[Hashable, Node] = {}
+
+    def shared(node: Node) -> Node:
+        return seen.setdefault(_identity(node), node)
+
+    rewrite = Rewriter(sizes, visit=lambda e: read(new[e.attr], e.indices) if e.op == "load" else e)
+    for old in ordered(results):
+        dissolved = (o for x in old.inputs if is_view(new[x]) for o in new[x].origins)
+        origins = (*(o for o in dict.fromkeys(dissolved) if o not in old.origins), *old.origins)
+        changes: dict[str, Any] = {"shape": tuple(map(rewrite.index, old.shape)), "origins": origins}
+        if isinstance(old, Compute | Update):
+            changes["body"] = rewrite(old.body)
+        if isinstance(old, Update):
+            changes["base"] = new[old.base]
+            changes["axes"] = tuple(map(rewrite.var, old.axes))
+            changes["target"] = tuple(map(rewrite.index, old.target))
+        new[old] = shared(transform(replace(old, **changes), shared))
+    return [new[result] for result in results]
+
+
+def _identity(node: Node) -> Hashable:
+    if isinstance(node, Compute):
+        return node.shape, node.body, node.pinned
+    if isinstance(node, Constant):
+        return node.shape, node.dtype, hashlib.sha256(node.array.reshape(-1).view("u1")).digest()
+    return node

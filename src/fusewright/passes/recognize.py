@@ -1,0 +1,24 @@
+"""Find contractions and attention by their structure, never by the name of an operation."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from fusewright.ir.graph import Compute, Node, is_map
+from fusewright.passes import attention
+from fusewright.passes.contractions import Contractions
+from fusewright.passes.rebuild import rebuild
+from fusewright.passes.structure import is_fold
+
+
+def recognize(results: Sequence[Node], is_bound: Callable[[Node], bool]) -> list[Node]:
+    contractions = Contractions(is_bound)
+
+    def transform(node: Node, shared: Callable[[Node], Node]) -> Node:
+        if not isinstance(node, Compute) or not (is_map(node) or is_fold(node, "sum")):
+            return node
+        if found := attention.recognize(node, shared):
+            return found
+        return contractions.recognize(node) if node.reduces else node
+
+    return rebuild(results, transform)

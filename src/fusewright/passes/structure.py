@@ -1,0 +1,66 @@
+"""Questions about the graph that recognizers and the fuser share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from typing import Literal, TypeAlias
+
+from fusewright.ir import build
+from fusewright.ir.expr import Expr, find, postorder
+from fusewright.ir.graph import Compute, Node, is_map
+from fusewright.ir.index import IndexLike, Var
+from fusewright.ir.rewrite import substitute
+
+Role: TypeAlias = Literal["batch", "row", "column"]
+
+
+def is_anchor(node: Node) -> bool:
+    return isinstance(node, Compute) and node.body.op in ("dot", "attend")
+
+
+def is_fold(node: Node, kind: str | None = None) -> bool:
+    return isinstance(node, Compute) and node.body.op == "fold" and kind in (None, node.body.attr)
+
+
+def is_dot(node: Node) -> bool:
+    return isinstance(node, Compute) and node.body.op == "dot"
+
+
+def sources(*exprs: Expr) -> list[Node]:
+    return list(dict.fromkeys(load.attr for load in find("load", *exprs)))
+
+
+def upstream(nodes: Iterable[Node], through: Callable[[Node], bool] = is_map) -> list[Node]:
+    """`nodes`, and what they reach by way of maps. Inputs come first."""
+    return list(postorder(nodes, lambda node: node.inputs if through(node) else ()))
+
+
+def opened(e: Expr) -> Expr:
+    """The operation that makes `e`, seen through maps and skippable conversions."""
+    while (e := build.without_float_casts(e)).op == "load" and is_map(e.attr):
+        e = e.attr.at(e.indices)
+    return e
+
+
+def terms_at(read: Expr, step: IndexLike) -> list[Expr]:
+    """What the reduction that `read` loads from combines at one step of its variable."""
+    node = read.attr
+    at: dict[Var, IndexLike] = dict(zip(node.axes, read.indices, strict=True))
+    return [substitute(arg, {**at, node.body.var: step}) for arg in node.body.args]
+
+
+def attention_operands(attend: Expr) -> tuple[Expr, Expr, Expr]:
+    """The query, the keys and the values."""
+    (dot,) = find("dot", attend.args[0])
+    return dot.args[0], dot.args[1], attend.args[1]
+
+
+def roles(anchor: Compute) -> list[Role]:
+    """Each axis of a contraction or an attention, by which operands depend on it."""
+    left, right = (arg.free for arg in anchor.body.args)
+    if anchor.body.op == "attend":
+        right |= attention_operands(anchor.body)[1].free
+    return [
+        "row" if axis not in right else "batch" if axis in left else "column"
+        for axis in anchor.axes
+    ]
