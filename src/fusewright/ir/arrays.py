@@ -40,3 +40,11 @@ def like(result: Any, args: Iterable[Any]) -> Any:
     if example is None:
         return to_numpy(result)
     return (result if is_torch(result) else to_torch(result)).to(example.device)
+
+
+def is_contiguous(array: Any) -> bool:
+    return bool(array.is_contiguous() if is_torch(array) else np.asarray(array).flags.c_contiguous)
+
+
+def is_writable(array: Any) -> bool:
+    return is_torch(array) or (isinstance(array, np.ndarray) and array.flags.writeable)

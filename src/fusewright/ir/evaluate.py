@@ -80,7 +80,9 @@ class _Grid:
             if (outside := value[(value < 0) | (value >= limit)]).size:
                 bad = int(outside[0])
                 # Tracing has already added the size to a negative index.
-                message = f"index {bad - limit if bad < 0 else bad} is out of range for size {limit}"
+                message = (
+                    f"index {bad - limit if bad < 0 else bad} is out of range for size {limit}"
+                )
                 raise Error(message, at=self.node.origin.at)
             self.atoms[atom] = value.astype(np.int64)
         return np.asarray(x.evaluate(self.atoms))

@@ -64,7 +64,9 @@ class Rewriter:
         return new if isinstance(new, Var) else Var(old.name, self.index(old.extent))
 
     def _settled(self, e: Expr) -> bool:
-        return e in self._exprs or (self._changing is not None and self._changing.isdisjoint(e.free))
+        return e in self._exprs or (
+            self._changing is not None and self._changing.isdisjoint(e.free)
+        )
 
     def _atom(self, atom: Atom) -> IndexLike:
         if atom in self._atoms:

@@ -70,6 +70,11 @@ class Parameter(NamedTuple):
                 raise self.mismatch("argument", repr(value))
         return np.asarray(value).astype(self.dtype)
 
+    def require_solved(self, sizes: Sizes) -> None:
+        if unsolved := [symbol for symbol in symbols_in(*self.shape) if symbol not in sizes]:
+            message = f"the shape of `{self.name}` does not determine `{unsolved[0].name}`"
+            raise Error(message, hint="make it a whole dimension of one argument")
+
     def mismatch(self, role: str, got: str, hint: str | None = None) -> Error:
         wanted = format_type(self.shape, self.dtype)
         return Error(f"{role} `{self.name}` must be {wanted}, but got {got}", hint=hint)
@@ -94,11 +99,7 @@ class Signature:
         """The value of each symbol, once every shape and check agrees with it."""
         sizes = solve(self.parameters, shapes, dict(self.fixed))
         for parameter in self.parameters:
-            if unsolved := [s for s in symbols_in(*parameter.shape) if s not in sizes]:
-                raise Error(
-                    f"the shapes of the arguments do not determine `{unsolved[0].name}`",
-                    hint="make it a whole dimension of one argument",
-                )
+            parameter.require_solved(sizes)
         for check in self.checks:
             left, right = check.left.evaluate(sizes), check.right.evaluate(sizes)
             if left > right or (check.relation == "==" and left != right):

@@ -106,7 +106,9 @@ class _Fuser:
                 assert obstacle.node not in self.stored
                 self._store(obstacle.node, obstacle.reason)
             else:
-                computed = sorted({*builder.inlined, *anchors, *roots}, key=self.position.__getitem__)
+                computed = sorted(
+                    {*builder.inlined, *anchors, *roots}, key=self.position.__getitem__
+                )
                 return Fused(tuple(parts), roots, tuple(computed))
 
     def _loop_kernel(self, node: Node) -> Fused:

@@ -80,7 +80,9 @@ class PartBuilder:
         reads = enumerate(section.reads(self.anchors))
         holes = {read: accumulator_hole(i, read.dtype, *section.axes) for i, read in reads}
         stores = rewritten(section.stores, Rewriter(exact=holes))
-        return tuple(Store(self._lowered(x.place), self._lowered(x.value), x.repeat) for x in stores)
+        return tuple(
+            Store(self._lowered(x.place), self._lowered(x.value), x.repeat) for x in stores
+        )
 
     def _contraction(self, pieces: Sequence[Piece]) -> Contraction:
         batch, row, _ = pieces[0].axes

@@ -100,4 +100,6 @@ def _repack(stream: Stream, setup: Planner, data: Callable[[Node], Array]) -> Re
     sources = memory.nodes_read(kernel)
     storage = {node: Storage("argument", i) for i, node in enumerate(sources)}
     launch = setup.launch(kernel, None, {**storage, stream.node: Storage("result", 0)})
-    return Repack(launch, tuple(map(data, sources)), Allocation(stream.node.shape, stream.node.dtype))
+    return Repack(
+        launch, tuple(map(data, sources)), Allocation(stream.node.shape, stream.node.dtype)
+    )

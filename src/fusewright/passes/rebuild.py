@@ -41,7 +41,10 @@ def rebuild(
     for old in ordered(results):
         dissolved = (o for x in old.inputs if is_view(new[x]) for o in new[x].origins)
         origins = (*(o for o in dict.fromkeys(dissolved) if o not in old.origins), *old.origins)
-        changes: dict[str, Any] = {"shape": tuple(map(rewrite.index, old.shape)), "origins": origins}
+        changes: dict[str, Any] = {
+            "shape": tuple(map(rewrite.index, old.shape)),
+            "origins": origins,
+        }
         if isinstance(old, Compute | Update):
             changes["body"] = rewrite(old.body)
         if isinstance(old, Update):

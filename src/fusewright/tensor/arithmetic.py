@@ -158,7 +158,9 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "bitwise_invert": Elementwise("bits", partial(op, "not")),
     "logical_not": Elementwise("truths", partial(op, "not")),
     **{f"bitwise_{name}": Elementwise("bits", partial(op, name)) for name in ("and", "or", "xor")},
-    **{f"logical_{name}": Elementwise("truths", partial(op, name)) for name in ("and", "or", "xor")},
+    **{
+        f"logical_{name}": Elementwise("truths", partial(op, name)) for name in ("and", "or", "xor")
+    },
 }
 _KINDS = {"numbers": "iufV", "bits": "iub", "integers": "iu"}
 

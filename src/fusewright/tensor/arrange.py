@@ -167,7 +167,9 @@ def roll(x: Tensor, /, shift: int, axis: int | None = None) -> Tensor:
     size = node.shape[i]
     ahead = as_index(-shift) % size if shift < 0 else size - as_index(shift) % size
     return Tensor(
-        tracing.compute(node.shape, lambda at: node[(*at[:i], (at[i] + ahead) % size, *at[i + 1 :])])
+        tracing.compute(
+            node.shape, lambda at: node[(*at[:i], (at[i] + ahead) % size, *at[i + 1 :])]
+        )
     )
 
 

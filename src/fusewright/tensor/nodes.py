@@ -17,12 +17,13 @@ from fusewright.ir.graph import Compute, Constant, Node, Origin, axes_of
 from fusewright.ir.index import ONE, Arithmetic, Index, as_index, at_most
 from fusewright.ir.signature import Check, Shape
 
-_HERE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LIBRARY = tuple(os.path.join(_PACKAGE, name, "") for name in ("tensor", "formats"))
 
 
 def user_line() -> Location:
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_HERE):
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY):
         frame = frame.f_back
     return Location(frame.f_code.co_filename, frame.f_lineno)
 

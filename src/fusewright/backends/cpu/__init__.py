@@ -1,0 +1,1 @@
+"""The CPU back end: C with SIMD vectors, run on a persistent thread pool."""

@@ -1,0 +1,100 @@
+"""The CPU as the driver sees it."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from fusewright.backends.cpu import pool, toolchain
+from fusewright.backends.cpu.generate import generate, translation_unit
+from fusewright.backends.cpu.matvec import COLUMNS, FEW_ROWS
+from fusewright.backends.interface import Kernel, Step
+from fusewright.errors import Error, unknown
+from fusewright.ir.arrays import is_torch, to_numpy, to_torch
+from fusewright.ir.dtypes import Array, DType
+from fusewright.ir.layout import Digit, Layout, Preferences
+from fusewright.ir.spec import KernelSpec
+
+FILES = 4
+"""Kernels are compiled in so many files at once. It is fixed, so that the cache keeps its keys."""
+
+
+def layout(columns: int, depth: int, per_word: int) -> Layout:
+    """A lane owns a column, so nothing is summed across lanes, and a task reads one stream."""
+    blocks = Digit("column", COLUMNS, -(-columns // COLUMNS))
+    words = blocks, Digit("depth", per_word, -(-depth // per_word)), Digit("column", 1, COLUMNS)
+    return Layout(words, (Digit("depth", 1, per_word),))
+
+
+def host_isas() -> list[toolchain.Isa]:
+    """What this processor runs, best first."""
+    return [isa for isa in toolchain.ISAS if isa.lanes <= pool.library().fw_lanes()]
+
+
+class CpuBackend:
+    preferences = Preferences(FEW_ROWS, layout)
+    multiplies_halves = False
+
+    def __init__(self, isa: str | None, threads: int | None):
+        known = {each.name: each for each in toolchain.ISAS}
+        if isa is not None and isa not in known:
+            raise unknown("target", f"cpu:{isa}", (f"cpu:{name}" for name in known))
+        self.isa = known[isa] if isa else host_isas()[0]
+        if self.isa not in host_isas():
+            raise Error(f"this processor lacks {isa}", hint="use target 'cpu', which picks for it")
+        self.name, self.threads = f"cpu:{self.isa.name}", threads or pool.usable_cores()
+
+    @property
+    def fingerprint(self) -> object:
+        return self.isa
+
+    def generate(self, spec: KernelSpec) -> Kernel:
+        return generate(spec, self.isa.lanes)
+
+    def load(self, kernels: Sequence[Kernel]) -> list[int]:
+        sources = sorted(dict.fromkeys(kernel.source for kernel in kernels), key=len)
+        count = -(-len(sources) // 2) if len(sources) < 2 * FILES else FILES
+        with ThreadPoolExecutor(pool.usable_cores()) as workers:
+            files = workers.map(self._load_file, (sources[i::count] for i in range(count)))
+            functions = {source: code for file in files for source, code in file.items()}
+        return [functions[kernel.source] for kernel in kernels]
+
+    def _load_file(self, sources: Sequence[str]) -> dict[str, int]:
+        library = toolchain.load(translation_unit(sources, self.isa.lanes), self.isa.flags)
+        return {
+            source: ctypes.cast(library[f"kernel{i}"], ctypes.c_void_p).value or 0
+            for i, source in enumerate(sources)
+        }
+
+    def queue(self, steps: Sequence[Step]) -> pool.PoolQueue:
+        return pool.PoolQueue(steps, self.threads)
+
+    def active(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Array:
+        return pool.aligned(shape, dtype)
+
+    def view(self, array: Any) -> Array | None:
+        if is_torch(array) and array.device.type != "cpu":
+            return None
+        data = to_numpy(array)
+        return data if data.flags.c_contiguous and data.flags.aligned else None
+
+    def copy(self, array: Any) -> Array:
+        data = to_numpy(array)
+        memory = pool.aligned(data.shape, data.dtype)
+        memory[...] = data
+        return memory
+
+    def assign(self, array: Any, memory: Array) -> None:
+        if is_torch(array):
+            array.detach().copy_(to_torch(memory))
+        else:
+            array[...] = memory
+
+    def extent(self, memory: Array) -> tuple[int, int]:
+        return pool.address(memory), pool.address(memory) + memory.nbytes

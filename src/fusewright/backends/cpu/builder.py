@@ -1,0 +1,134 @@
+"""One C kernel in the making: its tasks, its scratch, and the stores that end every part."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from fusewright.backends.cpu.pool import CACHE_LINE
+from fusewright.backends.cpu.values import Values, element
+from fusewright.ir import build
+from fusewright.ir.dtypes import DType
+from fusewright.ir.expr import Expr, find
+from fusewright.ir.index import (
+    ZERO,
+    Index,
+    IndexLike,
+    Var,
+    as_index,
+    ceil_div,
+    clamp,
+    delinearize,
+    product,
+)
+from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.spec import ONCE, Buffer, KernelSpec, Store, exprs_in, rewritten
+
+
+def round_up(x: IndexLike, multiple: int) -> Index:
+    return ceil_div(x, multiple) * multiple
+
+
+class Span(NamedTuple):
+    """`count` steps of a loop, from `start`."""
+
+    var: Var
+    start: Index
+    count: Index
+    end: Index
+    """Where the last span of its kind ends. If that fills a vector, all do."""
+
+    @classmethod
+    def block(cls, over: Var, number: Index, size: int, end: Index | None = None) -> Span:
+        end = end or over.extent
+        return cls(over, number * size, clamp(end - number * size, size), end)
+
+    @classmethod
+    def whole(cls, over: Var) -> Span:
+        return cls(over, ZERO, over.extent, over.extent)
+
+
+class Tile(NamedTuple):
+    """A matrix in a worker's scratch."""
+
+    buffer: Buffer
+    rows: Index
+    stride: Index
+
+    def __call__(self, row: IndexLike = 0, column: IndexLike = 0) -> Expr:
+        return build.load(self.buffer, [self.stride * row + column])
+
+
+class KernelBuilder(Values):
+    def __init__(self, spec: KernelSpec, lanes: int):
+        super().__init__(lanes, spec.symbols)
+        self.task_count = self.scratch_bytes = ZERO
+        for i, buffer in enumerate(spec.buffers):
+            kind = f"{'' if buffer in spec.written else 'const '}{element(buffer.dtype)}"
+            self.line(f"{kind} *restrict {buffer} = (void *)buffers[{i}];")
+        for i in range(len(spec.symbols)):
+            self.line(f"const i64 s{i} = sizes[{i}];")
+        self.line("i64 task = next_task(work);")
+
+    def tile(self, role: str, dtype: DType, rows: IndexLike, stride: IndexLike) -> Tile:
+        tile = Tile(Buffer(self.name(f"_{role}"), dtype), as_index(rows), as_index(stride))
+        start = self.index(self.scratch_bytes)
+        self.line(f"{element(dtype)} *{tile.buffer} = (void *)(work->scratch + {start});")
+        self.scratch_bytes += round_up(tile.rows * tile.stride * dtype.itemsize, CACHE_LINE)
+        return tile
+
+    def clear(self, tile: Tile, rows: Index | None = None) -> None:
+        size = (rows or tile.rows) * tile.stride * tile.buffer.dtype.itemsize
+        self.line(f"__builtin_memset({tile.buffer}, 0, {self.index(size)});")
+
+    def let(self, text: str, extent: IndexLike) -> Index:
+        """An index that C computes, and that is less than `extent`."""
+        self.bind(new := self.var("i", extent))
+        self.line(f"const i64 {new} = {text};")
+        return as_index(new)
+
+    @contextmanager
+    def tasks(self, *extents: Index) -> Iterator[tuple[Index, ...]]:
+        """The body runs once for each point of a grid, on whichever worker claims it."""
+        first, self.task_count = self.task_count, self.task_count + product(extents)
+        mine = f"task < {self.index(self.task_count)}"
+        with (
+            self.block(f"if ({mine})"),
+            self.block(f"for (; {mine}; task = next_task(work))", barrier=False),
+        ):
+            flat = self.let(f"task - ({self.index(first)})", product(extents))
+            places = zip(delinearize(flat, extents), extents, strict=True)
+            yield tuple(self.let(self.index(x), extent) for x, extent in places)
+
+    def cases(self, number: Index, counts: Sequence[Index]) -> Iterator[Index]:
+        """A block for each run of `counts` numbers, which yields the position in the run."""
+        first = ZERO
+        for i, count in enumerate(counts):
+            test = f"if ({self.index(number)} < {self.index(first + count)})"
+            with self.block(f"else {test}" if i else test):
+                yield self.let(self.index(number - first), count)
+            first += count
+
+    def stage(self, tile: Tile, value: Expr, rows: Span, columns: Span) -> None:
+        with (
+            self.block(""),
+            self.loop(rows.count) as row,
+            self.across(columns.count, columns.end) as (start, lane),
+        ):
+            at = {rows.var: rows.start + row, columns.var: columns.start + start + lane}
+            self.store(tile(row, start + lane), Rewriter(at)(value))
+
+    def finish(
+        self, stores: Sequence[Store], at: Mapping[Var, Index], holes: Sequence[Expr] = ()
+    ) -> None:
+        """Carry out `stores` at one place, where `holes` are the accumulators."""
+        reads = find("hole", *exprs_in(tuple(stores)))
+        rewrite = Rewriter(at, exact={x: holes[int(x.attr.removeprefix("acc"))] for x in reads})
+        for store in rewritten(tuple(stores), rewrite):
+            if store.repeat is ONCE:
+                self.store(store.place, store.value)
+                continue
+            with self.loop(store.repeat.extent) as i:
+                again = rewritten(store, Rewriter({store.repeat: i}))
+                self.store(again.place, again.value)

@@ -1,0 +1,100 @@
+/* Functions of floats. The f32 ones are series on a reduced range, good to a few last places. */
+#pragma once
+#include "vectors.h"
+
+#define SCALAR(name, T, builtin) \
+    static inline v##T name##_##T(v##T x) { return EACH_LANE(T, l, W, builtin(x[l])); }
+SCALAR(exp, f64, __builtin_exp) SCALAR(log, f64, __builtin_log) SCALAR(sqrt, f64, __builtin_sqrt)
+SCALAR(tanh, f64, __builtin_tanh) SCALAR(erf, f64, __builtin_erf) SCALAR(sin, f64, __builtin_sin)
+SCALAR(cos, f64, __builtin_cos) SCALAR(floor, f64, __builtin_floor)
+SCALAR(rint, f64, __builtin_rint)
+
+static inline vf64 pow_f64(vf64 x, vf64 y) {
+    return EACH_LANE(f64, l, W, __builtin_pow(x[l], y[l]));
+}
+static inline vf32 pow_f32(vf32 x, vf32 y) {
+    return EACH_LANE(f32, l, W, __builtin_powf(x[l], y[l]));
+}
+
+#ifdef X86
+#if W == 16
+#define ROUND "vrndscaleps"
+#else
+#define ROUND "vroundps"
+#endif
+INLINE vf32 sqrt_f32(vf32 x) { return INSTRUCTION(vf32, "vsqrtps", x); }
+INLINE vf32 rint_f32(vf32 x) { return INSTRUCTION(vf32, ROUND " $8,", x); }
+INLINE vf32 floor_f32(vf32 x) { return INSTRUCTION(vf32, ROUND " $9,", x); }
+#else
+SCALAR(sqrt, f32, __builtin_sqrtf) SCALAR(rint, f32, __builtin_rintf)
+SCALAR(floor, f32, __builtin_floorf)
+#endif
+
+INLINE vf32 abs_f32(vf32 x) { return (vf32)((vi32)x & INT32_MAX); }
+INLINE vf64 abs_f64(vf64 x) { return (vf64)((vi64)x & INT64_MAX); }
+INLINE vf32 with_sign(vf32 x, vi32 sign) { return (vf32)((vi32)x ^ (sign & INT32_MIN)); }
+
+/* The polynomial with these coefficients, lowest first. */
+#define SERIES(x, ...)                                                                           \
+    ({ const f32 c_[] = {__VA_ARGS__}; const int n_ = sizeof c_ / sizeof *c_;                    \
+       vf32 x_ = (x), y_ = splat_f32(c_[n_ - 1]);                                                \
+       UNROLL for (int i_ = n_ - 2; i_ >= 0; i_--) y_ = y_ * x_ + c_[i_];                        \
+       y_; })
+
+/* ln 2 in two parts. The first has so few bits that its multiples are exact. */
+#define LN2_HIGH 0.693359375f
+#define LN2_LOW -2.12194440e-4f
+
+INLINE vf32 exp_f32(vf32 x) {
+    /* Masked scores land here, and arithmetic that underflows is slow. */
+    vi32 alive = ~(x < -104.0f);
+    x = blend_f32(x > 89.0f, splat_f32(89.0f), (vf32)((vi32)x & alive));
+    vf32 shifted = x * 1.44269504f + 0x1.8p23f, n = shifted - 0x1.8p23f;
+    vf32 y = SERIES(x - n * LN2_HIGH - n * LN2_LOW, 1, 1, 1 / 2., 1 / 6., 1 / 24., 1 / 120.,
+                    1 / 720., 1 / 5040.);
+    /* Two factors, because the power of two alone may overflow or be subnormal. */
+    vi32 power = (vi32)shifted - 0x4b400000, half = power >> 1;
+    y = y * (vf32)((half + 127) << 23) * (vf32)((power - half + 127) << 23);
+    return (vf32)((vi32)y & alive);
+}
+
+INLINE vf32 log_f32(vf32 x) {
+    vi32 tiny = x < 0x1p-126f, bits = (vi32)blend_f32(tiny, x * 0x1p24f, x);
+    vi32 power = (bits - 0x3f3504f3) >> 23; /* leaves a factor between sqrt(1/2) and sqrt(2) */
+    vf32 m = (vf32)(bits - (power << 23)), s = (m - 1) / (m + 1);
+    vf32 n = CONVERT(power - (tiny & 24), vf32);
+    vf32 y = n * LN2_HIGH + (s * SERIES(s * s, 2, 2 / 3., 2 / 5., 2 / 7., 2 / 9.) + n * LN2_LOW);
+    y = blend_f32(x == 0, splat_f32(-INFINITY), blend_f32(x < INFINITY, y, x));
+    return blend_f32(x < 0, splat_f32(NAN), y);
+}
+
+INLINE vf32 tanh_f32(vf32 x) {
+    vf32 size = abs_f32(x), far = with_sign(1 - 2 / (exp_f32(size + size) + 1), (vi32)x);
+    vf32 near = SERIES(x * x, 1, -1 / 3., 2 / 15., -17 / 315., 62 / 2835., -1382 / 155925.);
+    return blend_f32(size < 0.35f, x * near, far);
+}
+
+/* Away from zero, this is formula 7.1.26 of Abramowitz and Stegun. */
+INLINE vf32 erf_f32(vf32 x) {
+    vf32 size = abs_f32(x), t = 1 / (1 + 0.3275911f * size);
+    vf32 tail = SERIES(t, 0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.061405429);
+    vf32 near = SERIES(x * x, 1, -1 / 3., 1 / 10., -1 / 42., 1 / 216., -1 / 1320., 1 / 9360.,
+                       -1 / 75600., 1 / 685440.);
+    vf32 far = with_sign(1 - tail * exp_f32(-x * x), (vi32)x);
+    return blend_f32(size < 0.875f, x * 1.12837917f * near, far);
+}
+
+/* sin(x + quarters * pi / 2). Positions make large angles, so the range is reduced in f64. */
+static inline vf32 turned_sine(vf32 x, int quarters) {
+    vf64 wide = CONVERT(x, vf64);
+    if (!(max_lanes_f32(abs_f32(x))[0] < 0x1p22f))
+        return CONVERT(quarters ? cos_f64(wide) : sin_f64(wide), vf32);
+    vf64 n = (wide * 0.6366197723675814 + 0x1.8p52) - 0x1.8p52;
+    vf32 r = CONVERT(wide - n * 0x1.921fb54p0 - n * 0x1.10b4611a62633p-30, vf32);
+    vf32 sine = r * SERIES(r * r, 1, -1 / 6., 1 / 120., -1 / 5040., 1 / 362880.);
+    vf32 cosine = SERIES(r * r, 1, -1 / 2., 1 / 24., -1 / 720., 1 / 40320., -1 / 3628800.);
+    vi32 quadrant = CONVERT(n, vi32) + quarters;
+    return with_sign(blend_f32((quadrant & 1) != 0, cosine, sine), quadrant << 30);
+}
+INLINE vf32 sin_f32(vf32 x) { return turned_sine(x, 0); }
+INLINE vf32 cos_f32(vf32 x) { return turned_sine(x, 1); }

@@ -1,0 +1,55 @@
+"""From a `KernelSpec` to a C function, and from functions to a file."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+import numpy as np
+
+from fusewright.backends.cpu.attention import emit_attention
+from fusewright.backends.cpu.builder import KernelBuilder
+from fusewright.backends.cpu.loops import emit_loop
+from fusewright.backends.cpu.matmul import emit_tiled
+from fusewright.backends.cpu.matvec import emit_streamed
+from fusewright.backends.cpu.panels import lies_along_depth
+from fusewright.backends.interface import Kernel
+from fusewright.ir.dtypes import as_dtype, is_float
+from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop
+
+HEADER = "void kernel(char *const *buffers, const i64 *sizes, fw_work *work)"
+
+
+def generate(spec: KernelSpec, lanes: int) -> Kernel:
+    k = KernelBuilder(spec, lanes)
+    for part in spec.parts:
+        if isinstance(part, Loop):
+            emit_loop(k, part)
+        elif isinstance(part, Attention):
+            emit_attention(k, part)
+        elif _streams(part):
+            emit_streamed(k, part)
+        else:
+            emit_tiled(k, part)
+    source = "\n".join([f"{HEADER} {{", *(f"    {line}" for line in k.lines), "}", ""])
+    return Kernel.of(spec, source, k.task_count, scratch=k.scratch_bytes)
+
+
+def _streams(part: Contraction) -> bool:
+    transposed = (
+        lies_along_depth(weight, section.column, part.depth)
+        for section in part.sections
+        for weight in section.weights
+    )
+    return part.regime != "many" and not any(transposed)
+
+
+def translation_unit(sources: Sequence[str], lanes: int) -> str:
+    """A file in which the functions are called `kernel0`, `kernel1` and so on."""
+    lines = [f"#define W {lanes}", '#include "functions.h"']
+    for name in sorted(set(re.findall(r"\bmultiply_(\w+)\(", "".join(sources)))):
+        if is_float(dtype := as_dtype(name)):
+            lines.append(f"#define LOWEST {float(np.finfo(dtype).min)!r}")
+        lines += [f"#define T {name}", '#include "tiles.h"']
+    named = (source.replace("kernel(", f"kernel{i}(", 1) for i, source in enumerate(sources))
+    return "\n".join([*lines, *named])

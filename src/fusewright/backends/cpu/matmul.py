@@ -1,0 +1,59 @@
+"""Contractions with many rows: each weight is decoded once for a block of rows, into a panel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile
+from fusewright.backends.cpu.panels import Panels
+from fusewright.ir.expr import find
+from fusewright.ir.index import Index, ceil_div, total
+from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.spec import Contraction, Section, rewritten
+
+ROWS, DEPTH = 128, 256
+"""A panel stays in the first cache, and the activations and sums in the second."""
+
+
+def _fitted(size: int, extent: Index, multiple: int) -> int:
+    return max(min(size, -(-extent.high // multiple) * multiple), multiple)
+
+
+def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
+    dtype, extents = part.accumulator, [section.column.extent for section in part.sections]
+    height = _fitted(ROWS if part.regime == "many" else 8, part.row.extent, 1)
+    # A prologue's folds run for each step of depth, so it takes the depth in one.
+    longest = part.depth.extent.high + 31 & -32 if find("fold", part.activation) else DEPTH
+    length = _fitted(longest, part.depth.extent, 32)
+    # Narrow matrices get narrow tasks, so that there are enough for every worker.
+    width = _fitted(128 if total(extents).typical >= 2048 else 64, total(extents), 32)
+    left, panels = k.tile("left", dtype, height, length), Panels(k, dtype, length)
+    most = max(len(section.weights) for section in part.sections)
+    sums = [k.tile("sums", dtype, height, width) for _ in range(most)]
+    counts = [ceil_div(extent, width) for extent in extents]
+    blocks = ceil_div(part.row.extent, height)
+    with k.tasks(part.batch.extent, total(counts), blocks) as (batch, number, block):
+        rows = Span.block(part.row, block, height)
+        for position, section in zip(k.cases(number, counts), part.sections, strict=True):
+            columns = Span.block(section.column, position, width)
+            section = rewritten(section, Rewriter({part.batch: batch}))
+            for tile in sums[: len(section.weights)]:
+                k.clear(tile, rows.count)
+            with k.loop(ceil_div(part.depth.extent, length), barrier=True) as step:
+                depth = Span.block(part.depth, step, length)
+                k.stage(left, substitute(part.activation, {part.batch: batch}), rows, depth)
+                for weight, tile in zip(section.weights, sums, strict=False):
+                    panels.multiply(tile, left, rows.count, weight, depth, columns)
+            emit_epilogue(k, section, sums, rows, columns)
+
+
+def emit_epilogue(
+    k: KernelBuilder, section: Section, sums: Sequence[Tile], rows: Span, columns: Span
+) -> None:
+    with (
+        k.block(""),
+        k.loop(rows.count) as row,
+        k.across(columns.count, columns.end) as (start, lane),
+    ):
+        at = {rows.var: rows.start + row, columns.var: columns.start + start + lane}
+        k.finish(section.stores, at, [tile(row, start + lane) for tile in sums])

@@ -1,0 +1,185 @@
+"""Contractions with one row or a few: weights stream through registers, a lane to a column."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import product
+
+from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
+from fusewright.backends.cpu.matmul import emit_epilogue
+from fusewright.backends.cpu.panels import chunk_of, unrolling
+from fusewright.backends.cpu.pool import CACHE_LINE
+from fusewright.ir import build
+from fusewright.ir.build import const, op
+from fusewright.ir.dtypes import F32, I32
+from fusewright.ir.expr import Expr, find, loaded_atoms
+from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, total, var
+from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.spec import Contraction, Field, Weight, leaves, rewritten
+
+COLUMNS = 32
+FEW_ROWS = 8
+CHAINS = 8
+"""Independent sums that hide the latency of a multiply-add."""
+CHUNKS_AHEAD = 4
+
+
+def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
+    stream = _Stream(k, part)
+    counts = [ceil_div(section.column.extent, COLUMNS) for section in part.sections]
+    blocks = ceil_div(part.row.extent, stream.height)
+    most = max(len(section.weights) for section in part.sections)
+    sums = [k.tile("sums", part.accumulator, stream.height, COLUMNS) for _ in range(most)]
+    k.line("i64 staged = -1;")
+    with k.tasks(part.batch.extent, blocks, total(counts)) as (batch, block, number):
+        rows, which = Span.block(part.row, block, stream.height), k.index(batch * blocks + block)
+        with k.block(f"if (staged != {which})"):
+            k.line(f"staged = {which};")
+            stream.stage(substitute(part.activation, {part.batch: batch}), rows)
+        for position, section in zip(k.cases(number, counts), part.sections, strict=True):
+            columns = Span.block(section.column, position, COLUMNS)
+            section = rewritten(section, Rewriter({part.batch: batch}))
+            for weight, tile in zip(section.weights, sums, strict=False):
+                stream.multiply(tile, weight, rows, columns)
+            emit_epilogue(k, section, sums, rows, columns)
+
+
+def _field_in_place(weight: Weight, depth: Var) -> Field | None:
+    """A field that can be masked where it lies, if the activation carries its shift."""
+    field = weight.affine and weight.affine.field
+    known = field and field.shift.free == {depth} and 1 < weight.run == unrolling(weight)
+    return field if known else None
+
+
+class _Stream:
+    def __init__(self, k: KernelBuilder, part: Contraction):
+        self.k, self.depth, self.dtype = k, part.depth, part.accumulator
+        self.height = 1 if part.regime == "one" else FEW_ROWS
+        self.together = min(self.height, 4, max(part.row.extent.high, 1))
+        self.height = -(-self.height // self.together) * self.together
+        tile = partial(k.tile, dtype=self.dtype, rows=self.height)
+        length, weights = round_up(part.depth.extent, k.lanes), list(leaves(part, Weight))
+        fields = filter(None, (_field_in_place(weight, part.depth) for weight in weights))
+        offset = (x for x in weights if x.affine and x.affine.offset.value != 0)
+        self.plain = tile("plain", stride=length)
+        self.shifted = {
+            key: tile("shifted", stride=length)
+            for key in dict.fromkeys((field.shift, field.bits) for field in fields)
+        }
+        self.totals = {
+            chunk: tile("totals", stride=part.depth.extent // chunk)
+            for chunk in dict.fromkeys(map(chunk_of, offset))
+        }
+
+    def stage(self, activation: Expr, rows: Span) -> None:
+        """Once for each worker: the activations, and what each way of decoding needs of them."""
+        k, depth = self.k, self.depth
+        if self.height > 1:
+            for tile in (self.plain, *self.shifted.values(), *self.totals.values()):
+                k.clear(tile)
+        k.stage(self.plain, activation, rows, Span.whole(depth))
+        local = rows._replace(var=var("row", self.height), start=ZERO)
+        for (shift, bits), tile in self.shifted.items():
+            exponent = op("shl", build.index(127 - shift, I32), 23)
+            below_sign = op("lt", build.index(shift + bits, I32), 32)
+            factor = build.select(below_sign, build.make("bitcast", F32, exponent), const(1, F32))
+            k.stage(tile, op("mul", self.plain(local.var, depth), factor), local, Span.whole(depth))
+        for chunk, tile in self.totals.items():
+            with k.block(""), k.loop(rows.count) as row, k.loop(tile.stride) as number:
+                step = var("step", chunk)
+                k.store(
+                    tile(row, number),
+                    build.fold("sum", step, self.plain(row, number * chunk + step)),
+                )
+
+    def multiply(self, result: Tile, weight: Weight, rows: Span, columns: Span) -> None:
+        k = self.k
+        vectors = min(COLUMNS // k.lanes, 4 if self.together == 1 else 2)
+        width = vectors * k.lanes
+        with k.loop(ceil_div(rows.count, self.together), barrier=True) as number:
+            these = [number * self.together + i for i in range(self.together)]
+            ragged = columns.end % COLUMNS is not ZERO
+            if columns.end.high >= COLUMNS:
+                test = f"if ({k.index(columns.count)} == {COLUMNS})" if ragged else ""
+                with k.block(test), k.loop(COLUMNS // width) as part:
+                    lanes = [part * width + i * k.lanes + k.lane(k.lanes) for i in range(vectors)]
+                    self._sum(result, weight, these, columns, lanes)
+            if ragged:
+                with (
+                    k.block(f"if ({k.index(columns.count)} < {COLUMNS})"),
+                    k.across(columns.count, columns.end) as (start, lane),
+                ):
+                    self._sum(result, weight, these, columns, [start + lane])
+
+    def _sum(
+        self,
+        result: Tile,
+        weight: Weight,
+        rows: Sequence[Index],
+        columns: Span,
+        vectors: Sequence[Index],
+    ) -> None:
+        k, chunk, length = self.k, chunk_of(weight), self.depth.extent
+        cells = list(product(vectors, rows))
+        chains = max(CHAINS // len(cells), 1)
+        unrolled = max(unrolling(weight), min(chains, chunk))
+
+        def at(vector: Index, step: Index) -> Rewriter:
+            return Rewriter({columns.var: columns.start + vector, self.depth: step})
+
+        totals = {cell: k.variable(self.dtype, "{0}") for cell in cells}
+        with k.loop(length // chunk, barrier=True) as number:
+            parts = {cell: [k.variable(self.dtype, "{0}") for _ in range(chains)] for cell in cells}
+            with k.loop(chunk // unrolled) as inner:
+                for i, vector in product(range(unrolled), vectors):
+                    step = number * chunk + inner * unrolled + i
+                    code, activations = self._factors(weight, at(vector, step))
+                    self._prefetch(code, number)
+                    for row in rows:
+                        term = f"{k.value(code)} * {k.value(activations(row, step))}"
+                        k.line(f"{parts[vector, row][i % chains]} += {term};")
+            for vector, row in cells:
+                term, first = f"({' + '.join(parts[vector, row])})", at(vector, number * chunk)
+                if affine := weight.affine:
+                    self._prefetch(first(affine.scale), number)
+                    term = f"{term} * {k.value(first(affine.scale))}"
+                    if affine.offset.value != 0:
+                        summed = k.value(self.totals[chunk](row, number))
+                        term = f"{term} + {summed} * {k.value(first(affine.offset))}"
+                k.line(f"{totals[vector, row]} += {term};")
+        if length % chunk is not ZERO:
+            with k.loop(length, length // chunk * chunk, barrier=True) as step:
+                for vector, row in cells:
+                    value = k.value(at(vector, step)(weight.value))
+                    k.line(f"{totals[vector, row]} += {value} * {k.value(self.plain(row, step))};")
+        for vector, row in cells:
+            k.store(result(row, vector), totals[vector, row])
+
+    def _factors(self, weight: Weight, at: Rewriter) -> tuple[Expr, Tile]:
+        """What to multiply in the inner loop, before any scale or offset."""
+        if weight.affine is None:
+            return at(weight.value), self.plain
+        if (field := _field_in_place(weight, self.depth)) is None:
+            return build.cast(at(weight.affine.code), F32), self.plain
+        word, shift = at(field.word), at.index(field.shift).constant
+        assert shift is not None
+        if shift + field.bits < 32:
+            code = op("and", word, ((1 << field.bits) - 1) << shift)
+        else:
+            code = op("shr", word, shift)
+        return build.cast(code, F32), self.shifted[field.shift, field.bits]
+
+    def _prefetch(self, value: Expr, chunk: Index) -> None:
+        k = self.k
+        for load in find("load", value) if chunk.atom else ():
+            (x,), lane = load.indices, k.lane_of(load)
+            step = x.stride(chunk.atoms[0])
+            starts_line = x.offset * load.dtype.itemsize % CACHE_LINE == 0
+            if lane and x.stride(lane) is ONE and step and starts_line and not loaded_atoms([x]):
+                ahead = k.address(build.load(load.attr, [x + step * CHUNKS_AHEAD]))
+                k.define(ahead, load.free, partial(self._request, ahead))
+
+    def _request(self, address: str) -> str:
+        self.k.line(f"__builtin_prefetch({address});")
+        return address

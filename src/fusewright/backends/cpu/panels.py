@@ -1,0 +1,104 @@
+"""Multiplying a staged tile by any matrix, which is computed a panel at a time."""
+
+from __future__ import annotations
+
+import math
+
+from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
+from fusewright.backends.cpu.values import register
+from fusewright.ir.access import runs_along
+from fusewright.ir.dtypes import DType
+from fusewright.ir.index import ZERO, Index, IndexLike, Var, ceil_div, clamp
+from fusewright.ir.rewrite import substitute
+from fusewright.ir.spec import Weight
+
+LONGEST_CHUNK = 32
+
+
+def lies_along_depth(weight: Weight, column: Var, depth: Var) -> bool:
+    """Whether vectors should be loaded along the depth, and then transposed."""
+    value = weight.value
+    return not weight.digits and runs_along(value, depth) and not runs_along(value, column)
+
+
+def chunk_of(weight: Weight) -> int:
+    """Steps of depth that share their scales."""
+    return math.gcd(weight.affine.group if weight.affine else 0, LONGEST_CHUNK)
+
+
+def unrolling(weight: Weight) -> int:
+    """Steps of depth to spell out, so that each word is loaded once and each shift is known."""
+    return weight.run if chunk_of(weight) % weight.run == 0 else 1
+
+
+class Panels:
+    def __init__(self, k: KernelBuilder, dtype: DType, depth: IndexLike):
+        self._k, self._type, self.width = k, register(dtype), 2 * k.lanes
+        self._panel = k.tile("panel", dtype, round_up(depth, k.lanes), self.width)
+        self._square = k.tile("square", dtype, k.lanes, k.lanes)
+
+    def multiply(
+        self,
+        result: Tile,
+        left: Tile,
+        rows: Index,
+        right: Weight,
+        depth: Span,
+        columns: Span,
+        function: str = "multiply",
+    ) -> None:
+        """`result += left @ right[depth, columns]`."""
+        k, width = self._k, self.width
+        with k.loop(ceil_div(columns.count, width), barrier=True) as number:
+            start = number * width
+            count = clamp(columns.count - start, width)
+            if columns.end % width is ZERO:
+                count = ZERO + width
+            else:
+                with k.block(f"if ({k.index(count)} < {width})"):
+                    k.clear(self._panel)
+            strip = Span(columns.var, columns.start + start, count, columns.end)
+            if lies_along_depth(right, columns.var, depth.var):
+                self._fill_transposed(right, depth, strip)
+            else:
+                self._fill(right, depth, strip)
+            operands = (
+                *(k.address(result(0, start)), k.index(result.stride)),
+                *(left.buffer, k.index(left.stride), self._panel.buffer),
+                *(k.index(rows), k.index(depth.count)),
+            )
+            k.line(f"{function}_{self._type}({', '.join(map(str, operands))});")
+
+    def _fill(self, weight: Weight, depth: Span, columns: Span) -> None:
+        k = self._k
+        chunk, unrolled = chunk_of(weight) if weight.affine else 1, unrolling(weight)
+        chunk = max(chunk, unrolled)
+        with k.across(columns.count, columns.end) as (start, lane):
+
+            def put(step: Index) -> None:
+                at = {columns.var: columns.start + start + lane, depth.var: depth.start + step}
+                k.store(self._panel(step, start + lane), substitute(weight.value, at))
+
+            with k.loop(depth.count // chunk) as outer, k.loop(chunk // unrolled) as inner:
+                for step in range(unrolled):
+                    put(outer * chunk + inner * unrolled + step)
+            if depth.end % chunk is not ZERO:
+                with k.loop(depth.count, depth.count // chunk * chunk, barrier=True) as last:
+                    put(last)
+
+    def _fill_transposed(self, weight: Weight, depth: Span, columns: Span) -> None:
+        k = self._k
+        with (
+            k.loop(ceil_div(columns.count, k.lanes)) as half,
+            k.across(depth.count, depth.end) as (start, lane),
+        ):
+            first = half * k.lanes
+            with k.loop(clamp(columns.count - first, k.lanes)) as row:
+                at = {
+                    columns.var: columns.start + first + row,
+                    depth.var: depth.start + start + lane,
+                }
+                value = k.value(substitute(weight.value, at))
+                k.store(self._square(row, k.lane(k.lanes)), value)
+            target = k.address(self._panel(start, first))
+            k.line(f"transpose_{self._type}({target}, {self._square.buffer});")

@@ -1,0 +1,177 @@
+/* Runs a whole plan on a persistent pool of threads.
+ *
+ * A launch ends when its tasks are done, not when every worker has arrived, so a worker that the
+ * system has set aside delays nobody unless it holds a task. Waiting spins, yields, then sleeps. */
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <time.h>
+
+#include "work.h"
+
+enum { SPINS = 2000, YIELDS = 4000, OPEN = 1 << 30 };
+
+typedef struct { i64 memory, offset; } operand;
+
+typedef struct {
+    fw_kernel *kernel;
+    i64 tasks, operand_count;
+    const operand *operands;
+    const i64 *sizes;
+} step;
+
+typedef struct { _Alignas(64) _Atomic i64 claimed; _Alignas(64) _Atomic i64 done; } progress;
+
+typedef struct {
+    const step *steps;
+    i64 step_count, threads, scratch_stride;
+    char *const *memories;
+    char *scratch;
+    progress *progress;
+    _Atomic i64 seats, faulty_step;
+    fw_fault fault;
+} job;
+
+typedef struct { fw_work work; progress *progress; i64 tasks, threads, taken; } share;
+
+static struct {
+    pthread_mutex_t turn, lock;
+    pthread_cond_t wake;
+    i64 workers;
+    job *job;
+    _Atomic i64 generation, sleepers;
+    _Atomic i64 door; /* OPEN while workers may join, plus the number inside */
+} pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+
+static void relax(i64 waited) {
+    if (waited >= SPINS + YIELDS) nanosleep(&(struct timespec){0, 50000}, 0);
+    else if (waited >= SPINS) sched_yield();
+#if defined(__x86_64__)
+    else __asm__ volatile("pause");
+#elif defined(__aarch64__)
+    else __asm__ volatile("yield");
+#endif
+}
+
+/* Long runs first, which stream well, and short ones last, which even out the finish. */
+static int claim(fw_work *work) {
+    share *mine = (share *)work;
+    i64 first = mine->progress->claimed, count;
+    do {
+        if (first >= mine->tasks) return 0;
+        count = (mine->tasks - first - 1) / (2 * mine->threads - 1) + 1;
+    } while (!atomic_compare_exchange_weak(&mine->progress->claimed, &first, first + count));
+    work->next = first;
+    work->end = first + count;
+    mine->taken += count;
+    return 1;
+}
+
+static void take_part(job *job, i64 seat) {
+    for (i64 i = 0; i < job->step_count; i++) {
+        const step *step = &job->steps[i];
+        char *buffers[step->operand_count + 1];
+        for (i64 j = 0; j < step->operand_count; j++)
+            buffers[j] = job->memories[step->operands[j].memory] + step->operands[j].offset;
+        share mine = {{.claim = claim, .scratch = job->scratch + seat * job->scratch_stride},
+                      &job->progress[i], step->tasks, job->threads};
+        step->kernel(buffers, step->sizes, &mine.work);
+        if (mine.work.fault.happened &&
+            atomic_compare_exchange_strong(&job->faulty_step, &(i64){-1}, i))
+            job->fault = mine.work.fault;
+        if (mine.taken) mine.progress->done += mine.taken;
+        for (i64 waited = 0; mine.progress->done < step->tasks; waited++) relax(waited);
+    }
+}
+
+static void await_job(i64 seen) {
+    for (i64 waited = 0; waited < SPINS + YIELDS; waited++) {
+        if (pool.generation != seen) return;
+        relax(waited);
+    }
+    pthread_mutex_lock(&pool.lock);
+    pool.sleepers++;
+    while (pool.generation == seen) pthread_cond_wait(&pool.wake, &pool.lock);
+    pool.sleepers--;
+    pthread_mutex_unlock(&pool.lock);
+}
+
+static void *serve(void *unused) {
+    for (;;) {
+        i64 seen = pool.generation, door = pool.door;
+        while (door & OPEN && !atomic_compare_exchange_weak(&pool.door, &door, door + 1)) {}
+        if (door & OPEN) {
+            i64 seat = pool.job->seats++;
+            if (seat < pool.job->threads) take_part(pool.job, seat);
+            pool.door--;
+        }
+        await_job(seen);
+    }
+    return unused;
+}
+
+/* A thread that cannot be started is no error: the others take its tasks. */
+static void hire(i64 workers) {
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    for (pthread_t id; pool.workers < workers && !pthread_create(&id, 0, serve, 0); pool.workers++)
+        pthread_detach(id);
+    pthread_sigmask(SIG_SETMASK, &before, 0);
+}
+
+static void forget_workers(void) {
+    pthread_mutex_init(&pool.turn, 0);
+    pthread_mutex_init(&pool.lock, 0);
+    pthread_cond_init(&pool.wake, 0);
+    pool.workers = pool.sleepers = pool.door = 0;
+}
+
+__attribute__((constructor)) static void survive_forks(void) {
+    pthread_atfork(0, 0, forget_workers);
+}
+
+static void run_together(job *job) {
+    pthread_mutex_lock(&pool.turn);
+    if (pool.workers < job->threads - 1) hire(job->threads - 1);
+    pool.job = job;
+    pool.door = OPEN;
+    pool.generation++;
+    if (pool.sleepers) {
+        pthread_mutex_lock(&pool.lock);
+        pthread_cond_broadcast(&pool.wake);
+        pthread_mutex_unlock(&pool.lock);
+    }
+    take_part(job, 0);
+    pool.door -= OPEN;
+    for (i64 waited = 0; pool.door; waited++) relax(waited);
+    pthread_mutex_unlock(&pool.turn);
+}
+
+/* `scratch` is aligned, and holds two cache lines for each step, then each worker's share.
+ * Returns the first step that met an index out of range, or -1. */
+i64 fw_run(const step *steps, i64 step_count, char *const *memories, i64 threads, char *scratch,
+           i64 scratch_stride, fw_fault *fault) {
+    job job = {steps, step_count, threads, scratch_stride, memories,
+               scratch + step_count * sizeof(progress), (progress *)scratch, 1, -1};
+    for (i64 i = 0; i < step_count; i++) {
+        atomic_init(&job.progress[i].claimed, 0);
+        atomic_init(&job.progress[i].done, 0);
+    }
+    if (threads > 1) run_together(&job);
+    else take_part(&job, 0);
+    *fault = job.fault;
+    return job.faulty_step;
+}
+
+/* The most 32-bit lanes that this processor's vectors hold. */
+i64 fw_lanes(void) {
+#if defined(__x86_64__)
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return 4;
+    return __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512bw") &&
+           __builtin_cpu_supports("avx512dq") ? 16 : 8;
+#else
+    return 4;
+#endif
+}

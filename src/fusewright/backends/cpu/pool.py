@@ -1,0 +1,72 @@
+"""The Python side of the thread pool: steps as tables, and one C call to run them."""
+
+from __future__ import annotations
+
+import ctypes
+import math
+import os
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import accumulate
+
+import numpy as np
+
+from fusewright.backends.cpu import toolchain
+from fusewright.backends.interface import Fault, Step
+from fusewright.ir.dtypes import U8, Array, DType
+
+CACHE_LINE = 64
+
+
+@cache
+def library() -> ctypes.CDLL:
+    pool = toolchain.load('#include "pool.c"')
+    pool.fw_run.argtypes = [ctypes.c_int64] * 7
+    pool.fw_run.restype = pool.fw_lanes.restype = ctypes.c_int64
+    return pool
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def address(array: Array) -> int:
+    return int(array.ctypes.data)
+
+
+def aligned(shape: Sequence[int], dtype: DType) -> Array:
+    """An array that starts on a cache line."""
+    size = math.prod(shape) * dtype.itemsize
+    raw = np.empty(size + CACHE_LINE, U8)
+    return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE)
+
+
+class PoolQueue:
+    def __init__(self, steps: Sequence[Step], threads: int):
+        self._threads = min(threads, max((step.tasks for step in steps), default=1))
+        self._stride = max((step.scratch for step in steps), default=0)
+        self.scratch_bytes = self._threads * self._stride
+        lists = [x for s in steps for x in ([n for pair in s.operands for n in pair], s.sizes)]
+        self._numbers = np.array([n for each in lists for n in each], np.int64)
+        starts = accumulate((8 * len(each) for each in lists), initial=address(self._numbers))
+        rows = [(s.code, s.tasks, len(s.operands), next(starts), next(starts)) for s in steps]
+        self._steps = np.array(rows, np.int64)
+
+    def run(self, memories: Sequence[Array]) -> Fault | None:
+        return self.record(memories)()
+
+    def record(self, memories: Sequence[Array]) -> Callable[[], Fault | None]:
+        count, run = len(self._steps), library().fw_run
+        scratch = aligned([2 * CACHE_LINE * count + self.scratch_bytes], U8)
+        addresses = np.array([address(memory) for memory in memories], np.int64)
+        fault = np.empty(3, np.int64)
+        arguments = (
+            *(address(self._steps), count, address(addresses), self._threads),
+            *(address(scratch), self._stride, address(fault)),
+        )
+
+        def call(_alive: object = (self, memories, scratch, addresses)) -> Fault | None:
+            step = run(*arguments)
+            return None if step < 0 else Fault(step, int(fault[1]), int(fault[2]))
+
+        return call

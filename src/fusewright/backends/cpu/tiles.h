@@ -1,0 +1,101 @@
+/* Arithmetic on tiles in a worker's scratch. Included once for each accumulator type T.
+ * A panel is a matrix two vectors wide. */
+#define PASTE(a, b) a##b
+#define JOIN(a, b) PASTE(a, b)
+#define OF(name) JOIN(name##_, T)
+#define V JOIN(v, T)
+
+/* So many rows of two accumulators leave registers for the operands. */
+#define TILE_ROWS (W == 16 ? 8 : 6)
+
+INLINE void OF(multiply_rows)(T *c, i64 c_stride, const T *a, i64 a_stride, const T *panel,
+                              const int rows, i64 depth) {
+    V left[TILE_ROWS] = {0}, right[TILE_ROWS] = {0};
+    _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, panel += 2 * W) {
+        V x = OF(load)(panel, W), y = OF(load)(panel + W, W);
+        UNROLL for (int r = 0; r < rows; r++) {
+            V factor = OF(splat)(a[r * a_stride + k]);
+            left[r] += factor * x;
+            right[r] += factor * y;
+        }
+    }
+    UNROLL for (int r = 0; r < rows; r++, c += c_stride) {
+        OF(store)(c, OF(load)(c, W) + left[r], W);
+        OF(store)(c + W, OF(load)(c + W, W) + right[r], W);
+    }
+}
+
+/* c += a @ panel */
+static __attribute__((noinline)) void OF(multiply)(T *c, i64 c_stride, const T *a, i64 a_stride,
+                                                   const T *panel, i64 rows, i64 depth) {
+#define TAKE(n)                                                                                  \
+    for (; rows >= n; rows -= n, c += n * c_stride, a += n * a_stride)                           \
+        OF(multiply_rows)(c, c_stride, a, a_stride, panel, n, depth);
+    TAKE(TILE_ROWS) TAKE(4) TAKE(3) TAKE(2) TAKE(1)
+}
+
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (OF(mask)){__VA_ARGS__})
+#endif
+#define LOW(l, s) ((l) & (s) ? W + (l) - (s) : (l))
+#define HIGH(l, s) ((l) & (s) ? W + (l) : (l) + (s))
+#define SWAP_BLOCKS(s)                                                                           \
+    UNROLL for (int i = 0; i < W; i++) if (!(i & s)) {                                           \
+        V a = rows[i], b = rows[i | s];                                                          \
+        rows[i] = SHUFFLE(a, b, LANES(LOW, s));                                                  \
+        rows[i | s] = SHUFFLE(a, b, LANES(HIGH, s));                                             \
+    }
+
+/* Writes the transpose of a square of W vectors into one half of a panel. */
+INLINE void OF(transpose)(T *panel, const T *square) {
+    V rows[W];
+    UNROLL for (int i = 0; i < W; i++) rows[i] = OF(load)(square + i * W, W);
+    SWAP_BLOCKS(1) SWAP_BLOCKS(2)
+#if W >= 8
+    SWAP_BLOCKS(4)
+#endif
+#if W >= 16
+    SWAP_BLOCKS(8)
+#endif
+    UNROLL for (int i = 0; i < W; i++) OF(store)(panel + i * 2 * W, rows[i], W);
+}
+
+#ifdef LOWEST
+/* Like multiply, but a zero in `a` hides even a NaN, as an unwritten cache slot may hold. */
+static void OF(weigh)(T *c, i64 c_stride, const T *a, i64 a_stride, const T *panel, i64 rows,
+                      i64 depth) {
+    OF(mask) poisoned = {0};
+    for (i64 i = 0; i < 2 * depth; i++) poisoned |= OF(load)(panel + i * W, W) * 0 != 0;
+    if (!sum_lanes_i32(CONVERT(poisoned, vi32))[0])
+        return OF(multiply)(c, c_stride, a, a_stride, panel, rows, depth);
+    for (i64 r = 0; r < rows; r++)
+        for (i64 k = 0; k < depth; k++)
+            if (a[r * a_stride + k] != 0)
+                for (int n = 0; n < 2 * W; n++)
+                    c[r * c_stride + n] += a[r * a_stride + k] * panel[k * 2 * W + n];
+}
+
+/* One step of an online softmax: turns a row's scores into weights, and rescales its sums.
+ * `total` is 0 until the row has seen a key, and until then `top` means nothing. */
+static void OF(soften)(T *scores, i64 count, T *top, T *total, T *sums, i64 width) {
+    for (i64 i = count; i % W; i++) scores[i] = -INFINITY;
+    V before = OF(splat)(*total == 0 ? LOWEST : *top), now = before, added = {0};
+    for (i64 i = 0; i < count; i += W) now = OF(max)(now, OF(load)(scores + i, W));
+    now = OF(max_lanes)(now);
+    for (i64 i = 0; i < count; i += W) {
+        V weights = OF(exp)(OF(load)(scores + i, W) - now);
+        OF(store)(scores + i, weights, W);
+        added += weights;
+    }
+    V kept = OF(exp)(before - now);
+    for (i64 i = 0; i < width; i += W) OF(store)(sums + i, OF(load)(sums + i, W) * kept, W);
+    *top = now[0];
+    *total = *total * kept[0] + OF(sum_lanes)(added)[0];
+}
+#endif
+
+#undef V
+#undef T
+#undef LOWEST

@@ -1,0 +1,274 @@
+"""Expressions as C. Every value is a vector, and every index a scalar.
+
+A loop is vectorized by writing its variable as `start + lane`. The index algebra then shows which
+loads are contiguous, which are the same for all lanes, and which must be gathered.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from fusewright.backends.code import Code
+from fusewright.ir import build, dtypes, scalar_ops
+from fusewright.ir.dtypes import BOOL, I32, I64, DType
+from fusewright.ir.expr import Expr, loaded_atoms, postorder, unwrapped_bounds
+from fusewright.ir.index import (
+    LARGEST_SIZE,
+    ONE,
+    ZERO,
+    Atom,
+    Clamp,
+    Div,
+    Index,
+    IndexLike,
+    Loaded,
+    Mod,
+    Symbol,
+    Var,
+    as_index,
+    ceil_div,
+    clamp,
+    var,
+)
+from fusewright.ir.rewrite import substitute
+
+INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"},
+    **{"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!="},
+}
+PREFIX = {"neg": "-", "not": "~"}
+MAY_WRAP = frozenset({"neg", "abs", "not", "add", "sub", "mul", "shl", "quot", "cast"})
+LONGEST_PLAIN_SUM = 256
+"""A longer sum of floats is taken in runs of so many steps, which keeps its error small."""
+
+
+def element(dtype: DType) -> str:
+    return "b8" if dtype == BOOL else dtypes.SHORT_NAMES[dtype]
+
+
+def register(dtype: DType) -> str:
+    return element(dtypes.widened(dtype))
+
+
+def splat(value: float, dtype: DType) -> str:
+    if not dtypes.is_float(dtype):
+        text = f"{-int(value)}" if dtype == BOOL else f"{int(value) % 2**64:#x}"
+    elif math.isfinite(value):
+        text = repr(float(value))
+    else:
+        text = "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "-INFINITY"
+    return f"splat_{register(dtype)}({text})"
+
+
+class Values(Code):
+    def __init__(self, lanes: int, symbols: Sequence[Symbol]):
+        super().__init__(" {", "}")
+        self.lanes, self._symbols = lanes, symbols
+        self._full = var("l", lanes)
+        self._live: dict[Var, Index] = {self._full: as_index(lanes)}
+
+    def lane(self, live: IndexLike) -> Index:
+        """A lane's number, in a vector whose first `live` lanes hold data."""
+        if (live := as_index(live)).constant == self.lanes:
+            return as_index(self._full)
+        self.bind(lane := self.var("l", live.high))
+        self._live[lane] = live
+        return as_index(lane)
+
+    def lane_of(self, item: Expr | Index | Atom) -> Var | None:
+        return next((x for x in item.free if x in self._live), None)
+
+    @contextmanager
+    def loop(self, stop: IndexLike, start: IndexLike = 0, barrier: bool = False) -> Iterator[Index]:
+        start, stop = as_index(start), as_index(stop)
+        i = self.var("i", stop.upper)
+        header = f"for (i64 {i} = {self.index(start)}; {i} < {self.index(stop)}; {i}++)"
+        with self.block(header, barrier=barrier or i.high == 0):
+            self.bind(i)
+            yield as_index(i)
+
+    @contextmanager
+    def across(self, count: Index, whole: Index | None = None) -> Iterator[tuple[Index, Index]]:
+        """A loop over vectors, as (start, lane). `count` may be an aligned piece of `whole`."""
+        with self.loop(ceil_div(count, self.lanes)) as step:
+            full = (whole or count) % self.lanes is ZERO
+            live = self.lanes if full else clamp(count - step * self.lanes, self.lanes)
+            yield step * self.lanes, self.lane(live)
+
+    def variable(self, dtype: DType, text: str) -> str:
+        name = self.name("v")
+        self.line(f"v{register(dtype)} {name} = {text};")
+        return name
+
+    def index(self, x: IndexLike) -> str:
+        return as_index(x).format(self._atom)
+
+    def address(self, load: Expr) -> str:
+        """Of the first lane's element."""
+        lane = self.lane_of(load)
+        first = substitute(load, {lane: 0}) if lane else load
+        return f"&{load.attr}[{self.index(first.indices[0])}]"
+
+    def value(self, root: Expr) -> str:
+        def pending(e: Expr) -> Sequence[Expr]:
+            return () if e.op == "fold" or self.lookup(e) else e.args
+
+        for e in postorder([root], pending):
+            text = self.define(e, e.free, partial(self._emit, e))
+        return text
+
+    def store(self, place: Expr, value: Expr | str) -> None:
+        text = value if isinstance(value, str) else self.value(value)
+        kind, lane = element(place.dtype), self.lane_of(place)
+        live = self.index(self._live[lane]) if lane else "1"
+        checks = (atom for atom in loaded_atoms(place.indices) if atom.checked)
+        valid = " && ".join(f"inside({self._loaded(x)}, {self.index(x.limit)})" for x in checks)
+        guard = f"if ({valid}) " if valid else ""
+        if lane is None or place.indices[0].stride(lane) is ONE:
+            self.line(f"{guard}store_{kind}({self.address(place)}, {text}, {live});")
+            return
+        where = self.index(place.indices[0])
+        with self.block(f"for (i64 {lane} = 0; {lane} < {live}; {lane}++)"):
+            self.line(f"const i64 at = {where};")
+            self.line(f"{guard}{place.attr}[at] = narrow_{kind}({text})[{lane}];")
+
+    def _atom(self, atom: Atom) -> str:
+        match atom:
+            case Symbol():
+                return f"s{self._symbols.index(atom)}"
+            case Div() | Mod():
+                name = "divide" if isinstance(atom, Div) else "modulo"
+                return f"{name}({self.index(atom.x)}, {self.index(atom.by)})"
+            case Clamp():
+                top = "INT64_MAX" if atom.top is None else self.index(atom.top)
+                return f"clamp({self.index(atom.x)}, {top})"
+            case Loaded() if not atom.checked:
+                return self._loaded(atom)
+            case Loaded():
+                text = f"checked(work, {self._loaded(atom)}, {self.index(atom.limit)})"
+                if self.lane_of(atom):
+                    return text
+                return self.define(atom, atom.free, lambda: self._scalar(text))
+        return str(atom)
+
+    def _loaded(self, atom: Loaded) -> str:
+        return f"(i64){self.value(atom.value)}[{self.lane_of(atom) or 0}]"
+
+    def _scalar(self, text: str) -> str:
+        name = self.name("j")
+        self.line(f"const i64 {name} = {text};")
+        return name
+
+    def _emit(self, e: Expr) -> str:
+        if e.op == "const":
+            return splat(e.value, e.dtype)
+        if e.op == "fold":
+            return self._fold(e)
+        if e.op in ("load", "index"):
+            return self.variable(e.dtype, self._load(e) if e.op == "load" else self._count(e))
+        operands = [self.lookup(arg) or self.value(arg) for arg in e.args]
+        text = _wrapped(e, _operation(e, *operands))
+        return text if text == operands[0] else self.variable(e.dtype, text)
+
+    def _load(self, e: Expr) -> str:
+        kind, lane, (x,) = element(e.dtype), self.lane_of(e), e.indices
+        if lane is None:
+            return f"splat_{kind}({e.attr}[{self.index(x)}])"
+        live = self.index(self._live[lane])
+        if x.stride(lane) is ONE:
+            return f"load_{kind}({self.address(e)}, {live})"
+        return f"EACH_LANE({kind}, {lane}, {live}, {e.attr}[{self.index(x)}])"
+
+    def _count(self, e: Expr) -> str:
+        kind, lane, (x,) = register(e.dtype), self.lane_of(e), e.indices
+        if lane is None:
+            return f"splat_{kind}({self.index(x)})"
+        if (step := x.stride(lane)) is not None:
+            start = self.index(x - step * lane)
+            return f"splat_{kind}({start}) + IOTA(v{kind}) * ({kind})({self.index(step)})"
+        return f"EACH_LANE({kind}, {lane}, {self.index(self._live[lane])}, {self.index(x)})"
+
+    def _fold(self, e: Expr) -> str:
+        """Along its own variable, unless the lanes already stand for something else."""
+        kind, (body,), extent = e.attr, e.args, e.var.extent
+        dtype, name, serial = body.dtype, register(body.dtype), self.lane_of(e) is not None
+        start = splat(scalar_ops.identity(kind, dtype), dtype)
+        total = self.variable(dtype, start)
+        position = I32 if extent.high <= LARGEST_SIZE else I64
+        where = self.variable(position, "{0}") if kind == "argmax" else ""
+        width = 1 if serial else self.lanes
+        long = kind == "sum" and dtypes.is_float(dtype) and extent.high > LONGEST_PLAIN_SUM * width
+        earlier = self.variable(dtype, start) if long else ""
+        with self._steps(extent, serial) as (first, lane):
+            term = self.value(substitute(body, {e.var: first + lane}))
+            if (each := self.lane_of(lane)) and each is not self._full:
+                alive = f"IOTA(vi32) < (i32)({self.index(self._live[each])})"
+                term = self.variable(dtype, f"select_{name}({alive}, {term}, {start})")
+            if kind == "argmax":
+                here = self.value(build.index(first + lane, position))
+                wins = self.variable(BOOL, f"beats_{name}({term}, {total})")
+                self.line(f"{total} = select_{name}({wins}, {term}, {total});")
+                self.line(f"{where} = select_{register(position)}({wins}, {here}, {where});")
+            elif kind in ("sum", "prod"):
+                self.line(f"{total} {'+' if kind == 'sum' else '*'}= {term};")
+            else:
+                self.line(f"{total} = {kind}_{name}({total}, {term});")
+            if long:
+                flush = self.index(first % (LONGEST_PLAIN_SUM * width))
+                self.line(f"if ({flush} == 0) {earlier} += {total}, {total} = {start};")
+        total = f"{total} + {earlier}" if long else total
+        if kind == "argmax":
+            where = f"CONVERT({where}, vi64)"
+            return self.variable(I64, where if serial else f"argmax_lanes_{name}({total}, {where})")
+        return self.variable(dtype, total if serial else f"{kind}_lanes_{name}({total})")
+
+    @contextmanager
+    def _steps(self, extent: Index, serial: bool) -> Iterator[tuple[Index, Index]]:
+        if serial:
+            with self.loop(extent) as step:
+                yield step, ZERO
+        else:
+            with self.across(extent) as vector:
+                yield vector
+
+
+def _operation(e: Expr, *args: str) -> str:
+    source, a = e.args[-1].dtype, args[0]
+    if e.op in scalar_ops.COMPARISONS:
+        sign = "-" if source == BOOL else ""
+        text = f"{sign}{a} {INFIX[e.op]} {sign}{args[1]}"
+        return f"CONVERT({text}, vi32)" if source.itemsize == 8 else text
+    if e.op in INFIX:
+        return f"{a} {INFIX[e.op]} {args[1]}"
+    if e.op in PREFIX:
+        return f"{PREFIX[e.op]}{a}"
+    if e.op == "cast":
+        return _converted(a, e.args[0], e.dtype)
+    if e.op in ("round", "bitcast"):
+        new = element(e.dtype)
+        return f"widen_{new}((m{new})narrow_{new if e.op == 'round' else element(source)}({a}))"
+    return f"{e.op}_{register(e.dtype)}({', '.join(args)})"
+
+
+def _converted(text: str, x: Expr, to: DType) -> str:
+    if to == BOOL:
+        return f"CONVERT({text} != 0, vi32)"
+    if x.dtype == BOOL:
+        text = f"-{text}"
+    elif register(x.dtype) == "u32" and x.bounds[1] <= LARGEST_SIZE and dtypes.is_float(to):
+        text = f"(vi32){text}"  # Few processors convert unsigned lanes in one instruction.
+    elif dtypes.is_float(x.dtype) and not dtypes.is_float(to) and to.itemsize < 4:
+        return f"(v{register(to)})CONVERT({text}, vi32)"
+    return text if register(x.dtype) == register(to) else f"CONVERT({text}, v{register(to)})"
+
+
+def _wrapped(e: Expr, text: str) -> str:
+    """A small integer's register has room for bits that its type has not."""
+    small = dtypes.is_integer(e.dtype) and e.dtype.itemsize < 4
+    if not small or e.op not in MAY_WRAP or e.bounds == unwrapped_bounds(e):
+        return text
+    spare = 32 - dtypes.bits(e.dtype)
+    return f"({text}) << {spare} >> {spare}"

@@ -1,0 +1,157 @@
+/* Vectors of W lanes, for every element type.
+ *
+ * In memory, lanes of type X are an mX. In registers they have at least 32 bits: halves are
+ * floats, small integers are extended, and a boolean is a mask. Intrinsics' headers would double
+ * the time to compile a kernel, so the few instructions that compilers miss are written out. */
+#pragma once
+#include "work.h"
+
+typedef int8_t i8;
+typedef int16_t i16;
+typedef int32_t i32;
+typedef uint8_t u8, b8;
+typedef uint16_t u16, f16, bf16;
+typedef uint32_t u32;
+typedef uint64_t u64;
+typedef float f32;
+typedef double f64;
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+#define CONVERT __builtin_convertvector
+#define INFINITY __builtin_inff()
+#define NAN __builtin_nanf("")
+
+#define LANES4(F, x, l) F(l, x), F(l + 1, x), F(l + 2, x), F(l + 3, x)
+#if W == 4
+#define LANES(F, x) LANES4(F, x, 0)
+#elif W == 8
+#define LANES(F, x) LANES4(F, x, 0), LANES4(F, x, 4)
+#else
+#define LANES(F, x) LANES4(F, x, 0), LANES4(F, x, 4), LANES4(F, x, 8), LANES4(F, x, 12)
+#endif
+#define SAME(l, x) (x)
+#define NUMBER(l, x) (l)
+#define IOTA(V) ((V){LANES(NUMBER, 0)})
+
+#define IN_MEMORY(X) typedef X m##X __attribute__((vector_size(W * sizeof(X))));
+IN_MEMORY(b8) IN_MEMORY(i8) IN_MEMORY(u8) IN_MEMORY(i16) IN_MEMORY(u16) IN_MEMORY(f16)
+IN_MEMORY(bf16) IN_MEMORY(i32) IN_MEMORY(u32) IN_MEMORY(f32) IN_MEMORY(i64) IN_MEMORY(u64)
+IN_MEMORY(f64)
+
+#define ACROSS(T, name, combined)                                                                \
+    INLINE v##T name##_lanes_##T(v##T x) {                                                       \
+        T a = x[0];                                                                              \
+        for (int l = 1; l < W; l++) { T b = x[l]; a = combined; }                                \
+        return (v##T){LANES(SAME, a)};                                                           \
+    }
+
+/* I is the signed integer of T's width. A NaN wins every comparison of size. */
+#define IN_REGISTERS(T, I)                                                                       \
+    typedef m##T v##T;                                                                           \
+    typedef m##I mask_##T;                                                                       \
+    INLINE v##T widen_##T(v##T x) { return x; }                                                  \
+    INLINE v##T narrow_##T(v##T x) { return x; }                                                 \
+    INLINE v##T blend_##T(m##I m, v##T a, v##T b) {                                              \
+        return (v##T)((m & (m##I)a) | (~m & (m##I)b));                                           \
+    }                                                                                            \
+    INLINE v##T select_##T(mi32 m, v##T a, v##T b) { return blend_##T(CONVERT(m, m##I), a, b); } \
+    INLINE v##T max_##T(v##T a, v##T b) { return blend_##T((a > b) | (a != a), a, b); }          \
+    INLINE v##T min_##T(v##T a, v##T b) { return blend_##T((a < b) | (a != a), a, b); }          \
+    INLINE mi32 beats_##T(v##T a, v##T b) { return CONVERT(~(a <= b) & (b == b), mi32); }        \
+    ACROSS(T, sum, a + b)                                                                        \
+    ACROSS(T, prod, a * b)                                                                       \
+    ACROSS(T, max, a > b || a != a ? a : b)                                                      \
+    ACROSS(T, min, a < b || a != a ? a : b)                                                      \
+    INLINE mi64 argmax_lanes_##T(v##T x, mi64 where) {                                           \
+        T top = max_lanes_##T(x)[0];                                                             \
+        i64 first = INT64_MAX;                                                                   \
+        for (int l = 0; l < W; l++)                                                              \
+            if ((x[l] == top || x[l] != x[l]) && where[l] < first) first = where[l];             \
+        return (mi64){LANES(SAME, first)};                                                       \
+    }
+IN_REGISTERS(i32, i32) IN_REGISTERS(u32, i32) IN_REGISTERS(f32, i32)
+IN_REGISTERS(i64, i64) IN_REGISTERS(u64, i64) IN_REGISTERS(f64, i64)
+
+/* Lanes past the end of the data hold anything, so no divisor may trap. */
+#define INTEGER(T)                                                                               \
+    INLINE v##T abs_##T(v##T x) { return blend_##T(x < 0, -x, x); }                              \
+    INLINE v##T quot_##T(v##T a, v##T b) { return a / (b - (v##T)(b == 0)); }                    \
+    INLINE v##T rem_##T(v##T a, v##T b) { return a % (b - (v##T)(b == 0)); }
+INTEGER(i32) INTEGER(u32) INTEGER(i64) INTEGER(u64)
+
+#if defined(__AVX2__) && W >= 8
+#define X86 1
+#define INSTRUCTION(V, text, x) ({ V y_; __asm__(text " %1, %0" : "=v"(y_) : "v"(x)); y_; })
+#define EXTEND(V, text, x) INSTRUCTION(V, text, x)
+#else
+#define EXTEND(V, text, x) CONVERT(x, V)
+#endif
+
+#define SMALL(X, V, text)                                                                        \
+    INLINE V widen_##X(m##X x) { return EXTEND(V, text, x); }                                    \
+    INLINE m##X narrow_##X(V x) { return CONVERT(x, m##X); }
+SMALL(i8, vi32, "vpmovsxbd") SMALL(u8, vu32, "vpmovzxbd")
+SMALL(i16, vi32, "vpmovsxwd") SMALL(u16, vu32, "vpmovzxwd")
+
+INLINE vi32 widen_b8(mb8 x) { return widen_u8(x) != 0; }
+INLINE mb8 narrow_b8(vi32 x) { return narrow_u8((vu32)x & 1); }
+
+INLINE vf32 widen_bf16(mbf16 x) { return (vf32)(widen_u16(x) << 16); }
+INLINE mbf16 narrow_bf16(vf32 x) {
+    vu32 bits = (vu32)x, nearest = bits + 0x7fff + (bits >> 16 & 1);
+    return narrow_u16(blend_u32(x != x, bits | 0x400000, nearest) >> 16);
+}
+
+#ifdef X86
+INLINE vf32 widen_f16(mf16 x) { return INSTRUCTION(vf32, "vcvtph2ps", x); }
+INLINE mf16 narrow_f16(vf32 x) { return INSTRUCTION(mf16, "vcvtps2ph $0,", x); }
+#else
+INLINE vf32 widen_f16(mf16 x) {
+    vu32 bits = widen_u16(x), size = bits & 0x7fff;
+    vu32 tiny = (vu32)(CONVERT((vi32)size, vf32) * 0x1p-24f);
+    vu32 wide = (size << 13) + (112 << 23) + ((vu32)(size >= 0x7c00) & 112 << 23);
+    return (vf32)(blend_u32(size < 0x400, tiny, wide) | (bits & 0x8000) << 16);
+}
+INLINE mf16 narrow_f16(vf32 x) {
+    vu32 size = (vu32)x & 0x7fffffff, none = {0};
+    /* Beside one half, a float's last place is a subnormal f16's, so the sum does the rounding. */
+    vu32 tiny = (vu32)((vf32)size + 0.5f) & 0xffff;
+    vu32 usual = (size - (112 << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+    vu32 finite = min_u32(blend_u32(size < 113 << 23, tiny, usual), none + 0x7c00);
+    return narrow_u16(blend_u32(x != x, none + 0x7e00, finite) | ((vu32)x >> 16 & 0x8000));
+}
+#endif
+
+/* Only the first `live` lanes touch memory. */
+#define ACCESS(X, V)                                                                             \
+    INLINE V splat_##X(X x) { return widen_##X((m##X){LANES(SAME, x)}); }                        \
+    INLINE V load_##X(const X *p, i64 live) {                                                    \
+        m##X all;                                                                                \
+        if (__builtin_expect(live == W, 1)) __builtin_memcpy(&all, p, sizeof all);               \
+        else { m##X some = {0}; __builtin_memcpy(&some, p, live * sizeof(X)); all = some; }      \
+        return widen_##X(all);                                                                   \
+    }                                                                                            \
+    INLINE void store_##X(X *p, V x, i64 live) {                                                 \
+        m##X all = narrow_##X(x);                                                                \
+        if (__builtin_expect(live == W, 1)) __builtin_memcpy(p, &all, sizeof all);               \
+        else { m##X some = all; __builtin_memcpy(p, &some, live * sizeof(X)); }                  \
+    }
+ACCESS(b8, vi32) ACCESS(i8, vi32) ACCESS(u8, vu32) ACCESS(i16, vi32) ACCESS(u16, vu32)
+ACCESS(f16, vf32) ACCESS(bf16, vf32) ACCESS(i32, vi32) ACCESS(u32, vu32) ACCESS(f32, vf32)
+ACCESS(i64, vi64) ACCESS(u64, vu64) ACCESS(f64, vf64)
+
+#define EACH_LANE(X, l, live, element)                                                           \
+    ({ m##X each_ = {0}; UNROLL for (i64 l = 0; l < (live); l++) each_[l] = (element);           \
+       widen_##X(each_); })
+
+/* Indices. Numerators are never negative, and only an empty tensor divides by zero. */
+INLINE i64 divide(i64 x, i64 by) { return (u64)x / (u64)(by > 0 ? by : 1); }
+INLINE i64 modulo(i64 x, i64 by) { return (u64)x % (u64)(by > 0 ? by : 1); }
+INLINE i64 clamp(i64 x, i64 top) { x = x < top ? x : top; return x > 0 ? x : 0; }
+INLINE int inside(i64 x, i64 limit) { return (u64)x < (u64)limit; }
+INLINE i64 checked(fw_work *work, i64 x, i64 limit) {
+    if (__builtin_expect(inside(x, limit), 1)) return x;
+    work->fault = (fw_fault){1, x, limit};
+    return 0;
+}

@@ -1,0 +1,102 @@
+"""What the driver asks of a back end."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from fusewright.ir.dtypes import DType
+from fusewright.ir.index import ZERO, Index, Symbol
+from fusewright.ir.layout import Preferences
+from fusewright.ir.spec import KernelSpec
+
+Memory: TypeAlias = Any
+"""A contiguous array on the target: NumPy's on a CPU, torch's on a GPU."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """Generated code, and what it takes to launch it."""
+
+    source: str
+    spec: str
+    symbols: tuple[Symbol, ...]
+    dtypes: tuple[DType, ...]
+    checks_indices: bool
+    tasks: Index
+    scratch: Index = ZERO
+    """Bytes for each worker."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, spec: KernelSpec, source: str, tasks: Index, **rest: Any) -> Kernel:
+        dtypes = tuple(buffer.dtype for buffer in spec.buffers)
+        return cls(source, str(spec), spec.symbols, dtypes, spec.checks_indices, tasks, **rest)
+
+
+class Step(NamedTuple):
+    """A launch at known sizes."""
+
+    kernel: Kernel
+    code: Any
+    """What `Backend.load` made of the kernel."""
+    operands: tuple[tuple[int, int], ...]
+    """For each buffer, which of the call's memories it lies in, and at which byte."""
+    sizes: tuple[int, ...]
+    tasks: int
+    scratch: int
+
+
+class Fault(NamedTuple):
+    """An index that was loaded from data and lay out of range."""
+
+    step: int
+    value: int
+    limit: int
+
+
+class Queue(Protocol):
+    """Steps that are ready to run, in order."""
+
+    scratch_bytes: int
+
+    def run(self, memories: Sequence[Memory]) -> Fault | None: ...
+
+    def record(self, memories: Sequence[Memory]) -> Callable[[], Fault | None]:
+        """The cheapest way to run on the same memories again and again. It may run them once."""
+
+
+class Backend(Protocol):
+    name: str
+    """The target, spelled in full."""
+    preferences: Preferences
+    multiplies_halves: bool
+    """Whether a matmul is faster for having 16-bit activations."""
+
+    @property
+    def fingerprint(self) -> object:
+        """All that generated code and repacked weights depend on, beside this package."""
+
+    def generate(self, spec: KernelSpec) -> Kernel: ...
+
+    def load(self, kernels: Sequence[Kernel]) -> list[Any]: ...
+
+    def queue(self, steps: Sequence[Step]) -> Queue: ...
+
+    def active(self) -> AbstractContextManager[Any]:
+        """Makes the target's device the current one."""
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> Memory: ...
+
+    def view(self, array: Any) -> Memory | None:
+        """The caller's array as it lies, if kernels can use it so."""
+
+    def copy(self, array: Any) -> Memory: ...
+
+    def assign(self, array: Any, memory: Memory) -> None:
+        """Fill an array of any kind, wherever it lies."""
+
+    def extent(self, memory: Memory) -> tuple[int, int]:
+        """The address of the first byte, and of the one past the last."""

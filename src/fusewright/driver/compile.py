@@ -1,0 +1,131 @@
+"""`fw.compile`: check the options, run the passes, generate kernels and repack the weights."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from fusewright.backends.interface import Backend, Memory, Step
+from fusewright.driver.executable import Built, Executable, breach
+from fusewright.driver.schedule import padded
+from fusewright.driver.targets import backend_for
+from fusewright.errors import Error, unknown
+from fusewright.ir.dtypes import as_dtype
+from fusewright.ir.graph import Program
+from fusewright.ir.signature import solve
+from fusewright.passes.pipeline import Lowered, Repack, lower
+
+ACTIVATIONS = ("float",)
+
+
+def compile(
+    program: Program,
+    *,
+    target: str = "auto",
+    bind: Mapping[Any, Any] | None = None,
+    donate: int | str | Iterable[int | str] = (),
+    strict: bool = False,
+    threads: int | None = None,
+    activations: str | None = None,
+) -> Executable:
+    """Compile `program` once, for every size that its specs allow.
+
+    `bind` fixes arguments, by position or name: they are copied and repacked now, and the
+    executable no longer takes them. `donate` names arguments that it may update in place.
+    With `strict`, a copy that the promise rules out is an error and not a warning.
+    """
+    if not isinstance(program, Program):
+        got = type(program).__name__
+        raise Error(f"compile takes a program, but got a {got}", hint="make one with fw.trace")
+    if not isinstance(bind, Mapping | None):
+        raise Error(f"bind must map positions or names to arrays, but got a {type(bind).__name__}")
+    check_activations(activations)
+    backend = backend_for(target, threads)
+    built, weights = build(program, backend, bind or {}, donate, strict)
+    return Executable(backend, built, list(weights))
+
+
+def check_activations(activations: str | None) -> None:
+    if activations is not None and str(activations).strip().lower() not in ACTIVATIONS:
+        raise unknown("kind of activations", activations, ACTIVATIONS)
+
+
+def build(
+    program: Program,
+    backend: Backend,
+    bind: Mapping[Any, Any],
+    donate: int | str | Iterable[int | str],
+    strict: bool,
+) -> tuple[Built, Iterator[Memory]]:
+    """The plan with its kernels, and its weights, which are made as they are asked for."""
+    parameters = program.parameters
+    positions = [_position(program, key, "bind") for key in bind]
+    donated = {_position(program, x, "donate") for x in _as_iterable(donate)}
+    if twice := [i for i in positions if positions.count(i) > 1 or i in donated]:
+        raise Error(f"`{parameters[twice[0]].name}` is bound, and then bound again or donated")
+    pairs = zip(positions, bind.values(), strict=True)
+    bound = {i: parameters[i].accept(value, "bound argument") for i, value in pairs}
+    fixed = solve([parameters[i] for i in bound], [x.shape for x in bound.values()], {})
+    free = [i for i in range(len(parameters)) if i not in bound]
+    signature = replace(
+        program.signature, parameters=tuple(parameters[i] for i in free), fixed=tuple(fixed.items())
+    )
+    for i in bound:
+        parameters[i].require_solved(fixed)
+    lowered = lower(program, signature, bound, donated, backend.preferences)
+    for each in lowered.breaches:
+        breach(strict, *each, depth=3)
+    kernels = tuple(map(backend.generate, lowered.specs))
+    built = Built(lowered.plan, kernels, frozenset(map(free.index, donated)), strict)
+    return built, _weights(lowered, backend)
+
+
+def _as_iterable(keys: int | str | Iterable[int | str]) -> Iterable[int | str]:
+    return keys if isinstance(keys, Iterable) and not isinstance(keys, str) else [keys]
+
+
+def _position(program: Program, key: Any, option: str) -> int:
+    names = [parameter.name for parameter in program.parameters]
+    if isinstance(key, int) and not isinstance(key, bool) and -len(names) <= key < len(names):
+        return key % len(names)
+    if key in names:
+        return names.index(key)
+    raise Error(
+        f"{option}: `{program.name}` has no argument {key!r}", hint=f"it takes {', '.join(names)}"
+    )
+
+
+def _weights(lowered: Lowered, backend: Backend) -> Iterator[Memory]:
+    kernels = [backend.generate(spec) for spec in lowered.setup_specs]
+    code = backend.load(kernels)
+
+    def repack(weight: Repack) -> Memory:
+        launch, views = weight.launch, map(backend.view, weight.sources)
+        memories = [
+            backend.copy(x) if v is None else v for x, v in zip(weight.sources, views, strict=True)
+        ]
+        memories.append(backend.empty(weight.result.shape_at({}), weight.result.dtype))
+        operands = tuple(
+            (x.number if x.kind == "argument" else len(memories) - 1, at)
+            for x, at in launch.operands
+        )
+        kernel = kernels[launch.kernel]
+        step = Step(
+            kernel, code[launch.kernel], operands, (), kernel.tasks.offset, kernel.scratch.offset
+        )
+        if fault := backend.queue([step]).run(memories):
+            raise Error(
+                f"a bound argument holds index {fault.value}, out of range for size {fault.limit}"
+            )
+        return memories[-1]
+
+    for weight in lowered.weights:
+        with backend.active():
+            if isinstance(weight, Repack):
+                memory = repack(weight)
+            elif 0 in weight.shape:
+                memory = backend.empty(padded(weight.shape), as_dtype(weight.dtype))
+            else:
+                memory = backend.copy(weight)
+        yield memory

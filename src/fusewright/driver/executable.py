@@ -1,0 +1,184 @@
+"""A compiled program, and what a call does with the caller's arrays."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from fusewright.backends.interface import Backend, Fault, Kernel, Memory
+from fusewright.driver.report import Report, report
+from fusewright.driver.schedule import Schedule, padded, schedule
+from fusewright.errors import Error, FusionError, FusionWarning, Location, human_bytes
+from fusewright.ir.arrays import is_contiguous, is_writable, like
+from fusewright.ir.dtypes import U8, DType
+from fusewright.ir.plan import Plan
+from fusewright.ir.signature import Parameter, format_type
+
+REMEMBERED_SIZES = 32
+
+
+@dataclass(frozen=True)
+class Built:
+    """All that compiling makes, but for the weights."""
+
+    plan: Plan
+    kernels: tuple[Kernel, ...]
+    donated: frozenset[int]
+    strict: bool
+
+
+def breach(strict: bool, message: str, at: Location | None, hint: str, depth: int) -> None:
+    if strict:
+        raise FusionError(message, at=at, hint=hint)
+    warnings.warn(FusionWarning(message, at=at, hint=hint), stacklevel=depth + 1)
+
+
+class Executable:
+    """Made by `fw.compile`. Call it with the program's arguments, less the bound ones."""
+
+    def __init__(self, backend: Backend, built: Built, weights: Sequence[Memory]):
+        self._backend, self._built, self._weights = backend, built, list(weights)
+        self._plan = plan = built.plan
+        code = backend.load(built.kernels)
+
+        @lru_cache(REMEMBERED_SIZES)
+        def for_shapes(*shapes: tuple[int, ...]) -> Schedule:
+            return schedule(plan, built.kernels, code, plan.signature.sizes(shapes), backend)
+
+        self._for_shapes = for_shapes
+
+    @property
+    def target(self) -> str:
+        return self._backend.name
+
+    def __call__(self, *args: Any, out: Any = None) -> Any:
+        """The results, as the kind of array that was passed, or written into `out`."""
+        arrays = self._plan.signature.accept(args)
+        planned = self._for_shapes(*(tuple(array.shape) for array in arrays))
+        outs = self._accept_outs(out, planned)
+        with self._backend.active():
+            inputs = self._inputs(arrays)
+            results = self._results(planned, inputs, outs)
+            self._raise(planned, planned.queue.run(self._memories(planned, inputs, results)))
+            for given, result in zip(outs, results, strict=False):
+                if not self._is_same(given, result):
+                    self._backend.assign(given, result)
+        returned = outs or [like(result, args) for result in results]
+        return tuple(returned) if self._plan.returns_tuple else returned[0]
+
+    def explain(self, *args: Any) -> Report:
+        """The plan for arguments of these shapes. Specs will do, and none if no size is symbolic."""
+        signature = self._plan.signature
+        described: Sequence[Any] = signature.accept(args) if args else signature.parameters
+        shapes = [tuple(getattr(size, "constant", size) for size in x.shape) for x in described]
+        if any(None in shape for shape in shapes):
+            raise Error("the plan depends on sizes", hint="pass explain the arguments of a call")
+        return report(signature.name, self.target, self._for_shapes(*shapes), self._built.kernels)
+
+    def __repr__(self) -> str:
+        name, parameters = self._plan.signature.name, self._plan.signature.parameters
+        return f"<Executable {name}({', '.join(map(str, parameters))}) on {self.target}>"
+
+    def _record(self, *inputs: Memory) -> tuple[Callable[[], None], list[Memory]]:
+        """A call on the target's own arrays that can be replayed, and the results that it fills."""
+        planned = self._for_shapes(*(tuple(x.shape) for x in self._plan.signature.accept(inputs)))
+        with self._backend.active():
+            results = self._results(planned, inputs, [])
+            replay = planned.queue.record(self._memories(planned, inputs, results))
+        return lambda: self._raise(planned, replay()), results
+
+    def _accept_outs(self, out: Any, planned: Schedule) -> list[Any]:
+        if out is None:
+            return []
+        outs = list(out) if isinstance(out, tuple | list) else [out]
+        if len(outs) != len(self._plan.results):
+            raise Error(f"out must hold {len(self._plan.results)} arrays, but holds {len(outs)}")
+        for given, result, shape in zip(
+            outs, self._plan.results, planned.result_shapes, strict=True
+        ):
+            Parameter("out", *result).accept(given)
+            if tuple(given.shape) != shape:
+                wanted = format_type(shape, result.dtype)
+                raise Error(f"`out` must be {wanted}, but got shape {tuple(given.shape)}")
+            if not is_writable(given):
+                raise Error("`out` is read-only", hint="pass an array that can be written to")
+        return outs
+
+    def _inputs(self, arrays: Sequence[Any]) -> list[Memory]:
+        backend = self._backend
+        inputs = [backend.view(array) for array in arrays]
+        for i, array in enumerate(arrays):
+            if inputs[i] is None:
+                if i in self._plan.weight_arguments and not is_contiguous(array):
+                    name, size = self._plan.signature.parameters[i].name, human_bytes(array.nbytes)
+                    message = f"the weight `{name}` is not contiguous, so each call copies {size}"
+                    hint = "bind it, or pass it as it lies and transpose it in the program"
+                    breach(self._built.strict, message, None, hint, depth=3)
+                inputs[i] = backend.copy(array)
+        shared = self._overlapping(inputs) if self._built.donated else ()
+        for i in self._built.donated:
+            if i in shared or not is_writable(inputs[i]):
+                inputs[i] = backend.copy(arrays[i])
+        return inputs
+
+    def _results(
+        self, planned: Schedule, inputs: Sequence[Memory], outs: list[Any]
+    ) -> list[Memory]:
+        views = [self._backend.view(given) for given in outs]
+        shared = self._overlapping([*views, *inputs]) if outs else ()
+        results = []
+        for i, (result, shape) in enumerate(
+            zip(self._plan.results, planned.result_shapes, strict=True)
+        ):
+            if i in self._plan.in_place:
+                results.append(inputs[self._plan.in_place[i]])
+            elif outs and views[i] is not None and i not in shared:
+                results.append(views[i])
+            else:
+                results.append(self._backend.empty(shape, result.dtype))
+        return results
+
+    def _overlapping(self, memories: Sequence[Memory | None]) -> set[int]:
+        spans = sorted(
+            (*self._backend.extent(x), i) for i, x in enumerate(memories) if x is not None
+        )
+        found: set[int] = set()
+        end = owner = 0
+        for start, stop, i in spans:
+            if start < end:
+                found |= {i, owner}
+            if stop > end:
+                end, owner = stop, i
+        return found
+
+    def _is_same(self, array: Any, memory: Memory) -> bool:
+        view = self._backend.view(array)
+        return view is not None and self._backend.extent(view) == self._backend.extent(memory)
+
+    def _memories(
+        self, planned: Schedule, inputs: Sequence[Memory], results: Sequence[Memory]
+    ) -> list[Memory]:
+        def real(memory: Memory, dtype: DType) -> Memory:
+            return self._backend.empty(padded(memory.shape), dtype) if 0 in memory.shape else memory
+
+        types = (x.dtype for x in (*self._plan.signature.parameters, *self._plan.results))
+        arena = self._backend.empty([planned.arena_bytes], U8)
+        return [arena, *map(real, (*inputs, *results), types), *self._weights]
+
+    @staticmethod
+    def _raise(planned: Schedule, fault: Fault | None) -> None:
+        if fault is None:
+            return
+        origins = planned.launches[fault.step].description.origins
+        lines = list(
+            dict.fromkeys(at for op, at in origins if op in ("take", "index", "set") and at)
+        )
+        # Tracing has already added the size to a negative index.
+        value = fault.value - fault.limit if fault.value < 0 else fault.value
+        message = f"index {value} is out of range for size {fault.limit}"
+        if len(lines) > 1:
+            raise Error(f"{message}, in one of {', '.join(map(str, lines))}")
+        raise Error(message, at=lines[0] if lines else None)

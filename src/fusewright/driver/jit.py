@@ -1,0 +1,71 @@
+"""`fw.jit`: trace and compile a function when it is first called."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from fusewright.driver.compile import compile
+from fusewright.driver.executable import Executable
+from fusewright.driver.report import Report
+from fusewright.errors import Error
+from fusewright.tensor.core import Tensor
+from fusewright.tensor.trace import Spec, spec_of, trace
+
+
+class Jitted:
+    """A function with one executable for each set of shapes and dtypes that it has met."""
+
+    def __init__(self, fn: Callable[..., Any], options: dict[str, Any]):
+        functools.update_wrapper(self, fn)
+        self._fn, self._options, self._signature = fn, options, inspect.signature(fn)
+        self._executables: dict[tuple[Spec, ...], Executable] = {}
+        self._lock = threading.Lock()
+
+    def __call__(self, *args: Any, out: Any = None, **named: Any) -> Any:
+        if any(isinstance(x, Tensor) for x in (*args, *named.values())):
+            return self._fn(*args, **named)  # Inside another trace, so that the two fuse.
+        args = self._positional(args, named)
+        return self._executable(args)(*args, out=out)
+
+    def explain(self, *args: Any, **named: Any) -> Report:
+        args = self._positional(args, named)
+        return self._executable(args).explain(*args)
+
+    def _positional(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        if not named:
+            return args
+        try:
+            given = self._signature.bind(*args, **named)
+        except TypeError as error:
+            raise Error(f"jit: {error}") from None
+        if given.kwargs:
+            hint = "pass it by position, or fix it with functools.partial"
+            raise Error(f"jit: `{next(iter(given.kwargs))}` cannot be passed by name", hint=hint)
+        return given.args
+
+    def _executable(self, args: tuple[Any, ...]) -> Executable:
+        specs = tuple(map(spec_of, args))
+        with self._lock:
+            if specs not in self._executables:
+                self._executables[specs] = compile(trace(self._fn, *specs), **self._options)
+            return self._executables[specs]
+
+
+def jit(
+    fn: Callable[..., Any] | None = None,
+    /,
+    *,
+    target: str = "auto",
+    donate: Any = (),
+    strict: bool = False,
+    threads: int | None = None,
+    activations: str | None = None,
+) -> Any:
+    """A decorator, bare or with `fw.compile`'s options. New shapes compile again."""
+    options = {"target": target, "donate": donate, "strict": strict, "threads": threads}
+    wrap = functools.partial(Jitted, options={**options, "activations": activations})
+    return wrap if fn is None else wrap(fn)

@@ -1,0 +1,114 @@
+"""What `explain` returns."""
+
+from __future__ import annotations
+
+import os
+import textwrap
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from fusewright.backends.interface import Kernel
+from fusewright.driver.schedule import Schedule
+from fusewright.errors import Location, human_bytes
+from fusewright.ir.plan import Launch
+from fusewright.ir.signature import Sizes
+
+WIDTH = 100
+
+
+@dataclass(frozen=True)
+class KernelReport:
+    """One launch."""
+
+    kind: str
+    ops: tuple[str, ...]
+    """The operations that were fused into it."""
+    lines: tuple[Location, ...]
+    bytes_read: int
+    bytes_written: int
+    flops: int
+    reason: str
+    """Why it writes what it writes."""
+    notes: tuple[str, ...]
+    spec: str = field(repr=False)
+    """What the back end was told."""
+    code: str = field(repr=False)
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """The plan that runs for some sizes. `str(report)` is a table."""
+
+    name: str
+    target: str
+    sizes: dict[str, int]
+    temp_bytes: int
+    """Temporaries between kernels, and the workers' scratch."""
+    kernels: list[KernelReport]
+
+    @property
+    def launches(self) -> int:
+        return len(self.kernels)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "launches": self.launches}
+
+    def __repr__(self) -> str:
+        sizes = "".join(f", {name} = {value}" for name, value in self.sizes.items())
+        launches = f"{self.launches} launch{'' if self.launches == 1 else 'es'}"
+        rows = [
+            f"{self.name} on {self.target}{sizes}: {launches}, "
+            f"{human_bytes(self.temp_bytes)} of temporary memory",
+            "",
+            f"{'runs':>5}  {'kernel':<20}{'reads':>12}{'writes':>12}{'FLOPs':>16}",
+        ]
+        for kernel, runs in Counter(self.kernels).items():
+            traffic = (f"{human_bytes(x):>12}" for x in (kernel.bytes_read, kernel.bytes_written))
+            rows.append(f"{runs:>5}  {kernel.kind:<20}{''.join(traffic)}{kernel.flops:>16,}")
+            rows += _details(kernel)
+        return "\n".join(rows)
+
+
+def _details(kernel: KernelReport) -> list[str]:
+    files: dict[str, list[str]] = {}
+    for file, line in sorted(kernel.lines):
+        files.setdefault(os.path.basename(file), []).append(str(line))
+    details = {
+        "fuses": ", ".join(kernel.ops),
+        "lines": "; ".join(f"{file}:{','.join(lines)}" for file, lines in files.items()),
+        "how": "; ".join(kernel.notes),
+        "stores": kernel.reason,
+    }
+    return [
+        textwrap.fill(text, WIDTH, initial_indent=f"{'':9}{label:8}", subsequent_indent=" " * 17)
+        for label, text in details.items()
+        if text
+    ]
+
+
+def report(name: str, target: str, schedule: Schedule, kernels: Sequence[Kernel]) -> Report:
+    return Report(
+        name,
+        target,
+        {symbol.name: value * symbol.step for symbol, value in schedule.sizes.items()},
+        schedule.arena_bytes + schedule.queue.scratch_bytes,
+        [_launch(x, kernels[x.kernel], schedule.sizes) for x in schedule.launches],
+    )
+
+
+def _launch(launch: Launch, kernel: Kernel, sizes: Sizes) -> KernelReport:
+    about = launch.description
+    return KernelReport(
+        about.kind,
+        tuple(dict.fromkeys(origin.op for origin in about.origins)),
+        tuple(dict.fromkeys(origin.at for origin in about.origins if origin.at)),
+        int(about.bytes_read.evaluate(sizes)),
+        int(about.bytes_written.evaluate(sizes)),
+        int(about.flops.evaluate(sizes)),
+        about.reason,
+        about.notes,
+        kernel.spec,
+        kernel.source,
+    )

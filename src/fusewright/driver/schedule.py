@@ -1,0 +1,93 @@
+"""A plan at known sizes: which launches run, and where each temporary lies in the arena."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fusewright.backends.interface import Backend, Kernel, Queue, Step
+from fusewright.ir.plan import Launch, Operand, Plan
+from fusewright.ir.signature import Sizes
+
+ALIGNMENT = 256
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Its queue runs on the arena, then the arguments, the results and the weights."""
+
+    sizes: Sizes
+    launches: list[Launch]
+    queue: Queue
+    arena_bytes: int
+    result_shapes: list[tuple[int, ...]]
+
+
+def schedule(
+    plan: Plan, kernels: Sequence[Kernel], code: Sequence[Any], sizes: Sizes, backend: Backend
+) -> Schedule:
+    sized = [
+        (
+            tuple(sizes[symbol] for symbol in kernel.symbols),
+            *(int(x.evaluate(sizes)) for x in (kernel.tasks, kernel.scratch)),
+        )
+        for kernel in kernels
+    ]
+    holds = {when: when.holds(sizes) for when in {x.when for x in plan.launches} if when}
+    launches = [x for x in plan.launches if (not x.when or holds[x.when]) and sized[x.kernel][1]]
+    offsets, arena_bytes = _place_temporaries(plan, launches, sizes)
+    first_result = 1 + len(plan.signature.parameters)
+    first = {"argument": 1, "result": first_result, "weight": first_result + len(plan.results)}
+
+    def locate(operand: Operand) -> tuple[int, int]:
+        (kind, number), offset = operand
+        return (
+            (0, offsets[number] + offset) if kind == "temporary" else (first[kind] + number, offset)
+        )
+
+    steps = [
+        Step(kernels[x.kernel], code[x.kernel], tuple(map(locate, x.operands)), *sized[x.kernel])
+        for x in launches
+    ]
+    shapes = [result.shape_at(sizes) for result in plan.results]
+    return Schedule(sizes, launches, backend.queue(steps), arena_bytes, shapes)
+
+
+def padded(shape: Sequence[int]) -> tuple[int, ...]:
+    """A join reads its empty parts before it discards them, so they need some memory."""
+    return tuple(max(size, 1) for size in shape)
+
+
+def _place_temporaries(
+    plan: Plan, launches: Sequence[Launch], sizes: Sizes
+) -> tuple[dict[int, int], int]:
+    """First fit, reusing the memory of temporaries that no later launch reads."""
+    uses = [
+        (time, operand.storage.number)
+        for time, launch in enumerate(launches)
+        for operand in launch.operands
+        if operand.storage.kind == "temporary"
+    ]
+    last_use = {number: time for time, number in uses}
+    nbytes = {
+        each: math.prod(padded(each.shape_at(sizes))) * each.dtype.itemsize
+        for each in set(plan.temporaries)
+    }
+    offsets: dict[int, int] = {}
+    live: list[tuple[int, int, int]] = []
+    peak = 0
+    for time, number in uses:
+        if number in offsets:
+            continue
+        size = -(-nbytes[plan.temporaries[number]] // ALIGNMENT) * ALIGNMENT
+        live = sorted(block for block in live if block[2] >= time)
+        offset = 0
+        for start, stop, _ in live:
+            if offset + size <= start:
+                break
+            offset = stop
+        live.append((offset, offset + size, last_use[number]))
+        offsets[number], peak = offset, max(peak, offset + size)
+    return offsets, peak

@@ -1,0 +1,1 @@
+"""Running language models: compiling a checkpoint, the KV cache, sampling and text."""

@@ -1,0 +1,58 @@
+"""Choosing the next token."""
+
+from __future__ import annotations
+
+import math
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+
+from fusewright.engine.sequence import Prediction
+from fusewright.errors import Error
+from fusewright.ir.arrays import to_numpy
+from fusewright.ir.dtypes import Array
+
+
+def require(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= float(value) <= high:  # type: ignore[arg-type]
+        what = "an integer" if kind is Integral else "a number"
+        limits = f"of at least {low}" if high == math.inf else f"from {low} to {high}"
+        raise Error(f"{name} must be {what} {limits}, but got {value!r}")
+
+
+class Sampler:
+    def __init__(
+        self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
+    ):
+        self.temperature, self.top_k = temperature, 0 if top_k is None else top_k
+        self.top_p = 1 if top_p is None else top_p
+        require("temperature", temperature, Real, 0)
+        require("top_k", self.top_k, Integral, 0)
+        require("top_p", self.top_p, Real, 0, 1)
+        require("seed", 0 if seed is None else seed, Integral, 0)
+        self._random = np.random.default_rng(seed) if temperature else None
+
+    def __call__(self, prediction: Prediction) -> int:
+        if self._random is None:
+            return int(prediction.best[0])
+        tokens, weights = self.candidates(to_numpy(prediction.logits)[0])
+        return int(self._random.choice(tokens, p=weights / weights.sum()))
+
+    def candidates(self, logits: Array) -> tuple[Array, Array]:
+        """The tokens that pass top-k and then top-p, and their relative weights."""
+        if not np.isfinite(logits.max()):
+            raise Error("the model's logits are not finite", hint="check its weights")
+        tokens = np.arange(len(logits))
+        if 0 < self.top_k < len(logits):
+            tokens = np.sort(np.argpartition(-logits, self.top_k)[: self.top_k])
+        with np.errstate(over="ignore"):
+            weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / self.temperature)
+        if self.top_p == 1:
+            return tokens, weights
+        # Tokens under this floor cannot reach the nucleus even together, so they need no sorting.
+        total = weights.sum()
+        likely = np.flatnonzero(weights >= min((1 - self.top_p) * total / len(weights), 1))
+        order = likely[np.argsort(-weights[likely], kind="stable")]
+        kept = order[: np.searchsorted(np.cumsum(weights[order]), self.top_p * total) + 1]
+        return tokens[kept], weights[kept]
