@@ -23,7 +23,7 @@ from fusewright.ir.index import (
 
 
 class Rewriter:
-    """Replaces atoms all at once, and passes each rebuilt expression through `visit`.
+    """Replaces atoms all at once, and passes each rebuilt load through `loads`.
 
     `exact` replaces whole subexpressions as they were before rewriting.
     """
@@ -32,16 +32,16 @@ class Rewriter:
         self,
         atoms: Mapping[Any, IndexLike] | None = None,
         *,
-        visit: Callable[[Expr], Expr] | None = None,
+        loads: Callable[[Expr], Expr] | None = None,
         exact: Mapping[Expr, Expr] | None = None,
     ):
         pairs = ((atom, as_index(new)) for atom, new in (atoms or {}).items())
         self._atoms: dict[Atom, Index] = {a: new for a, new in pairs if new is not as_index(a)}
-        self._visit = visit
+        self._loads = loads
         self._exprs: dict[Expr, Expr] = dict(exact or {})
         self._indices: dict[Index, Index] = {}
         # Where only variables change, whatever does not use them can be skipped.
-        only_vars = not visit and not exact and all(isinstance(a, Var) for a in self._atoms)
+        only_vars = not loads and not exact and all(isinstance(a, Var) for a in self._atoms)
         self._changing = frozenset(self._atoms) if only_vars else None
 
     def __call__(self, root: Expr) -> Expr:
@@ -97,7 +97,7 @@ class Rewriter:
             new = Expr(e.op, e.dtype, (), tuple(map(self.index, e.indices)), e.attr)
         else:
             new = e if args == e.args else build.make(e.op, e.dtype, *args)
-        return self._visit(new) if self._visit else new
+        return self._loads(new) if self._loads and e.op == "load" else new
 
 
 def substitute(e: Expr, atoms: Mapping[Any, IndexLike]) -> Expr:
@@ -105,4 +105,4 @@ def substitute(e: Expr, atoms: Mapping[Any, IndexLike]) -> Expr:
 
 
 def replace_loads(e: Expr, replace: Callable[[Expr], Expr]) -> Expr:
-    return Rewriter(visit=lambda x: replace(x) if x.op == "load" else x)(e)
+    return Rewriter(loads=replace)(e)

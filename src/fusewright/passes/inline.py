@@ -28,7 +28,7 @@ class Inliner:
     def __init__(self, stops_at: Callable[[Node], bool]):
         self._stops_at = stops_at
         self._bodies: dict[Node, Expr] = {}
-        self._rewrite = Rewriter(visit=self._read)
+        self._rewrite = Rewriter(loads=self._read)
         self.fold_nodes: dict[str, Node] = {}
         """By the name of the fold's variable."""
 
@@ -72,13 +72,13 @@ class Inliner:
         return body
 
     def _read(self, e: Expr) -> Expr:
-        if e.op == "load" and isinstance(node := e.attr, Compute) and node in self._bodies:
+        if isinstance(node := e.attr, Compute) and node in self._bodies:
             return node.at(e.indices, self._bodies[node])
         return e
 
 
 def in_memory(e: Expr) -> Expr:
     """A load of a node as a load of its flat buffer."""
-    if e.op == "load" and isinstance(e.attr, Node):
+    if isinstance(e.attr, Node):
         return build.load(Buffer(e.attr, e.dtype), [linearize(e.indices, e.attr.shape)])
     return e

@@ -59,7 +59,7 @@ class PartBuilder:
         return Piece(root.axes, (Store(in_memory(root[root.axes]), value),))
 
     def _loop(self, piece: Piece) -> Loop:
-        loop = make_loop(piece.axes, rewritten(piece.stores, Rewriter(visit=in_memory)))
+        loop = make_loop(piece.axes, rewritten(piece.stores, Rewriter(loads=in_memory)))
         for fold, runs in fold_runs(loop):
             node = self._inline.fold_nodes[fold.var.name]
             if runs > max(node.size.typical, 1):
@@ -74,7 +74,7 @@ class PartBuilder:
             if folds_over is None or not fold.free <= set(folds_over):
                 node = self._inline.fold_nodes[fold.var.name]
                 raise MustStore(node, "every tile of its reader would compute it again")
-        return Rewriter(visit=in_memory)(e)
+        return Rewriter(loads=in_memory)(e)
 
     def _stores(self, section: Piece) -> tuple[Store, ...]:
         reads = enumerate(section.reads(self.anchors))

@@ -51,13 +51,11 @@ class Planner:
         buffers = {node: Buffer(i, node.dtype) for i, node in enumerate(bases)}
 
         def numbered(e: Expr) -> Expr:
-            if e.op != "load":
-                return e
             return build.load(buffers[self._home(e)], [e.indices[0] - bases[self._home(e)]])
 
         folded = dict.fromkeys(fold.var for fold in find("fold", *exprs_in(parts)))
         names = {old: Var(f"r{i}", old.extent) for i, old in enumerate(folded)}
-        key = rewritten(parts, Rewriter(names, visit=numbered))
+        key = rewritten(parts, Rewriter(names, loads=numbered))
         if key not in self._numbers:
             self._numbers[key] = len(self.specs)
             self.specs.append(KernelSpec(tuple(map(_with_decodes, key)), tuple(buffers.values())))

@@ -37,7 +37,7 @@ def rebuild(
     def shared(node: Node) -> Node:
         return seen.setdefault(_identity(node), node)
 
-    rewrite = Rewriter(sizes, visit=lambda e: read(new[e.attr], e.indices) if e.op == "load" else e)
+    rewrite = Rewriter(sizes, loads=lambda e: read(new[e.attr], e.indices))
     for old in ordered(results):
         dissolved = (o for x in old.inputs if is_view(new[x]) for o in new[x].origins)
         origins = (*(o for o in dict.fromkeys(dissolved) if o not in old.origins), *old.origins)
