@@ -47,6 +47,9 @@ class Code:
         self._scopes.append(scope := _Scope(barrier))
         yield
         self._scopes.pop()
+        if not header and not self._closer:
+            self._scopes[-1].lines += scope.lines
+            return
         self.line(f"{header}{self._opener}".strip())
         self._scopes[-1].lines += (f"    {line}" for line in scope.lines)
         if self._closer:

@@ -28,6 +28,8 @@ class Kernel:
     tasks: Index
     scratch: Index = ZERO
     """Bytes for each worker."""
+    reach: tuple[Index, ...] = ()
+    """If any of these sizes passes 2**31, indices need 64 bits."""
     options: dict[str, Any] = field(default_factory=dict)
 
     @classmethod

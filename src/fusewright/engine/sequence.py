@@ -39,6 +39,11 @@ def explain(executable: Executable, slots: int, count: int) -> Report:
     return executable.explain(rows, rows, spec([1], I32), *(spec(*x) for x in cache))
 
 
+def _step_inputs(token: int, position: int) -> Array:
+    """One array, for one copy to the target. Each row stays aligned, as kernels are built for."""
+    return np.array([[token] * 4, [position] * 4, [0] * 4], I32)
+
+
 class Sequence:
     def __init__(self, executable: Executable, slots: int):
         self._executable, self._backend = executable, executable._backend
@@ -63,7 +68,7 @@ class Sequence:
     def decode(self, token: int) -> Prediction:
         """Like `prefill` for one token, but replayed. The next call overwrites the prediction."""
         inputs, replay, prediction = self._recorded
-        self._backend.assign(inputs, np.array([token, self.length, 0], I32))
+        self._backend.assign(inputs, _step_inputs(token, self.length))
         replay()
         self.length += 1
         return prediction
@@ -78,8 +83,6 @@ class Sequence:
     @cached_property
     def _recorded(self) -> tuple[Memory, Callable[[], None], Prediction]:
         # Recording may run the step, so it points at the slot that is about to be written.
-        inputs = self._backend.copy(np.array([0, self.length, 0], I32))
-        replay, results = self._executable._record(
-            inputs[:1], inputs[1:2], inputs[2:], *self._cache
-        )
+        inputs = self._backend.copy(_step_inputs(0, self.length))
+        replay, results = self._executable._record(*inputs[:, :1], *self._cache)
         return inputs, replay, Prediction(*results[:2])

@@ -136,6 +136,13 @@ def unwrapped_bounds(e: Expr) -> tuple[float, float]:
     return -math.inf, math.inf
 
 
+def may_wrap(e: Expr) -> bool:
+    """Whether a small integer, computed in 32 bits, can come out with bits that its type lacks."""
+    grows = e.op in ("neg", "abs", "not", "add", "sub", "mul", "shl", "quot", "cast")
+    small = dtypes.is_integer(e.dtype) and e.dtype.itemsize < 4
+    return grows and small and e.bounds != unwrapped_bounds(e)
+
+
 def format_index(index: Index, name: Callable[[Expr], str]) -> str:
     """An index as text, with each loaded value called by `name`."""
     text = str(index)

@@ -51,6 +51,11 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "cast": np.asarray,  # kernels may skip its rounding to a 16-bit float
     "round": np.asarray,  # a cast to a 16-bit float that is never skipped
 }
+INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"},
+    **{"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!="},
+}
+"""As C and Python both spell them."""
 COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
 COMMUTATIVE = frozenset({"add", "mul", "min", "max", "and", "or", "xor", "eq", "ne"})
 

@@ -6,7 +6,7 @@ other. Every loop of a part has a role, and is one variable however many axes it
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
@@ -185,6 +185,15 @@ def rewritten(item: T, rewriter: Rewriter) -> T:
         fields = {name: rewritten(each, rewriter) for name, each in vars(item).items()}
         result = replace(item, **fields)  # type: ignore[type-var]
     return result  # type: ignore[no-any-return]
+
+
+def filled(
+    stores: Sequence[Store], at: Mapping[Var, Index], sums: Sequence[Expr]
+) -> tuple[Store, ...]:
+    """`stores` at one place, with `sums` for their accumulators."""
+    holes = find("hole", *exprs_in(tuple(stores)))
+    exact = {hole: sums[int(hole.attr.removeprefix("acc"))] for hole in holes}
+    return rewritten(tuple(stores), Rewriter(at, exact=exact))
 
 
 @dataclass(frozen=True)

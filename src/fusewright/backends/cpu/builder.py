@@ -10,7 +10,7 @@ from fusewright.backends.cpu.pool import CACHE_LINE
 from fusewright.backends.cpu.values import Values, element
 from fusewright.ir import build
 from fusewright.ir.dtypes import DType
-from fusewright.ir.expr import Expr, find
+from fusewright.ir.expr import Expr
 from fusewright.ir.index import (
     ZERO,
     Index,
@@ -23,7 +23,7 @@ from fusewright.ir.index import (
     product,
 )
 from fusewright.ir.rewrite import Rewriter
-from fusewright.ir.spec import ONCE, Buffer, KernelSpec, Store, exprs_in, rewritten
+from fusewright.ir.spec import ONCE, Buffer, KernelSpec, Store, filled, rewritten
 
 
 def round_up(x: IndexLike, multiple: int) -> Index:
@@ -123,9 +123,7 @@ class KernelBuilder(Values):
         self, stores: Sequence[Store], at: Mapping[Var, Index], holes: Sequence[Expr] = ()
     ) -> None:
         """Carry out `stores` at one place, where `holes` are the accumulators."""
-        reads = find("hole", *exprs_in(tuple(stores)))
-        rewrite = Rewriter(at, exact={x: holes[int(x.attr.removeprefix("acc"))] for x in reads})
-        for store in rewritten(tuple(stores), rewrite):
+        for store in filled(stores, at, holes):
             if store.repeat is ONCE:
                 self.store(store.place, store.value)
                 continue

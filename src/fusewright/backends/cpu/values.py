@@ -14,7 +14,7 @@ from functools import partial
 from fusewright.backends.code import Code
 from fusewright.ir import build, dtypes, scalar_ops
 from fusewright.ir.dtypes import BOOL, I32, I64, DType
-from fusewright.ir.expr import Expr, loaded_atoms, postorder, unwrapped_bounds
+from fusewright.ir.expr import Expr, loaded_atoms, may_wrap, postorder
 from fusewright.ir.index import (
     LARGEST_SIZE,
     ONE,
@@ -34,13 +34,9 @@ from fusewright.ir.index import (
     var,
 )
 from fusewright.ir.rewrite import substitute
+from fusewright.ir.scalar_ops import INFIX
 
-INFIX = {
-    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"},
-    **{"shl": "<<", "shr": ">>", "lt": "<", "le": "<=", "eq": "==", "ne": "!="},
-}
 PREFIX = {"neg": "-", "not": "~"}
-MAY_WRAP = frozenset({"neg", "abs", "not", "add", "sub", "mul", "shl", "quot", "cast"})
 LONGEST_PLAIN_SUM = 256
 """A longer sum of floats is taken in runs of so many steps, which keeps its error small."""
 
@@ -266,9 +262,7 @@ def _converted(text: str, x: Expr, to: DType) -> str:
 
 
 def _wrapped(e: Expr, text: str) -> str:
-    """A small integer's register has room for bits that its type has not."""
-    small = dtypes.is_integer(e.dtype) and e.dtype.itemsize < 4
-    if not small or e.op not in MAY_WRAP or e.bounds == unwrapped_bounds(e):
+    if not may_wrap(e):
         return text
     spare = 32 - dtypes.bits(e.dtype)
     return f"({text}) << {spare} >> {spare}"

@@ -1,0 +1,1 @@
+"""The GPU back end: Triton kernels, with torch for memory, streams and graphs."""

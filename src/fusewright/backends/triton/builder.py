@@ -1,0 +1,81 @@
+"""One Triton kernel in the making: its programs, its matmul operands, and its stores."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+
+from fusewright.backends.triton.values import Values, element
+from fusewright.ir import build
+from fusewright.ir.dtypes import DType
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import ZERO, Index, Var, delinearize, product
+from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.spec import ONCE, KernelSpec, Store, filled, rewritten
+
+
+class KernelBuilder(Values):
+    def __init__(self, spec: KernelSpec):
+        super().__init__(spec.symbols)
+        self.task_count, self.warps, self.stages = ZERO, 4, 1
+        self._alone = len(spec.parts) == 1
+        self.line("begin(OVERLAP)")
+        self.line("task = tl.program_id(0).to(INDEX)")
+        for i in range(len(spec.symbols)):
+            self.line(f"s{i} = tl.cast(s{i}, INDEX)")
+
+    @contextmanager
+    def tasks(self, *extents: Index) -> Iterator[tuple[Index, ...]]:
+        """The body is one program, for each point of a grid."""
+        first, self.task_count = self.task_count, self.task_count + product(extents)
+        mine = f"(task >= {self.index(first)}) & (task < {self.index(self.task_count)})"
+        with self.block("" if self._alone else f"if {mine}"):
+            flat = self.let(f"task - ({self.index(first)})", product(extents))
+            places = zip(delinearize(flat, extents), extents, strict=True)
+            yield tuple(self.let(f"tl.cast({self.index(x)}, INDEX)", size) for x, size in places)
+
+    def cases(self, number: Index, counts: Sequence[Index]) -> Iterator[Index]:
+        """A branch for each run of `counts` numbers, which yields the position in the run."""
+        first = ZERO
+        for i, count in enumerate(counts):
+            test = f"{'elif' if i else 'if'} {self.index(number)} < {self.index(first + count)}"
+            with self.block(test if len(counts) > 1 else ""):
+                yield self.let(f"tl.cast({self.index(number - first)}, INDEX)", count)
+            first += count
+
+    def operand(self, e: Expr, dtype: DType, shape: Sequence[int], depth: Index = ZERO) -> str:
+        """A whole tile of a factor, which is zero past the end of `depth`."""
+
+        def emit() -> str:
+            text = self.narrow(e, dtype)
+            loaded = build.without_float_casts(e).op == "load" and depth.free <= e.free
+            for mask in () if loaded else self.mask(depth):
+                text = (
+                    f"tl.where({mask}, {text}, narrow(tl.zeros((), tl.float32), {element(dtype)}))"
+                )
+            covered = math.prod(lane.size for x, lane in self.lanes.items() if x in e.free)
+            if covered < math.prod(shape):
+                text = f"tl.broadcast_to({text}, {tuple(shape)})"
+            return self.variable(text)
+
+        return self.define((e, dtype, tuple(shape), depth), e.free | depth.free, emit)
+
+    def named(self, text: str, dtype: DType, *lanes: Index) -> Expr:
+        """An expression that stands for a tile which the kernel has computed."""
+        self.bind(marker := self.var("h", 2))
+        hole = build.hole(marker.name, dtype, marker, *lanes)
+        self.remember(hole, text)
+        return hole
+
+    def finish(
+        self, stores: Sequence[Store], at: Mapping[Var, Index], holes: Sequence[Expr] = ()
+    ) -> None:
+        """Carry out `stores` on one tile, where `holes` are the accumulators."""
+        for store in filled(stores, at, holes):
+            if store.repeat is ONCE:
+                self.store(store.place, store.value)
+                continue
+            with self.loop(store.repeat.extent) as i:
+                again = rewritten(store, Rewriter({store.repeat: i}))
+                self.store(again.place, again.value)

@@ -1,0 +1,179 @@
+"""Functions that generated kernels call.
+
+Triton's interpreter has no libdevice and no arithmetic on bf16, so neither is relied on.
+"""
+# mypy: ignore-errors
+
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+
+
+@triton.jit
+def begin(OVERLAP: tl.constexpr):
+    """Lets the next launch get ready, then waits for the last one's results."""
+    if OVERLAP:
+        gdc_launch_dependents()
+        gdc_wait()
+
+
+@triton.jit
+def widen(x):
+    if x.dtype == tl.bfloat16:
+        return (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    else:
+        return x.to(tl.float32)
+
+
+@triton.jit
+def narrow(x, dtype: tl.constexpr):
+    if INTERPRETED and dtype == tl.bfloat16:
+        bits = x.to(tl.uint32, bitcast=True)
+        bits = tl.where(x != x, bits | 0x400000, bits + 0x7FFF + (bits >> 16 & 1))
+        return (bits >> 16).to(tl.uint16).to(dtype, bitcast=True)
+    else:
+        return x.to(dtype)
+
+
+@triton.jit
+def small_to_float(x):
+    """For 0 <= x < 2**23. The instruction that converts is several times slower."""
+    return (x | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
+
+
+@triton.jit
+def store(pointer, value, mask):
+    pointer, value = tl.broadcast(pointer, value)
+    tl.store(pointer, value, mask)
+
+
+@triton.jit
+def inside(x, limit):
+    return (x.to(tl.int64) >= 0) & (x.to(tl.int64) < limit)
+
+
+@triton.jit
+def checked(x, limit, live, fault, step):
+    """An index out of range is reported, and reads as 0."""
+    valid = inside(x, limit)
+    value, bad = tl.broadcast(x.to(tl.int64), (valid == 0) & live)
+    none = value * 0
+    tl.store(fault + none, none + step + 1, bad)
+    tl.store(fault + none + 1, value, bad)
+    tl.store(fault + none + 2, none + limit, bad)
+    return tl.where(valid, x, 0)
+
+
+@triton.jit
+def dot(a, b, sums):
+    if INTERPRETED and a.dtype == tl.bfloat16:
+        return tl.dot(widen(a), widen(b), sums, input_precision="ieee")
+    elif sums.dtype == tl.float32:
+        return tl.dot(a, b, sums, input_precision="ieee")
+    else:
+        return sums + tl.sum(a[:, :, None] * b[None, :, :], 1)
+
+
+@triton.jit
+def max(a, b):
+    return tl.where((a > b) | (a != a), a, b)
+
+
+@triton.jit
+def min(a, b):
+    return tl.where((a < b) | (a != a), a, b)
+
+
+@triton.jit
+def beats(a, b):
+    return (a > b) | ((a != a) & (b == b))
+
+
+@triton.jit
+def prod(a, b):
+    return a * b
+
+
+@triton.jit
+def _nan_wins(x, found, axis: tl.constexpr, keep: tl.constexpr):
+    if x.dtype.is_floating():
+        found += tl.sum(tl.where(x != x, x, 0), axis, keep_dims=keep)
+    return found
+
+
+@triton.jit
+def fold_sum(x, axis: tl.constexpr, keep: tl.constexpr):
+    return tl.sum(x, axis, keep_dims=keep)
+
+
+@triton.jit
+def fold_prod(x, axis: tl.constexpr, keep: tl.constexpr):
+    return tl.reduce(x, axis, prod, keep_dims=keep)
+
+
+@triton.jit
+def fold_max(x, axis: tl.constexpr, keep: tl.constexpr):
+    return _nan_wins(x, tl.max(x, axis, keep_dims=keep), axis, keep)
+
+
+@triton.jit
+def fold_min(x, axis: tl.constexpr, keep: tl.constexpr):
+    return _nan_wins(x, tl.min(x, axis, keep_dims=keep), axis, keep)
+
+
+@triton.jit
+def fold_argmax(x, where, axis: tl.constexpr, keep: tl.constexpr):
+    best = (x == fold_max(x, axis, True)) | (x != x)
+    return tl.min(tl.where(best, where.to(tl.int64), 1 << 62), axis, keep_dims=keep)
+
+
+@triton.jit
+def div(a, b):
+    if a.dtype == tl.float32:
+        return tl.div_rn(a, b)
+    else:
+        return a / b
+
+
+@triton.jit
+def sqrt(x):
+    if x.dtype == tl.float32:
+        return tl.sqrt_rn(x)
+    else:
+        return tl.sqrt(x)
+
+
+@triton.jit
+def rint(x):
+    below = tl.floor(x)
+    odd = tl.floor(below * 0.5) * 2 != below
+    return tl.where((x - below > 0.5) | ((x - below == 0.5) & odd), below + 1, below)
+
+
+@triton.jit
+def tanh(x):
+    far = 1 - 2 / (tl.exp(2 * tl.abs(x)) + 1)
+    s = x * x
+    near = x * (1 + s * (-1 / 3 + s * (2 / 15 + s * (-17 / 315 + s * (62 / 2835)))))
+    limit: tl.constexpr = 0.25 if x.dtype == tl.float32 else 0.03
+    return tl.where(tl.abs(x) < limit, near, tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def pow(x, y):
+    size = tl.exp(tl.log(tl.abs(x).to(tl.float64)) * y.to(tl.float64)).to(x.dtype)
+    size = tl.where((y == 0) | (tl.abs(x) == 1), 1, size)
+    whole = tl.floor(y) == y
+    odd = whole & (tl.floor(y * 0.5) * 2 != y)
+    undefined = (x < 0) & (x > float("-inf")) & (whole == 0)
+    return tl.where(undefined, float("nan"), tl.where((x < 0) & odd, -size, size))
+
+
+@triton.jit
+def soften(scores, top, total, sums):
+    """One step of an online softmax: the scores' weights, and the rows' state rescaled."""
+    now = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
+    weights, kept = tl.exp(scores - now), tl.exp(top - now)
+    return weights, now, total * kept + tl.sum(weights, 1, keep_dims=True), sums * kept

@@ -1,0 +1,70 @@
+"""Reading packed weights so that each word is loaded once.
+
+In a chunk of depth, some bits of the position pick a word and the others pick a field in it. The
+first become a dimension of the tile. The others are spelled out, a plane for each field.
+"""
+
+from __future__ import annotations
+
+import math
+from itertools import groupby
+from typing import NamedTuple
+
+from fusewright.ir.index import Index, total
+from fusewright.ir.spec import Weight
+
+LONGEST_CHUNK, FLOAT_CHUNK = 32, 8
+
+
+class Planes(NamedTuple):
+    chunk: int
+    """Steps of depth that share their scales."""
+    field_bits: tuple[int, ...]
+    """The place value of each bit that picks a field, lowest first."""
+
+    @classmethod
+    def of(cls, weight: Weight) -> Planes:
+        if not weight.affine and not weight.digits:
+            return cls(FLOAT_CHUNK, ())
+        chunk = math.gcd(weight.affine.group if weight.affine else 0, LONGEST_CHUNK)
+        digits = [
+            (low, low * extent) for low, extent in weight.digits if chunk % (low * extent) == 0
+        ]
+        bits = (1 << i for i in range(chunk.bit_length() - 1))
+        return cls(chunk, tuple(x for x in bits if any(low <= x < high for low, high in digits)))
+
+    @property
+    def words(self) -> int:
+        return self.chunk >> len(self.field_bits)
+
+    @property
+    def offsets(self) -> list[int]:
+        """Each plane's first position in the chunk."""
+        return [x for x in range(self.chunk) if not x & ~sum(self.field_bits)]
+
+    @property
+    def word_digits(self) -> list[tuple[int, int]]:
+        """The runs of bits that pick a word, as (stride, extent), lowest first."""
+        bits = (1 << i for i in range(self.chunk.bit_length() - 1))
+        runs = (
+            list(run) for field, run in groupby(bits, self.field_bits.__contains__) if not field
+        )
+        return [(run[0], 1 << len(run)) for run in runs]
+
+    def position(self, word: Index) -> Index:
+        """Of a word's first value in the chunk."""
+        terms, below = [], 1
+        for stride, extent in self.word_digits:
+            terms.append(word // below % extent * stride)
+            below *= extent
+        return total(terms)
+
+    def interleave(self, planes: list[str], columns: int, chunks: int) -> str:
+        """Tiles [columns, chunks, words] as one [columns, depth]."""
+        while len(planes) > 1:
+            planes = [f"tl.join({a}, {b})" for a, b in zip(planes[::2], planes[1::2], strict=True)]
+        digits = [*reversed(self.word_digits), *((bit, 2) for bit in self.field_bits)]
+        order = sorted(range(len(digits)), key=lambda i: -digits[i][0])
+        split = f"tl.reshape({planes[0]}, {(columns, chunks, *(extent for _, extent in digits))})"
+        ordered = f"tl.permute({split}, {(0, 1, *(2 + i for i in order))})"
+        return f"tl.reshape({ordered}, {(columns, chunks * self.chunk)})"

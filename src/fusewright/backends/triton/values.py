@@ -1,0 +1,280 @@
+"""Expressions as Triton. A value is a tile along the lanes that it depends on, or a scalar."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import NamedTuple
+
+from fusewright.backends.code import Code
+from fusewright.ir import build, dtypes, scalar_ops
+from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, DType
+from fusewright.ir.expr import Expr, loaded_atoms, may_wrap, postorder
+from fusewright.ir.index import (
+    LARGEST_SIZE,
+    ONE,
+    ZERO,
+    Atom,
+    Clamp,
+    Div,
+    Index,
+    IndexLike,
+    Loaded,
+    Mod,
+    Symbol,
+    Var,
+    as_index,
+    at_most,
+    ceil_div,
+)
+from fusewright.ir.rewrite import substitute
+
+INFIX = {**scalar_ops.INFIX, "quot": "//", "rem": "%"}
+BUILT_IN = frozenset({"abs", "exp", "log", "erf", "sin", "cos", "floor"})
+FOLD_TILE = 2048
+
+
+class Lane(NamedTuple):
+    """One dimension of a tile."""
+
+    rank: int
+    dim: int
+    size: int
+    mask: str | None
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def fitted(size: int, extent: Index, least: int = 1) -> int:
+    """A tile's side: `size`, unless the extent can never fill it."""
+    return max(min(size, power_of_two(extent.high)), least)
+
+
+def element(dtype: DType) -> str:
+    return "tl.uint8" if dtype == BOOL else f"tl.{dtype.name}"
+
+
+def register(dtype: DType) -> str:
+    return "tl.int1" if dtype == BOOL else element(dtypes.widened(dtype))
+
+
+def full(shape: Sequence[int], value: float, kind: str) -> str:
+    if value == 0 and math.copysign(1, value) < 0:
+        return f"{full(shape, 0.0, kind)} * -1.0"
+    number = repr(value) if math.isfinite(value) else f'float("{value}")'
+    return f"tl.full({tuple(shape)}, {number}, {kind})"
+
+
+class Values(Code):
+    def __init__(self, symbols: Sequence[Symbol]):
+        super().__init__(":", None)
+        self._symbols = symbols
+        self.lanes: dict[Var, Lane] = {}
+        self.reach: dict[Index, None] = {}
+        """Sizes that must fit in 32 bits, for indices to have 32 bits."""
+
+    def variable(self, text: str, prefix: str = "v") -> str:
+        name = self.name(prefix)
+        self.line(f"{name} = {text}")
+        return name
+
+    def let(self, text: str, extent: IndexLike) -> Index:
+        """A scalar index that is less than `extent`."""
+        self.bind(new := self.var("i", extent))
+        self.line(f"{new} = {text}")
+        return as_index(new)
+
+    def lane(self, size: int, live: IndexLike, dim: int, rank: int) -> Index:
+        """Counts along one dimension of a tile, of which only the first `live` hold data."""
+        if size == 1:
+            return ZERO
+        self.bind(new := self.var("l", size))
+        spread = ", ".join(":" if i == dim else "None" for i in range(rank))
+        self.line(f"{new} = tl.arange(0, {size}).to(INDEX)[{spread}]")
+        mask = None if at_most(size, live) else self.variable(f"{new} < {self.index(live)}", "m")
+        self.lanes[new] = Lane(rank, dim, size, mask)
+        return as_index(new)
+
+    def block_of(self, extent: Index, number: Index, size: int, dim: int, rank: int) -> Index:
+        """The positions in one block of an axis."""
+        return number * size + self.lane(size, extent - number * size, dim, rank)
+
+    @contextmanager
+    def loop(self, stop: IndexLike, start: IndexLike = 0) -> Iterator[Index]:
+        start, stop = as_index(start), as_index(stop)
+        if start is ZERO and stop is ONE:
+            yield ZERO
+            return
+        i = self.var("i", stop.upper)
+        header = f"for {i} in range({self.index(start)}, {self.index(stop)})"
+        with self.block(header, barrier=i.high == 0):
+            self.bind(i)
+            self.line(f"{i} = tl.cast({i}, INDEX)")
+            yield as_index(i)
+
+    def mask(self, *items: Expr | Index | Atom) -> list[str]:
+        free = {x for item in items for x in item.free}
+        return [lane.mask for x, lane in self.lanes.items() if x in free and lane.mask]
+
+    def index(self, x: IndexLike) -> str:
+        x = as_index(x)
+        if max(x.high, -x.low) > LARGEST_SIZE:
+            self.reach.update(dict.fromkeys([x.upper, (-x).upper]))
+        return x.format(self._atom)
+
+    def value(self, root: Expr) -> str:
+        """In at least 32 bits."""
+
+        def pending(e: Expr) -> Sequence[Expr]:
+            return () if e.op == "fold" or self.lookup(e) else e.args
+
+        for e in postorder([root], pending):
+            text = self.define(e, e.free, partial(self._emit, e))
+        return text
+
+    def narrow(self, e: Expr, dtype: DType) -> str:
+        """As `dtype` lies in memory. A load stays untouched, so that Triton can pipeline it."""
+        inner = build.without_float_casts(e)
+        if inner.op == "load" and inner.dtype == dtype:
+            return self._raw(inner)
+        text = self.value(build.cast(inner, dtypes.widened(dtype)) if dtypes.is_half(dtype) else e)
+        return text if element(dtype) == register(dtype) else f"narrow({text}, {element(dtype)})"
+
+    def store(self, place: Expr, value: Expr) -> None:
+        checks = (atom for atom in loaded_atoms(place.indices) if atom.checked)
+        valid = (f"inside({self.value(x.value)}, {self.index(x.limit)})" for x in checks)
+        mask = " & ".join([*self.mask(place, value), *valid]) or None
+        pointer = f"{place.attr} + ({self.index(place.indices[0])})"
+        self.line(f"store({pointer}, {self.narrow(value, place.dtype)}, {mask})")
+
+    def _atom(self, atom: Atom) -> str:
+        match atom:
+            case Symbol():
+                return f"s{self._symbols.index(atom)}"
+            case Div() | Mod():
+                by = self.index(atom.by)
+                by = f"({by})" if atom.by.low > 0 else f"tl.maximum({by}, 1)"
+                return f"(({self.index(atom.x)}) {'//' if isinstance(atom, Div) else '%'} {by})"
+            case Clamp():
+                x = self.index(atom.x)
+                x = x if atom.top is None else f"tl.minimum({x}, {self.index(atom.top)})"
+                return f"tl.maximum({x}, 0)"
+            case Loaded():
+                return self.define(atom, atom.free, partial(self._loaded, atom))
+        return str(atom)
+
+    def _loaded(self, atom: Loaded) -> str:
+        text = self.value(atom.value)
+        if atom.checked:
+            live = " & ".join(self.mask(atom)) or True
+            text = f"checked({text}, {self.index(atom.limit)}, {live}, fault, step)"
+        return self.variable(f"{text}.to(INDEX)", "j")
+
+    def _raw(self, e: Expr) -> str:
+        def emit() -> str:
+            mask = f", {' & '.join(masks)}, 0" if (masks := self.mask(e)) else ""
+            return self.variable(f"tl.load({e.attr} + ({self.index(e.indices[0])}){mask})")
+
+        return self.define(("raw", e), e.free, emit)
+
+    def _emit(self, e: Expr) -> str:
+        if e.op == "fold":
+            return self._fold(e)
+        operands = [self.lookup(arg) or self.value(arg) for arg in e.args]
+        if e.op == "const":
+            text = full((), int(e.value) if e.dtype == BOOL else e.value, register(e.dtype))
+        elif e.op == "index":
+            text = f"tl.cast({self.index(e.indices[0])}, {register(e.dtype)})"
+        elif e.op == "load":
+            text = _widened(self._raw(e), e.dtype)
+        else:
+            text = _operation(e, *operands)
+        if may_wrap(e):
+            text = _widened(f"({text}).to({element(e.dtype)})", e.dtype)
+        return text if text.isidentifier() else self.variable(text)
+
+    def _fold(self, e: Expr) -> str:
+        """Along a dimension of the tile that the result leaves free, or else step by step."""
+        kind, (body,), extent = e.attr, e.args, e.var.extent
+        used = [lane for x, lane in self.lanes.items() if x in e.free]
+        shape = [1] * (used[0].rank if used else 1)
+        for lane in used:
+            shape[lane.dim] = lane.size
+        dim = max((i for i, size in enumerate(shape) if size == 1), default=None)
+        size = 1 if dim is None else fitted(FOLD_TILE // math.prod(shape), extent)
+        shape[dim or 0] *= size
+        shape = shape if used or size > 1 else []
+        identity = scalar_ops.identity(kind, body.dtype)
+        total = self.variable(full(shape, identity, register(body.dtype)))
+        position = I32 if extent.high <= LARGEST_SIZE else I64
+        where = self.variable(full(shape, 0, register(position))) if kind == "argmax" else ""
+        with self.loop(ceil_div(extent, size)) as step:
+            at = self.block_of(extent, step, size, dim or 0, len(shape))
+            term = self.value(substitute(body, {e.var: at}))
+            for mask in self.mask(at):
+                term = f"tl.where({mask}, {term}, {full((), identity, register(body.dtype))})"
+            if kind == "argmax":
+                wins = self.variable(f"beats({term}, {total})")
+                self.line(f"{total} = tl.where({wins}, {term}, {total})")
+                here = self.value(build.index(at, position))
+                self.line(f"{where} = tl.where({wins}, {here}, {where})")
+            else:
+                self.line(
+                    f"{total} += {term}" if kind == "sum" else f"{total} = {kind}({total}, {term})"
+                )
+        if size == 1:
+            return self.variable(f"{where}.to(tl.int64)") if where else total
+        folded = f"{total}, {where}" if where else total
+        return self.variable(f"fold_{kind}({folded}, {dim}, {bool(used)})")
+
+
+def _widened(text: str, dtype: DType) -> str:
+    if dtype == BOOL:
+        return f"{text} != 0"
+    if dtype.itemsize >= 4:
+        return text
+    return f"widen({text})" if dtype in (F16, BF16) else f"{text}.to({register(dtype)})"
+
+
+def _operation(e: Expr, *args: str) -> str:
+    source, a = e.args[-1].dtype, args[0]
+    if source == BOOL and e.op in scalar_ops.COMPARISONS:
+        return f"{a}.to(tl.int32) {INFIX[e.op]} {args[1]}.to(tl.int32)"
+    match e.op:
+        case "div":
+            return f"div({a}, {args[1]})"
+        case name if name in INFIX:
+            return f"{a} {INFIX[name]} {args[1]}"
+        case "neg":
+            return f"{a} * -1.0" if dtypes.is_float(source) else f"0 - {a}"
+        case "not" if source == BOOL:
+            return f"{a} == 0"
+        case "not":
+            return f"{a} ^ {full((), -1 if source.kind == 'i' else dtypes.limits(source)[1], register(source))}"
+        case "select":
+            return f"tl.where({', '.join(args)})"
+        case "cast":
+            return _converted(a, e.args[0], e.dtype)
+        case "round":
+            return f"widen(narrow({a}, {element(e.dtype)}))"
+        case "bitcast":
+            bits = f"narrow({a}, {element(source)}).to({element(e.dtype)}, bitcast=True)"
+            return _widened(bits, e.dtype)
+    return f"{'tl.' if e.op in BUILT_IN else ''}{e.op}({', '.join(args)})"
+
+
+def _converted(text: str, x: Expr, to: DType) -> str:
+    if to == BOOL:
+        return f"{text} != 0"
+    if register(x.dtype) == register(to):
+        return text
+    small = dtypes.is_integer(x.dtype) and x.bounds[0] >= 0 and x.bounds[1] < 1 << 23
+    if small and x.dtype.itemsize <= 4 and dtypes.widened(to) == F32:
+        return f"small_to_float({text})"
+    if x.dtype == BOOL or (dtypes.is_float(x.dtype) and dtypes.is_integer(to) and to.itemsize < 4):
+        text = f"{text}.to(tl.int32)"
+    return f"{text}.to({register(to)})"
