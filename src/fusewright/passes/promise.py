@@ -48,10 +48,17 @@ def _is_plain(nodes: Sequence[Node]) -> bool:
     return all(is_map(x) or not x.exprs for x in upstream(nodes))
 
 
+def _expands(node: Node) -> bool:
+    stored = sum(x.nbytes.typical for x in upstream([node]) if not x.exprs)
+    return node.nbytes.constant is not None and node.nbytes.constant > stored
+
+
 def _copied_weights(anchor: Compute, stored: dict[Node, str]) -> Iterator[tuple[Node, str, str]]:
     operands = anchor.body.args[1:] if is_dot(anchor) else attention_operands(anchor.body)[1:]
+    # An updated matrix may have been taken for the activation, but its base is a weight still.
+    updates = [x for x in upstream(anchor.inputs) if isinstance(x, Update) and _expands(x.base)]
     reached = upstream(
-        sources(*operands), lambda x: isinstance(x, Update) or (is_map(x) and x not in stored)
+        [*sources(*operands), *updates], lambda x: isinstance(x, Update) or (is_map(x) and x not in stored)
     )
     for node in reached:
         if node in stored and is_map(node) and node.inputs and _is_plain([node]):

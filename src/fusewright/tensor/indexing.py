@@ -154,11 +154,24 @@ def _slice(tracing: Op, item: slice, size: Index) -> tuple[Index, Callable[[Inde
 def _window(tracing: Op, item: slice, size: Index) -> tuple[Index, Callable[[Index], Index]]:
     """`x[start : start + length]`, where only `start` depends on data."""
     start, stop = (getattr(bound, "node", None) for bound in (item.start, item.stop))
-    if start and not start.shape and isinstance(stop, Compute) and stop.body.op == "add":
-        others = [term for term in stop.body.args if term is not start[()]]
-        length = build.as_known_index(others[0]) if len(others) == 1 else None
-        if length is not None and item.step is None:
+    if start and stop and not start.shape and item.step is None:
+        (base, ahead), (other, further) = _less_sizes(start), _less_sizes(stop)
+        if base is other:
             first = build.cast(start[()], dtypes.I64)
+            length = clamp(further - ahead)
             return length, lambda i: build.to_index(build.op("add", first, build.index(i)), size)
     hint = "write x[start : start + length], or x[start + fw.arange(length)]"
     raise tracing.error("a slice's length cannot depend on data", hint)
+
+
+def _less_sizes(node: Node) -> tuple[Node, Index]:
+    """A scalar as another one plus a size."""
+    added = as_index(0)
+    while isinstance(node, Compute) and node.body.op in ("add", "sub") and not node.shape:
+        a, b = node.body.args
+        if node.body.op == "add" and b.op == "load":
+            a, b = b, a
+        if a.op != "load" or (step := build.as_known_index(b)) is None:
+            break
+        node, added = a.attr, added + (step if node.body.op == "add" else -step)
+    return node, added

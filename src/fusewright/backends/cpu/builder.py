@@ -84,7 +84,7 @@ class KernelBuilder(Values):
 
     def let(self, text: str, extent: IndexLike) -> Index:
         """An index that C computes, and that is less than `extent`."""
-        self.bind(new := self.var("i", extent))
+        self.bind(new := self.var("n", extent))
         self.line(f"const i64 {new} = {text};")
         return as_index(new)
 

@@ -18,7 +18,7 @@ HERE = Path(__file__).parent
 
 # Contraction makes the fused multiply-adds; NumPy's integers wrap; buffers change type.
 FLAGS = "-O2 -std=gnu11 -shared -fPIC -w -ffp-contract=fast -fwrapv -fno-strict-aliasing"
-FLAGS += " -fno-math-errno"
+FLAGS += " -fno-math-errno -Wno-psabi"
 
 
 class Isa(NamedTuple):

@@ -80,7 +80,7 @@ class Values(Code):
     @contextmanager
     def loop(self, stop: IndexLike, start: IndexLike = 0, barrier: bool = False) -> Iterator[Index]:
         start, stop = as_index(start), as_index(stop)
-        i = self.var("i", stop.upper)
+        i = self.var("n", stop.upper)
         header = f"for (i64 {i} = {self.index(start)}; {i} < {self.index(stop)}; {i}++)"
         with self.block(header, barrier=barrier or i.high == 0):
             self.bind(i)

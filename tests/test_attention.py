@@ -1,0 +1,103 @@
+"""Attention is one kernel, whatever its mask, and never holds a matrix of scores."""
+
+import numpy as np
+import pytest
+from support import BF16, EVERY_TARGET, assert_close, random, softmax, wide
+
+import fusewright as fw
+
+
+def positions(xp, scores):
+    rows, keys = scores.shape[-2:]
+    return xp.arange(rows)[:, None] + (keys - rows), xp.arange(keys)
+
+
+def hidden(visible):
+    return lambda xp, s: xp.where(visible(*positions(xp, s)), s, -np.inf)
+
+
+SCORES = {
+    "plain": lambda xp, s: s,
+    "causal": hidden(lambda i, j: j <= i),
+    "window": hidden(lambda i, j: (j <= i) & (j > i - 20)),
+    "scattered": hidden(lambda i, j: (i + j) % 3 == 0),
+    "capped": lambda xp, s: xp.tanh(s / 4) * 4 - positions(xp, s)[1].astype(s.dtype) / 64,
+    "added": lambda xp, s: s + hidden(lambda i, j: j <= i)(xp, xp.zeros_like(s[0])),
+}
+
+
+def attention(xp, q, k, v, score):
+    k, v = (xp.repeat(x, q.shape[0] // x.shape[0], 0) for x in (k, v))
+    weights = (softmax if xp is np else fw.softmax)(score(xp, q @ k.swapaxes(1, 2) * 0.25))
+    return (weights @ v).swapaxes(0, 1)
+
+
+def compiled(score, target, dtype="float32", depth=24, width=40):
+    shapes = (4, "rows", depth), (2, "keys", depth), (2, "keys", width)
+    program = fw.trace(lambda *x: attention(fw, *x, score), *(fw.spec(x, dtype) for x in shapes))
+    return fw.compile(program, target=target, strict=True)
+
+
+def check(executable, score, sizes, dtype="float32", depth=24, width=40):
+    for rows, keys in sizes:
+        shapes = (4, rows, depth), (2, keys, depth), (2, keys, width)
+        args = [random(shape, dtype, seed) for seed, shape in enumerate(shapes)]
+        assert_close(executable(*args), attention(np, *map(wide, args), score))
+        assert [kernel.kind for kernel in executable.explain(*args).kernels] == ["attention"]
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_masks_and_score_functions(name, target):
+    check(compiled(SCORES[name], target), SCORES[name], [(1, 1), (1, 200), (50, 150), (9, 4), (2, 0)])
+
+
+@pytest.mark.parametrize("target", EVERY_TARGET)
+@pytest.mark.parametrize("dtype", ["float16", BF16, "float64"], ids=str)
+def test_types(dtype, target):
+    score = SCORES["causal"]
+    check(compiled(score, target, dtype, 64, 64), score, [(1, 70), (35, 35)], dtype, 64, 64)
+
+
+def test_wide_heads(target):
+    score, head = SCORES["causal"], {"depth": 150, "width": 140}
+    check(compiled(score, target, **head), score, [(1, 9), (20, 40)], **head)
+
+
+def test_temporaries_do_not_grow_with_length(target):
+    executable = compiled(SCORES["causal"], target)
+
+    def temp_bytes(length):
+        shapes = (4, length, 24), (2, length, 24), (2, length, 40)
+        return executable.explain(*map(fw.spec, shapes)).temp_bytes
+
+    assert temp_bytes(100_000) == temp_bytes(20_000)
+
+
+@pytest.mark.parametrize("mask", ["length", "flags"])
+def test_unwritten_cache_slots_never_contribute(mask, target):
+    q, k, v = (random(shape, seed=i) for i, shape in enumerate([(3, 16), (90, 16), (90, 16)]))
+    flags = np.arange(90) < 37 if mask == "length" else random((90,), bool)
+    want = softmax(wide(q) @ wide(k)[flags].T) @ wide(v)[flags]
+    k[~flags], v[~flags] = np.nan, np.nan
+
+    def attend(q, k, v, flags, length):
+        visible = fw.arange(90) < length if mask == "length" else flags
+        return fw.softmax(fw.where(visible, q @ k.T, -fw.inf)) @ v
+
+    program = fw.trace(attend, *(args := (q, k, v, flags, 37)))
+    assert_close(fw.evaluate(program, *args), want)
+    assert_close(fw.compile(program, target=target)(*args), want)
+
+
+@pytest.mark.parametrize("divides", ["before", "after"])
+def test_a_softmax_spelled_by_hand_fuses(divides, target):
+    def attend(q, k, v):
+        scores = fw.einsum("qd,kd->qk", q, k)
+        weights = fw.exp(scores - scores.max(1, keepdims=True))
+        total = weights.sum(1, keepdims=True)
+        return (weights / total) @ v if divides == "before" else weights @ v / total
+
+    q, k, v = args = [random((30, 16), seed=seed) for seed in range(3)]
+    executable = fw.compile(fw.trace(attend, *args), target=target, strict=True)
+    assert_close(executable(*args), softmax(wide(q) @ wide(k).T) @ wide(v))
+    assert executable.explain().launches == 1

@@ -1,0 +1,147 @@
+"""Matmuls in every regime, for ragged sizes, bound and unbound weights, and users' own formats."""
+
+import numpy as np
+import pytest
+from support import BF16, EVERY_TARGET, assert_close, packed, random, unpacked, wide
+
+import fusewright as fw
+
+both_ways = pytest.mark.parametrize("bound", [False, True], ids=["unbound", "bound"])
+
+
+def check(decode, parts, matrix, target, bound, dtype="float16", rows=(1, 3, 8, 37)):
+    """`x @ decode(*parts)` against `x @ matrix`, at several row counts from one compile."""
+    depth = len(matrix)
+    program = fw.trace(lambda x, *w: x @ decode(*w), fw.spec(("rows", depth), dtype), *parts)
+    bind = dict(enumerate(parts, 1)) if bound else {}
+    executable = fw.compile(program, target=target, bind=bind, strict=True)
+    for count in rows:
+        args = random((count, depth), dtype), *([] if bound else parts)
+        assert_close(executable(*args), wide(args[0]) @ wide(matrix))
+        assert executable.explain(*args).launches == min(count, 1)
+    return executable.explain(*args).kernels[0]
+
+
+@both_ways
+@pytest.mark.parametrize("target", EVERY_TARGET)
+@pytest.mark.parametrize(("depth", "columns"), [(128, 64), (300, 77), (5, 1)])
+def test_q4f16_0(depth, columns, bound, target):
+    parts = packed(depth, columns)
+
+    def decode(*parts):
+        return fw.dequantize(parts, "q4f16_0")[:depth]
+
+    check(decode, parts, unpacked(*parts)[:depth], target, bound, rows=(0, 1, 2, 7, 17, 150))
+
+
+@both_ways
+@pytest.mark.parametrize("turned", [False, True], ids=["kn", "nk"])
+@pytest.mark.parametrize("dtype", ["float16", BF16, "float32", "float64"], ids=str)
+def test_float_weights(dtype, turned, bound, target):
+    weight = random((45, 70) if turned else (70, 45), dtype)
+    view = (lambda w: w.T) if turned else (lambda w: w)
+    check(view, [weight], view(weight), target, bound, dtype)
+
+
+@pytest.mark.parametrize("target", EVERY_TARGET)
+def test_weights_that_lie_along_the_depth(target):
+    weight = random((50, 300))
+    check(lambda w: w.T, [weight], weight.T, target, False, "float32")
+
+
+@both_ways
+def test_integers_are_exact(bound, target):
+    weight = random((70, 40), "int32")
+    check(lambda w: w, [weight], weight, target, bound, "int32")
+
+
+def fields(xp, words, bits, axis):
+    """Each word's fields, from the low bits up, along a new axis after `axis`."""
+    shifts = xp.arange(0, 8 * words.dtype.itemsize, bits).astype(words.dtype)
+    spread = shifts[(..., *[None] * (words.ndim - 1 - axis))]
+    return (xp.expand_dims(words, axis + 1) >> spread) & (2**bits - 1)
+
+
+def grouped(xp, codes, scales):
+    return codes * xp.repeat(scales, codes.shape[0] // scales.shape[0], 0)
+
+
+def with_zeros(xp, words, zeros, scales):
+    codes = fields(xp, words, 4, 0).reshape(256, 48).astype("int32")
+    offsets = xp.repeat(fields(xp, zeros, 4, 1).reshape(2, 48).astype("int32"), 128, 0)
+    return grouped(xp, (codes - offsets).astype(scales.dtype), scales)
+
+
+def half_blocks(xp, codes, scales):
+    nibbles = xp.concatenate([codes & 15, codes >> 4], -1).astype(scales.dtype)
+    return ((nibbles - 8) * scales).reshape(48, 256).T
+
+
+def along_columns(xp, words, scales):
+    return grouped(xp, fields(xp, words, 4, 1).reshape(256, 48).astype(scales.dtype), scales)
+
+
+def two_bits(xp, words, scales, least):
+    codes = fields(xp, words, 2, 0).reshape(256, 48).astype(scales.dtype)
+    return grouped(xp, codes, scales) + xp.repeat(least, 16, 0)
+
+
+def by_channel(xp, codes, scales):
+    return codes.astype(scales.dtype).T * scales
+
+
+def by_table(xp, words, table, scales):
+    return grouped(xp, table[fields(xp, words, 4, 0).reshape(256, 48)], scales)
+
+
+def reordered(xp, words, scales, groups):
+    return fields(xp, words, 8, 0).reshape(256, 48).astype(scales.dtype) * scales[groups % 4]
+
+
+FORMATS = {
+    with_zeros: [((32, 48), "uint32"), ((2, 6), "uint32"), ((2, 48), "float16")],
+    half_blocks: [((48, 8, 16), "uint8"), ((48, 8, 1), "float16")],
+    along_columns: [((256, 6), "int32"), ((4, 48), "float16")],
+    two_bits: [((16, 48), "uint32"), ((16, 48), "float16"), ((16, 48), "float16")],
+    by_channel: [((48, 256), "int8"), ((48,), "float16")],
+    by_table: [((128, 48), "uint8"), ((16,), "float16"), ((8, 48), "float16")],
+    reordered: [((64, 48), "uint32"), ((4, 48), "float16"), ((256,), "uint8")],
+}
+
+
+@both_ways
+@pytest.mark.parametrize("decode", FORMATS, ids=lambda fn: fn.__name__)
+def test_any_format_stays_packed(decode, bound, target):
+    parts = [random(*each, seed) for seed, each in enumerate(FORMATS[decode])]
+    matrix = decode(np, *map(wide, parts))
+    kernel = check(lambda *x: decode(fw, *x), parts, matrix, target, bound, rows=(1, 5, 37))
+    general = decode in (by_table, reordered)
+    assert any(("general path" if general else "-bit codes") in note for note in kernel.notes)
+
+
+def test_every_size_may_be_symbolic(target):
+    depth = fw.dim("depth", multiple_of=32)
+    specs = [(("m", depth), "float16"), ((depth // 8, "n"), "uint32"), ((depth // 32, "n"), "f16")]
+    program = fw.trace(
+        lambda x, *w: x @ fw.dequantize(w, "q4f16_0"), *(fw.spec(*each) for each in specs)
+    )
+    executable = fw.compile(program, target=target, strict=True)
+    for m, k, n in [(1, 96, 70), (4, 32, 3), (20, 320, 33), (2, 0, 5)]:
+        x, parts = random((m, k), "float16"), packed(k, n)
+        assert_close(executable(x, *parts), wide(x) @ unpacked(*parts))
+
+
+def test_a_weight_on_the_left(target):
+    parts = packed(64, 40)
+    program = fw.trace(
+        lambda x, *w: fw.dequantize(w, "q4f16_0").T @ x, fw.spec((64, "n"), "float16"), *parts
+    )
+    executable = fw.compile(program, target=target, bind=dict(enumerate(parts, 1)), strict=True)
+    for n in (1, 5, 30):
+        x = random((64, n), "float16")
+        assert_close(executable(x), unpacked(*parts).T @ wide(x))
+
+
+def test_f32_never_drops_to_tf32(target):
+    x, w = np.full((32, 64), 1 + 2**-16, np.float32), np.eye(64, dtype=np.float32)
+    np.testing.assert_array_equal(fw.jit(lambda x, w: x @ w, target=target)(x, w), x)
