@@ -67,3 +67,16 @@ def softmax(x):
     """In float64, with zeros for a row that is all minus infinity."""
     weights = np.exp(x - np.maximum(x.max(-1, keepdims=True, initial=-np.inf), -1e300))
     return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
+
+
+def encoded(weight):
+    """q4f16_0's definition, in NumPy's own float16 arithmetic."""
+    depth, columns = weight.shape
+    groups = np.pad(weight.astype(np.float16), ((0, -depth % 32), (0, 0))).reshape(-1, 32, columns)
+    scales = np.abs(groups).max(1, keepdims=True) / np.float16(7)
+    with np.errstate(all="ignore"):
+        codes = np.where(scales == 0, 0, np.clip(np.rint(groups / scales + np.float16(7)), 0, 14))
+    codes = codes.reshape(-1, columns).astype(np.uint32)
+    codes[depth:] = 0
+    shifts = np.arange(0, 32, 4, dtype=np.uint32)[:, None]
+    return (codes.reshape(-1, 8, columns) << shifts).sum(1, dtype=np.uint32), scales[:, 0]

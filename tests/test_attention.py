@@ -48,7 +48,9 @@ def check(executable, score, sizes, dtype="float32", depth=24, width=40):
 
 @pytest.mark.parametrize("name", SCORES)
 def test_masks_and_score_functions(name, target):
-    check(compiled(SCORES[name], target), SCORES[name], [(1, 1), (1, 200), (50, 150), (9, 4), (2, 0)])
+    check(
+        compiled(SCORES[name], target), SCORES[name], [(1, 1), (1, 200), (50, 150), (9, 4), (2, 0)]
+    )
 
 
 @pytest.mark.parametrize("target", EVERY_TARGET)

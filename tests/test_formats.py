@@ -2,22 +2,9 @@
 
 import numpy as np
 import pytest
-from support import BF16, assert_close, random, run, unpacked
+from support import BF16, assert_close, encoded, random, run, unpacked
 
 import fusewright as fw
-
-
-def encoded(weight):
-    """The format's definition, in NumPy's own float16 arithmetic."""
-    depth, columns = weight.shape
-    groups = np.pad(weight.astype(np.float16), ((0, -depth % 32), (0, 0))).reshape(-1, 32, columns)
-    scales = np.abs(groups).max(1, keepdims=True) / np.float16(7)
-    with np.errstate(all="ignore"):
-        codes = np.where(scales == 0, 0, np.clip(np.rint(groups / scales + np.float16(7)), 0, 14))
-    codes = codes.reshape(-1, columns).astype(np.uint32)
-    codes[depth:] = 0
-    shifts = np.arange(0, 32, 4, dtype=np.uint32)[:, None]
-    return (codes.reshape(-1, 8, columns) << shifts).sum(1, dtype=np.uint32), scales[:, 0]
 
 
 def test_ties_round_to_even():
@@ -33,13 +20,17 @@ def test_the_quantizer_matches_the_definition(dtype, order, target):
     weight = random((150, 37)) * np.geomspace(1e-8, 1e3, 37)
     weight[32:64, 3] = 0
     weight = weight.astype(dtype, order=order)
-    for got, want in zip(fw.quantize(weight, " Q4F16_0", target=target), encoded(weight), strict=True):
+    for got, want in zip(
+        fw.quantize(weight, " Q4F16_0", target=target), encoded(weight), strict=True
+    ):
         np.testing.assert_array_equal(got, want, strict=True)
 
 
 def test_decoding(target):
     parts = encoded(random((64, 9)))
-    assert_close(run(lambda *x: fw.dequantize(x, "q4f16_0"), *parts, target=target), unpacked(*parts))
+    assert_close(
+        run(lambda *x: fw.dequantize(x, "q4f16_0"), *parts, target=target), unpacked(*parts)
+    )
 
 
 def test_bad_input_is_explained():

@@ -58,7 +58,8 @@ def _copied_weights(anchor: Compute, stored: dict[Node, str]) -> Iterator[tuple[
     # An updated matrix may have been taken for the activation, but its base is a weight still.
     updates = [x for x in upstream(anchor.inputs) if isinstance(x, Update) and _expands(x.base)]
     reached = upstream(
-        [*sources(*operands), *updates], lambda x: isinstance(x, Update) or (is_map(x) and x not in stored)
+        [*sources(*operands), *updates],
+        lambda x: isinstance(x, Update) or (is_map(x) and x not in stored),
     )
     for node in reached:
         if node in stored and is_map(node) and node.inputs and _is_plain([node]):

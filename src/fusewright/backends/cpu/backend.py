@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -65,8 +64,7 @@ class CpuBackend:
     def _load_file(self, sources: Sequence[str]) -> dict[str, int]:
         library = toolchain.load(translation_unit(sources, self.isa.lanes), self.isa.flags)
         return {
-            source: ctypes.cast(library[f"kernel{i}"], ctypes.c_void_p).value or 0
-            for i, source in enumerate(sources)
+            source: toolchain.function(library, f"kernel{i}") for i, source in enumerate(sources)
         }
 
     def queue(self, steps: Sequence[Step]) -> pool.PoolQueue:

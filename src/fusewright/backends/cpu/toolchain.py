@@ -71,3 +71,7 @@ def load(source: str, flags: str = "") -> ctypes.CDLL:
     except OSError as error:
         hint = "delete that file, or set FUSEWRIGHT_CACHE to a folder that may hold programs"
         raise Error(f"cannot load a kernel library: {error}", hint=hint) from None
+
+
+def function(library: ctypes.CDLL, name: str) -> int:
+    return ctypes.cast(library[name], ctypes.c_void_p).value or 0

@@ -1,0 +1,30 @@
+/* The fastest that this processor reads memory, and multiplies and adds. */
+#include "vectors.h"
+
+enum { STREAMS = 4, CHAINS = 12 };
+
+/* Each task reads sizes[1] bytes, in several streams, which keeps more requests in flight. */
+void read_memory(char *const *buffers, const i64 *sizes, fw_work *work) {
+    const i64 length = sizes[1] / sizeof(u32) / STREAMS;
+    vu32 seen = {0};
+    for (i64 task; (task = next_task(work)) < sizes[0];) {
+        const u32 *p = (const u32 *)buffers[0] + task * length * STREAMS;
+        for (i64 i = 0; i < length; i += 16)
+            UNROLL for (int s = 0; s < STREAMS; s++) {
+                __builtin_prefetch(p + s * length + i + 256);
+                UNROLL for (int l = 0; l < 16; l += W) seen |= load_u32(p + s * length + i + l, W);
+            }
+    }
+    store_u32((u32 *)work->scratch, seen, W);
+}
+
+/* Each task does sizes[1] floating-point operations. */
+void multiply_add(char *const *buffers, const i64 *sizes, fw_work *work) {
+    vf32 sums[CHAINS], factor = load_f32((const f32 *)buffers[0], W);
+    UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = splat_f32(c);
+    while (next_task(work) < sizes[0])
+        for (i64 i = 0; i < sizes[1]; i += 2 * W * CHAINS)
+            UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = sums[c] * factor + factor;
+    UNROLL for (int c = 1; c < CHAINS; c++) sums[0] += sums[c];
+    store_f32((f32 *)work->scratch, sums[0], W);
+}

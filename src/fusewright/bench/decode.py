@@ -1,0 +1,56 @@
+"""Greedy decoding, beside transformers at whichever precision suits it best."""
+
+from __future__ import annotations
+
+from collections import deque
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from fusewright.bench.timing import Result, in_turn, seconds
+from fusewright.engine.model import Model
+from fusewright.engine.sampling import Sampler
+from fusewright.errors import Error
+
+PROMPT, TOKENS = np.arange(1, 17, dtype=np.int32), 64
+
+
+def require_peer() -> None:
+    if not find_spec("torch") or not find_spec("transformers"):
+        hint = "pip install 'fusewright[bench]', or pass --only matmul"
+        raise Error("the model's peer is transformers, which is not installed", hint=hint)
+
+
+def decode(model: Model, name: str, device: str, threads: int) -> Result:
+    import torch
+    import transformers
+
+    torch.set_num_threads(threads)
+    transformers.logging.disable_progress_bar()
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, model._checkpoint.folder)
+    kinds = ["float32", "bfloat16"] if device == "cpu" else ["float16"]
+    peers = [load(dtype=getattr(torch, kind)).to(device) for kind in kinds]
+
+    def ours() -> float:
+        tokens = model._tokens(PROMPT, TOKENS + 1, Sampler(0, None, None, None))
+        next(tokens)
+        return seconds(lambda: deque(tokens, 0))
+
+    @torch.inference_mode()
+    def theirs(peer: Any) -> float:
+        """A bare loop over its cache, which is faster than its `generate`."""
+        state = peer(torch.from_numpy(PROMPT).long()[None].to(device))
+
+        def step() -> None:
+            nonlocal state
+            state = peer(state.logits[:, -1:].argmax(-1), past_key_values=state.past_key_values)
+
+        return seconds(lambda: ([step() for _ in range(TOKENS)], state.logits.cpu()))
+
+    time, *others = in_turn(3, ours, *(partial(theirs, peer) for peer in peers))
+    best, kind = min(zip(others, kinds, strict=True))
+    return Result(
+        f"{name}, decode", "tokens/s", TOKENS / time, f"transformers {kind}", TOKENS / best
+    )

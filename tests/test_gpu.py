@@ -1,0 +1,89 @@
+"""What only a real GPU shows. The other tests also use one where it is present."""
+
+import checkpoints
+import numpy as np
+import pytest
+import torch
+from checkpoints import decoded_logits, divergence, logits, oracle
+from support import assert_close, packed, random, unpacked, wide
+
+import fusewright as fw
+
+pytestmark = pytest.mark.gpu
+
+
+def quantized(depth, columns):
+    parts = packed(depth, columns)
+    program = fw.trace(
+        lambda x, *w: x @ fw.dequantize(w, "q4f16_0"), fw.spec(("rows", depth), "float16"), *parts
+    )
+    return fw.compile(program, target="cuda", bind=dict(enumerate(parts, 1))), unpacked(*parts)
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(4096, 4096), (14336, 2080)])
+def test_real_sizes(depth, columns):
+    executable, matrix = quantized(depth, columns)
+    for rows in (1, 16, 300):
+        x = random((rows, depth), "float16")
+        got = executable(torch.from_numpy(x).cuda())
+        assert got.is_cuda
+        assert_close(got.cpu().numpy(), wide(x) @ matrix)
+
+
+def test_it_runs_on_the_current_stream():
+    executable = fw.compile(fw.trace(lambda x: x + 1, fw.spec((1000,))), target="cuda")
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.zeros(1000, device="cuda")
+        executable(x)
+        torch.cuda._sleep(200_000_000)
+        assert executable(x.fill_(4)).tolist() == [5] * 1000
+
+
+def test_the_caller_may_capture_it_with_no_warm_up():
+    def lookup(table, ids, w, scale):
+        return fw.tanh(table[ids] @ w) @ w * scale
+
+    table, w = torch.randn(50, 64).cuda(), torch.randn(64, 64).cuda() / 8
+    ids = torch.zeros(3, dtype=torch.int64).cuda()
+    executable = fw.compile(fw.trace(lookup, table, ids, w, 2.0), target="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        got = executable(table, ids, w, 2.0)
+    for chosen in ([1, 7, 49], [5, 5, 0]):
+        ids.copy_(torch.tensor(chosen))
+        graph.replay()
+        torch.testing.assert_close(got, torch.tanh(table[ids] @ w) @ w * 2, atol=1e-4, rtol=0)
+
+
+def test_donated_and_misaligned_tensors():
+    program = fw.trace(lambda x, y: x.at[:64].set(y * 2), fw.spec((99,)), fw.spec((64,)))
+    x, y = torch.zeros(100).cuda(), torch.randn(67).cuda()
+    result = fw.compile(program, target="cuda", donate=0)(x[1:], y[3:])
+    assert result.data_ptr() == x[1:].data_ptr()
+    assert torch.equal(x[1:65], y[3:] * 2)
+
+
+def test_more_than_two_billion_elements():
+    x = torch.zeros(3, 1 << 30, dtype=torch.int8, device="cuda")
+    x[2, -1] = 5
+    got = fw.compile(fw.trace(lambda x: x + 1, fw.spec(("m", "n"), "int8")), target="cuda")(x)
+    assert (got[2, -1], got[2, -2], got[0, -1]) == (6, 1, 1)
+
+
+@pytest.mark.parametrize("quantization", [None, "q4f16_0"])
+def test_a_decode_step_is_one_graph_replay(quantization, tmp_path, monkeypatch):
+    shape = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8}
+    folder = checkpoints.save(tmp_path, **shape, vocab_size=4000, initializer_range=0.04)
+    model = fw.load_model(folder, quantization=quantization, target="cuda")
+    ids = np.random.default_rng(0).integers(0, 4000, 600).tolist()
+    want = logits(oracle(folder, quantization), ids)
+    assert divergence(want, model.logits(ids)) < 2e-4
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda self: replays.append(replay(self)))
+    assert divergence(want[590:], decoded_logits(model, ids, 590)) < 2e-4
+    assert len(replays) == 10
+
+
+def test_a_missing_device_is_named():
+    with pytest.raises(fw.Error, match="there is no cuda:99"):
+        fw.compile(fw.trace(lambda x: x, fw.spec(1)), target="cuda:99")
