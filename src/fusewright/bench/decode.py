@@ -38,16 +38,17 @@ def decode(model: Model, name: str, device: str, threads: int) -> Result:
         next(tokens)
         return seconds(lambda: deque(tokens, 0))
 
-    @torch.inference_mode()
     def theirs(peer: Any) -> float:
         """A bare loop over its cache, which is faster than its `generate`."""
-        state = peer(torch.from_numpy(PROMPT).long()[None].to(device))
 
-        def step() -> None:
-            nonlocal state
-            state = peer(state.logits[:, -1:].argmax(-1), past_key_values=state.past_key_values)
+        def steps(state: Any) -> None:
+            for _ in range(TOKENS):
+                cache = {name: x for name, x in state.items() if name != "logits"}
+                state = peer(state.logits[:, -1:].argmax(-1), **cache)
+            state.logits.cpu()
 
-        return seconds(lambda: ([step() for _ in range(TOKENS)], state.logits.cpu()))
+        with torch.inference_mode():
+            return seconds(partial(steps, peer(torch.from_numpy(PROMPT).long()[None].to(device))))
 
     time, *others = in_turn(3, ours, *(partial(theirs, peer) for peer in peers))
     best, kind = min(zip(others, kinds, strict=True))

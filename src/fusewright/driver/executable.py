@@ -70,7 +70,7 @@ class Executable:
         return tuple(returned) if self._plan.returns_tuple else returned[0]
 
     def explain(self, *args: Any) -> Report:
-        """The plan for arguments of these shapes. Specs will do, and none if no size is symbolic."""
+        """The plan for arguments of these shapes. Specs will do, and none if sizes are static."""
         signature = self._plan.signature
         described: Sequence[Any] = signature.accept(args) if args else signature.parameters
         shapes = [tuple(getattr(size, "constant", size) for size in x.shape) for x in described]
@@ -164,7 +164,8 @@ class Executable:
         def real(memory: Memory, dtype: DType) -> Memory:
             return self._backend.empty(padded(memory.shape), dtype) if 0 in memory.shape else memory
 
-        types = (x.dtype for x in (*self._plan.signature.parameters, *self._plan.results))
+        types = [x.dtype for x in self._plan.signature.parameters]
+        types += [x.dtype for x in self._plan.results]
         arena = self._backend.empty([planned.arena_bytes], U8)
         return [arena, *map(real, (*inputs, *results), types), *self._weights]
 

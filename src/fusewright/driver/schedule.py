@@ -31,7 +31,8 @@ def schedule(
     sized = [
         (
             tuple(sizes[symbol] for symbol in kernel.symbols),
-            *(int(x.evaluate(sizes)) for x in (kernel.tasks, kernel.scratch)),
+            int(kernel.tasks.evaluate(sizes)),
+            int(kernel.scratch.evaluate(sizes)),
         )
         for kernel in kernels
     ]

@@ -31,12 +31,14 @@ T = TypeVar("T")
 
 
 class Expr(Interned):
-    def _setup(  # type: ignore[override]
+    def _setup(
         self, op: str, dtype: DType, args: tuple[Expr, ...], indices: tuple[Index, ...], attr: Any
     ) -> None:
         self.op, self.dtype, self.args, self.indices, self.attr = op, dtype, args, indices, attr
         self.children: tuple[Expr, ...] = (*args, *(a.value for a in loaded_atoms(indices)))
-        free: frozenset[Var] = frozenset().union(*(x.free for x in (*args, *indices)))
+        free: frozenset[Var] = frozenset().union(
+            *[x.free for x in args], *[x.free for x in indices]
+        )
         self.free: frozenset[Var] = free - {self.var} if op in BINDERS else free
         self.tree_size: int = 1 + sum(child.tree_size for child in self.children)
         self.bounds: tuple[float, float] = _bounds(self)

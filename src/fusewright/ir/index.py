@@ -27,12 +27,13 @@ class Interned:
 
     def __new__(cls, *fields: Any) -> Self:
         found: Self | None = cls._table.get((cls, fields))
-        if found is None:
-            found = super().__new__(cls)
-            found.fields = fields
-            found._setup(*fields)
-            found = cls._table.setdefault((cls, fields), found)
-        return found
+        if found is not None:
+            return found
+        new = super().__new__(cls)
+        new.fields = fields
+        new._setup(*fields)
+        first: Self = cls._table.setdefault((cls, fields), new)
+        return first
 
     def _setup(self, *fields: Any) -> None:
         raise NotImplementedError
@@ -108,7 +109,7 @@ class Atom(Interned, Arithmetic):
 class Symbol(Atom):
     """A size known at call time. The user's `name` stands for `step` times this atom."""
 
-    def _setup(self, name: str, low: int, high: int, step: int) -> None:  # type: ignore[override]
+    def _setup(self, name: str, low: int, high: int, step: int) -> None:
         self.name, self.low, self.high, self.step = name, low, high, step
         self.key, self.varies = name if step == 1 else f"({name}/{step})", False
 
@@ -116,7 +117,7 @@ class Symbol(Atom):
 class Var(Atom):
     """A loop variable, which runs from 0 to `extent - 1`."""
 
-    def _setup(self, name: str, extent: Index) -> None:  # type: ignore[override]
+    def _setup(self, name: str, extent: Index) -> None:
         self.name = self.key = name
         self.extent, self.high = extent, max(extent.high - 1, 0)
         self.free = frozenset([self])
@@ -126,7 +127,7 @@ class Var(Atom):
 
 
 class Div(Atom):
-    def _setup(self, x: Index, by: Index) -> None:  # type: ignore[override]
+    def _setup(self, x: Index, by: Index) -> None:
         self._derive(f"({x.grouped}//{by.grouped})", x, by)
         self.x, self.by, self.high = x, by, max(x.high, 0) // max(by.low, 1)
 
@@ -138,7 +139,7 @@ class Div(Atom):
 
 
 class Mod(Atom):
-    def _setup(self, x: Index, by: Index) -> None:  # type: ignore[override]
+    def _setup(self, x: Index, by: Index) -> None:
         self._derive(f"({x.grouped}%{by.grouped})", x, by)
         self.x, self.by, self.high = x, by, max(by.high - 1, 0)
 
@@ -149,7 +150,7 @@ class Mod(Atom):
 class Clamp(Atom):
     """`max(0, min(x, top))`, or `max(0, x)` if there is no top."""
 
-    def _setup(self, x: Index, top: Index | None) -> None:  # type: ignore[override]
+    def _setup(self, x: Index, top: Index | None) -> None:
         operands = (x,) if top is None else (x, top)
         self._derive(f"clamp({', '.join(map(str, operands))})", *operands)
         self.x, self.top, self.high = x, top, max(min(each.high for each in operands), 0)
@@ -165,7 +166,7 @@ class Loaded(Atom):
     reported.
     """
 
-    def _setup(self, value: Any, limit: Index) -> None:  # type: ignore[override]
+    def _setup(self, value: Any, limit: Index) -> None:
         self.value, self.limit, self.high = value, limit, max(limit.high - 1, 0)
         self.key, self.free, self.operands = f"~{next(_serial):012}", value.free, (limit,)
 

@@ -29,7 +29,7 @@ T = TypeVar("T")
 class Buffer(Interned):
     """Flat memory. In a finished spec, `key` is its position among the kernel's arguments."""
 
-    def _setup(self, key: Any, dtype: DType) -> None:  # type: ignore[override]
+    def _setup(self, key: Any, dtype: DType) -> None:
         self.key, self.dtype = key, dtype
 
     def __repr__(self) -> str:

@@ -179,7 +179,8 @@ def _assign_roles(piece: Piece, anchors: Collection[Node]) -> Piece:
     for axis in sorted(piece.axes, key=lambda axis: -abs(steps[axis])):
         played = _roles_of(axis, reads)
         groups["batch" if len(played) > 1 else played.pop() if played else "repeat"].append(axis)
-    loops, values = [], {}
+    loops = []
+    values: dict[Var, Index] = {}
     for name, axes in zip("bmnu", groups.values(), strict=True):
         loop, parts = merge_axes(name, axes)
         loops.append(loop)

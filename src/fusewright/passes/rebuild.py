@@ -59,5 +59,9 @@ def _identity(node: Node) -> Hashable:
     if isinstance(node, Compute):
         return node.shape, node.body, node.pinned
     if isinstance(node, Constant):
-        return node.shape, node.dtype, hashlib.sha256(node.array.reshape(-1).view("u1")).digest()
+        return (
+            node.shape,
+            node.dtype,
+            hashlib.sha256(node.array.reshape(-1).view("u1").data).digest(),
+        )
     return node

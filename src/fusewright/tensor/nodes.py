@@ -66,7 +66,7 @@ class Op:
     def size(self, value: Any) -> Index:
         if not isinstance(value, Arithmetic | int | np.integer):
             raise self.error(f"a size must be an integer or a dimension, but got {value!r}")
-        return as_index(value)  # type: ignore[arg-type]
+        return as_index(value)
 
     def shape(self, value: Any) -> Shape:
         shape = tuple(map(self.size, value if isinstance(value, Iterable) else [value]))

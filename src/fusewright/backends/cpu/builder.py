@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusewright.backends.cpu.pool import CACHE_LINE
@@ -30,7 +31,8 @@ def round_up(x: IndexLike, multiple: int) -> Index:
     return ceil_div(x, multiple) * multiple
 
 
-class Span(NamedTuple):
+@dataclass(frozen=True)
+class Span:
     """`count` steps of a loop, from `start`."""
 
     var: Var

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import product
 
@@ -47,7 +48,7 @@ def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
 
 def _field_in_place(weight: Weight, depth: Var) -> Field | None:
     """A field that can be masked where it lies, if the activation carries its shift."""
-    field = weight.affine and weight.affine.field
+    field = weight.affine.field if weight.affine else None
     known = field and field.shift.free == {depth} and 1 < weight.run == unrolling(weight)
     return field if known else None
 
@@ -79,7 +80,7 @@ class _Stream:
             for tile in (self.plain, *self.shifted.values(), *self.totals.values()):
                 k.clear(tile)
         k.stage(self.plain, activation, rows, Span.whole(depth))
-        local = rows._replace(var=var("row", self.height), start=ZERO)
+        local = replace(rows, var=var("row", self.height), start=ZERO)
         for (shift, bits), tile in self.shifted.items():
             exponent = op("shl", build.index(127 - shift, I32), 23)
             below_sign = op("lt", build.index(shift + bits, I32), 32)

@@ -50,7 +50,7 @@ def build(source: str, flags: str = "") -> Path:
     options = [*given, *FLAGS.split(), *flags.split()]
 
     def write(path: Path) -> None:
-        command = [program, *options, f"-I{HERE}", "-xc", "-", "-o", path, "-lm", "-pthread"]
+        command = [program, *options, f"-I{HERE}", "-xc", "-", "-o", str(path), "-lm", "-pthread"]
         done = subprocess.run(command, input=source, capture_output=True, text=True)
         if done.returncode:
             said = "\n".join(done.stderr.splitlines()[:8])

@@ -80,7 +80,7 @@ class TritonBackend:
         return functions
 
     def _compile(self, function: Any, kernel: Kernel) -> None:
-        """For aligned buffers and 32-bit indices. Triton makes other variants when it meets them."""
+        """For aligned buffers and 32-bit indices. Triton makes other variants as it meets them."""
         buffers = (Pointer(0, pointee(dtype)) for dtype in kernel.dtypes)
         arguments = *buffers, self._device.unread_fault, 0, *(1 for _ in kernel.symbols)
         with self.active():
@@ -101,7 +101,7 @@ class TritonBackend:
 
     def copy(self, array: Any) -> torch.Tensor:
         if not is_torch(array):
-            array = to_torch(np.require(array, requirements="CAW"))
+            array = to_torch(np.require(array, requirements=["C", "A", "W"]))
         memory = torch.empty(array.shape, dtype=array.dtype, device=self._device.place)
         if not array.ndim and array.device.type == "cpu" and array.dtype.is_signed:
             return memory.fill_(array.item())  # Unlike a copy from the host, a graph can hold this.

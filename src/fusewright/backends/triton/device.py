@@ -146,8 +146,15 @@ def sqrt(x):
 
 
 @triton.jit
-def rint(x):
+def floor(x):
+    """The instruction takes a subnormal for zero."""
     below = tl.floor(x)
+    return tl.where(below > x, below - 1, below)
+
+
+@triton.jit
+def rint(x):
+    below = floor(x)
     odd = tl.floor(below * 0.5) * 2 != below
     return tl.where((x - below > 0.5) | ((x - below == 0.5) & odd), below + 1, below)
 

@@ -96,8 +96,8 @@ def _sum(
             last = k.block_of(length, chunks, chunk, 0, 3)
             place = Rewriter({**at, part.depth: last})
             for weight, name in results.items():
-                term = place(op("mul", part.activation, weight.value))
-                tile = k.operand(term, part.accumulator, (chunk, width, 1), last)
+                rest = place(op("mul", part.activation, weight.value))
+                tile = k.operand(rest, part.accumulator, (chunk, width, 1), last)
                 k.line(f"{name} += tl.sum(tl.sum({tile}, 2), 0)")
     return results
 

@@ -32,7 +32,7 @@ from fusewright.ir.index import (
 from fusewright.ir.rewrite import substitute
 
 INFIX = {**scalar_ops.INFIX, "quot": "//", "rem": "%"}
-BUILT_IN = frozenset({"abs", "exp", "log", "erf", "sin", "cos", "floor"})
+BUILT_IN = frozenset({"abs", "exp", "log", "erf", "sin", "cos"})
 FOLD_TILE = 2048
 
 
@@ -254,7 +254,8 @@ def _operation(e: Expr, *args: str) -> str:
         case "not" if source == BOOL:
             return f"{a} == 0"
         case "not":
-            return f"{a} ^ {full((), -1 if source.kind == 'i' else dtypes.limits(source)[1], register(source))}"
+            ones = -1 if source.kind == "i" else dtypes.limits(source)[1]
+            return f"{a} ^ {full((), ones, register(source))}"
         case "select":
             return f"tl.where({', '.join(args)})"
         case "cast":
