@@ -15,6 +15,7 @@ MAY_IMPORT = {
     "ir": set(),
     "tensor": {"ir"},
     "formats": {"ir", "tensor"},
+    "frontends": {"ir", "tensor"},
     "models": {"ir", "tensor", "formats"},
     "passes": {"ir"},
     "backends": {"ir"},

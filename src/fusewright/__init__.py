@@ -9,8 +9,9 @@ from fusewright.driver.quantize import quantize
 from fusewright.driver.report import KernelReport, Report
 from fusewright.engine.load import load_model
 from fusewright.engine.model import Model
-from fusewright.errors import Error, FusionError, FusionWarning
+from fusewright.errors import Error, FusionError, FusionWarning, SourceWarning
 from fusewright.formats import dequantize
+from fusewright.frontends.mlir.load import load_mlir, parse_mlir
 from fusewright.ir import dtypes as _dtypes
 from fusewright.ir.evaluate import evaluate
 from fusewright.ir.graph import Program
@@ -149,6 +150,7 @@ __all__ = [
     "Model",
     "Program",
     "Report",
+    "SourceWarning",
     "Tensor",
     "abs",
     "add",
@@ -206,6 +208,7 @@ __all__ = [
     "jit",
     "less",
     "less_equal",
+    "load_mlir",
     "load_model",
     "log",
     "logical_and",
@@ -228,6 +231,7 @@ __all__ = [
     "not_equal",
     "ones",
     "ones_like",
+    "parse_mlir",
     "permute_dims",
     "pi",
     "pow",

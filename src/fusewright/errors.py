@@ -13,20 +13,26 @@ class Location(NamedTuple):
 
     file: str
     line: int
+    column: int = 0
+    """From 1, or 0 if it is not known."""
+    excerpt: tuple[str, str] | None = None
+    """The line before and from the column, where a file cannot be counted on to hold it."""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        return f"{self.file}:{self.line}" + (f":{self.column}" if self.column else "")
 
     @property
     def text(self) -> str:
         """The line itself, or nothing if its file cannot be read."""
-        return linecache.getline(self.file, self.line).strip()
+        return "".join(self.excerpt or linecache.getline(self.file, self.line)).strip()
 
 
 def _describe(message: str, at: Location | None, hint: str | None) -> str:
     lines = [f"{at}: {message}" if at else message]
     if at and at.text:
         lines.append(f"    {at.text}")
+        if at.excerpt:
+            lines.append(f"    {' ' * len(at.excerpt[0].lstrip())}^")
     if hint:
         lines.append(f"hint: {hint}")
     return "\n".join(lines)
@@ -43,11 +49,17 @@ class FusionError(Error):
     """Under `strict=True`, a call would write something that the promise rules out."""
 
 
-class FusionWarning(UserWarning):
-    """A call writes something that the promise rules out."""
-
+class _Warning(UserWarning):
     def __init__(self, message: str, *, at: Location | None = None, hint: str | None = None):
         super().__init__(_describe(message, at, hint))
+
+
+class FusionWarning(_Warning):
+    """A call writes something that the promise rules out."""
+
+
+class SourceWarning(_Warning):
+    """A program says something that is doubtful, or that is not acted on."""
 
 
 def unknown(kind: str, name: object, known: Iterable[str]) -> Error:

@@ -66,7 +66,8 @@ def build(
         raise Error(f"`{parameters[twice[0]].name}` is bound, and then bound again or donated")
     pairs = zip(positions, bind.values(), strict=True)
     bound = {i: parameters[i].accept(value, "bound argument") for i, value in pairs}
-    fixed = solve([parameters[i] for i in bound], [x.shape for x in bound.values()], {})
+    shapes = [parameters[i].measure(value) for i, value in bound.items()]
+    fixed = solve([parameters[i] for i in bound], shapes, {})
     free = [i for i in range(len(parameters)) if i not in bound]
     signature = replace(
         program.signature, parameters=tuple(parameters[i] for i in free), fixed=tuple(fixed.items())

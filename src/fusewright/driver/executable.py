@@ -43,6 +43,8 @@ class Executable:
         self._backend, self._built, self._weights = backend, built, list(weights)
         self._plan = plan = built.plan
         code = backend.load(built.kernels)
+        places = (operand.storage for launch in plan.launches for operand in launch.operands)
+        self._read = built.donated | {x.number for x in places if x.kind == "argument"}
 
         @lru_cache(REMEMBERED_SIZES)
         def for_shapes(*shapes: tuple[int, ...]) -> Schedule:
@@ -57,7 +59,7 @@ class Executable:
     def __call__(self, *args: Any, out: Any = None) -> Any:
         """The results, as the kind of array that was passed, or written into `out`."""
         arrays = self._plan.signature.accept(args)
-        planned = self._for_shapes(*(tuple(array.shape) for array in arrays))
+        planned = self._for_shapes(*self._plan.signature.measure(arrays))
         outs = self._accept_outs(out, planned)
         with self._backend.active():
             inputs = self._inputs(arrays)
@@ -66,14 +68,17 @@ class Executable:
             for given, result in zip(outs, results, strict=False):
                 if not self._is_same(given, result):
                     self._backend.assign(given, result)
-        returned = outs or [like(result, args) for result in results]
+        if outs:
+            returned = list(out) if isinstance(out, tuple | list) else [out]
+        else:
+            returned = self._plan.signature.present([like(result, args) for result in results])
         return tuple(returned) if self._plan.returns_tuple else returned[0]
 
     def explain(self, *args: Any) -> Report:
         """The plan for arguments of these shapes. Specs will do, and none if sizes are static."""
         signature = self._plan.signature
-        described: Sequence[Any] = signature.accept(args) if args else signature.parameters
-        shapes = [tuple(getattr(size, "constant", size) for size in x.shape) for x in described]
+        static = [tuple(size.constant for size in x.extents) for x in signature.parameters]
+        shapes = signature.measure(signature.accept(args)) if args else static
         if any(None in shape for shape in shapes):
             raise Error("the plan depends on sizes", hint="pass explain the arguments of a call")
         return report(signature.name, self.target, self._for_shapes(*shapes), self._built.kernels)
@@ -84,7 +89,8 @@ class Executable:
 
     def _record(self, *inputs: Memory) -> tuple[Callable[[], None], list[Memory]]:
         """A call on the target's own arrays that can be replayed, and the results that it fills."""
-        planned = self._for_shapes(*(tuple(x.shape) for x in self._plan.signature.accept(inputs)))
+        signature = self._plan.signature
+        planned = self._for_shapes(*signature.measure(signature.accept(inputs)))
         with self._backend.active():
             results = self._results(planned, inputs, [])
             replay = planned.queue.record(self._memories(planned, inputs, results))
@@ -96,10 +102,11 @@ class Executable:
         outs = list(out) if isinstance(out, tuple | list) else [out]
         if len(outs) != len(self._plan.results):
             raise Error(f"out must hold {len(self._plan.results)} arrays, but holds {len(outs)}")
-        for given, result, shape in zip(
-            outs, self._plan.results, planned.result_shapes, strict=True
+        for i, (result, shape) in enumerate(
+            zip(self._plan.results, planned.result_shapes, strict=True)
         ):
-            Parameter("out", *result).accept(given)
+            faces = self._plan.signature.result_faces[i]
+            outs[i] = given = Parameter("out", *result, faces).accept(outs[i])
             if tuple(given.shape) != shape:
                 wanted = format_type(shape, result.dtype)
                 raise Error(f"`out` must be {wanted}, but got shape {tuple(given.shape)}")
@@ -111,7 +118,9 @@ class Executable:
         backend = self._backend
         inputs = [backend.view(array) for array in arrays]
         for i, array in enumerate(arrays):
-            if inputs[i] is None:
+            if inputs[i] is None and i not in self._read:
+                inputs[i] = backend.empty([1], U8)
+            elif inputs[i] is None:
                 if i in self._plan.weight_arguments and not is_contiguous(array):
                     name, size = self._plan.signature.parameters[i].name, human_bytes(array.nbytes)
                     message = f"the weight `{name}` is not contiguous, so each call copies {size}"
@@ -174,12 +183,8 @@ class Executable:
         if fault is None:
             return
         origins = planned.launches[fault.step].description.origins
-        lines = list(
-            dict.fromkeys(at for op, at in origins if op in ("take", "index", "set") and at)
-        )
-        # Tracing has already added the size to a negative index.
-        value = fault.value - fault.limit if fault.value < 0 else fault.value
-        message = f"index {value} is out of range for size {fault.limit}"
+        lines = list(dict.fromkeys(x.at for x in origins if x.gathers and x.at))
+        message = f"index {fault.value} is out of range for size {fault.limit}"
         if len(lines) > 1:
             raise Error(f"{message}, in one of {', '.join(map(str, lines))}")
         raise Error(message, at=lines[0] if lines else None)

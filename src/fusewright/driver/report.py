@@ -73,7 +73,7 @@ class Report:
 
 def _details(kernel: KernelReport) -> list[str]:
     files: dict[str, list[str]] = {}
-    for file, line in sorted(kernel.lines):
+    for file, line in sorted({(at.file, at.line) for at in kernel.lines}):
         files.setdefault(os.path.basename(file), []).append(str(line))
     details = {
         "fuses": ", ".join(kernel.ops),

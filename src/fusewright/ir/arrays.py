@@ -10,6 +10,11 @@ import numpy as np
 
 from fusewright.ir.dtypes import BF16, Array
 
+_TORCH_VIEWS = frozenset(
+    [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+    + [f"float8_{x}" for x in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
+)
+
 
 def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
@@ -40,6 +45,23 @@ def like(result: Any, args: Iterable[Any]) -> Any:
     if example is None:
         return to_numpy(result)
     return (result if is_torch(result) else to_torch(result)).to(example.device)
+
+
+def dtype_name(value: Any) -> str:
+    return str(value.dtype).removeprefix("torch.")
+
+
+def reinterpret(array: Any, name: str) -> Any:
+    """A view of the same bytes as another dtype. A complex number is a last axis of two floats."""
+    splits, joins = (x.startswith("complex") for x in (dtype_name(array), name))
+    if not is_torch(array):
+        array = array[..., None] if splits else array
+        return array.view(name)[..., 0] if joins else array.view(name)
+    torch = sys.modules["torch"]
+    if splits or joins:
+        return torch.view_as_complex(array) if joins else torch.view_as_real(array.resolve_conj())
+    # torch computes with nothing narrower than a byte, so such values stay as their bits.
+    return array.view(getattr(torch, name)) if name in _TORCH_VIEWS else array
 
 
 def is_contiguous(array: Any) -> bool:

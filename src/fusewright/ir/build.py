@@ -55,12 +55,12 @@ def fold(kind: str, over: Var, body: Expr) -> Expr:
     return Expr("fold", dtype, (body,), (as_index(over),), kind)
 
 
-def to_index(value: Expr, limit: Index) -> Index:
+def to_index(value: Expr, limit: Index, trusted: bool = False) -> Index:
     """An integer as a position below `limit`. It is checked unless it provably fits."""
     known = as_known_index(value)
     if known is not None and within(known, limit):
         return known
-    return as_index(Loaded(value, limit))
+    return as_index(Loaded(value, limit, trusted or Loaded(value, limit, False).fits))
 
 
 def as_known_index(e: Expr) -> Index | None:
@@ -118,6 +118,14 @@ def neutral_operands_vanish(e: Expr) -> Expr | None:
     if e.op == "and" and value & (value + 1) == 0 and x.bounds[0] >= 0 and x.bounds[1] <= value:
         return x
     return TRUE if e.op == "or" and e.args[1] is TRUE else None
+
+
+def truths_need_no_test(e: Expr) -> Expr | None:
+    if e.op in ("eq", "ne", "xor") and e.args[1] in (TRUE, FALSE):
+        return e.args[0] if (e.op == "eq") == (e.args[1] is TRUE) else op("not", e.args[0])
+    if e.op == "not" and e.args[0].op == "not":
+        return e.args[0].args[0]
+    return None
 
 
 def known_choices_are_made(e: Expr) -> Expr | None:
@@ -220,6 +228,7 @@ def one_possible_value(e: Expr) -> Expr | None:
 RULES: tuple[Callable[[Expr], Expr | None], ...] = (
     constants_fold,
     neutral_operands_vanish,
+    truths_need_no_test,
     known_choices_are_made,
     casts_follow_a_choice,
     exact_casts_merge,

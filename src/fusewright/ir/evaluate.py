@@ -12,11 +12,11 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import Error
-from fusewright.ir import build, dtypes, scalar_ops
+from fusewright.ir import dtypes, scalar_ops
 from fusewright.ir.arrays import like, to_numpy
 from fusewright.ir.dtypes import Array
 from fusewright.ir.expr import Expr, loaded_atoms, postorder
-from fusewright.ir.graph import Compute, Constant, Input, Node, Program, Update
+from fusewright.ir.graph import Compute, Constant, Input, Node, Program, Update, opened
 from fusewright.ir.index import Index, Var
 from fusewright.ir.signature import Sizes
 
@@ -27,7 +27,7 @@ def evaluate(program: Program, *args: Any) -> Any:
         got = type(program).__name__
         raise Error(f"evaluate takes a program, but got a {got}", hint="make one with fw.trace")
     arrays = [to_numpy(arg) for arg in program.signature.accept(args)]
-    sizes = program.signature.sizes([array.shape for array in arrays])
+    sizes = program.signature.sizes(program.signature.measure(arrays))
     readers = Counter(source for node in program.nodes for source in node.inputs)
     readers.update(program.results)
     values: dict[Node, Array] = {}
@@ -37,8 +37,9 @@ def evaluate(program: Program, *args: Any) -> Any:
             readers[source] -= 1
             if not readers[source]:
                 del values[source]
-    results = tuple(like(np.array(values[node], order="C"), args) for node in program.results)
-    return results if program.returns_tuple else results[0]
+    copies = [like(np.array(values[node], order="C"), args) for node in program.results]
+    results = program.signature.present(copies)
+    return tuple(results) if program.returns_tuple else results[0]
 
 
 def _evaluate_node(
@@ -77,12 +78,8 @@ class _Grid:
     def index(self, x: Index) -> Array:
         for atom in loaded_atoms([x]):
             value, limit = self.value(atom.value), atom.limit.evaluate(self.atoms)
-            if (outside := value[(value < 0) | (value >= limit)]).size:
-                bad = int(outside[0])
-                # Tracing has already added the size to a negative index.
-                message = (
-                    f"index {bad - limit if bad < 0 else bad} is out of range for size {limit}"
-                )
+            if atom.checked and (outside := value[(value < 0) | (value >= limit)]).size:
+                message = f"index {int(outside[0])} is out of range for size {limit}"
                 raise Error(message, at=self.node.origin.at)
             self.atoms[atom] = value.astype(np.int64)
         return np.asarray(x.evaluate(self.atoms))
@@ -142,9 +139,5 @@ def _weighted_sum(a: Array, b: Array, skip_zeros: bool) -> Array:
 
 
 def _is_probability(e: Expr) -> bool:
-    """Whether `e` is a softmax's result, seen through views and conversions."""
-    while (e := build.without_float_casts(e)).op == "load" and isinstance(e.attr, Compute):
-        if e.attr.origin.op == "softmax":
-            return True
-        e = e.attr.body
-    return False
+    """Whether `e` is a softmax's result."""
+    return (ratio := opened(e)).op == "div" and opened(ratio.args[0]).op == "exp"

@@ -7,7 +7,7 @@
 | `load` | | one an axis | a node or a buffer | an element |
 | `hole` | | loops it varies with | a name | what a kernel supplies, such as an accumulator |
 | `fold` | body | its variable | sum, prod, max, min, argmax | a reduction |
-| `dot` | activation, weight | its variable | | a recognized contraction |
+| `dot` | activation, weight | its variable, any choice of weight | | a recognized contraction |
 | `attend` | score, value | its variable | | `sum(softmax(score) * value)` |
 
 `scalar_ops` lists the others. The constructors in `build` simplify as they go.
@@ -104,6 +104,8 @@ def unwrapped_bounds(e: Expr) -> tuple[float, float]:
         return int(e.value), int(e.value)
     if e.op == "index":
         return max(e.indices[0].low, -(-e.indices[0]).upper.high), e.indices[0].high
+    if e.op == "load":
+        return getattr(e.attr, "bounds", (-math.inf, math.inf))
     if e.op == "cast" and e.dtype != dtypes.BOOL:
         return e.args[0].bounds
     if e.op == "fold" and e.attr == "argmax":
@@ -178,7 +180,7 @@ def format_exprs(roots: list[Expr], source: Callable[[Any], str] = str) -> list[
             case "round" | "bitcast":
                 text = f"{e.op}.{dtypes.SHORT_NAMES[e.dtype]}({args})"
             case "fold" | "dot" | "attend":
-                text = f"{e.attr if e.op == 'fold' else e.op}({args} for {where} < {e.var.extent})"
+                text = f"{e.attr if e.op == 'fold' else e.op}({args} for {e.var} < {e.var.extent})"
             case _:
                 text = f"{e.op}({args})"
         if e in uses and e.args and (uses[e] > 1 or len(text) > 60):

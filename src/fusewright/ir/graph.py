@@ -21,7 +21,7 @@ from fusewright.ir.expr import (
 )
 from fusewright.ir.index import Index, IndexLike, Var, product
 from fusewright.ir.rewrite import substitute
-from fusewright.ir.signature import Check, Parameter, Shape, Signature, format_type
+from fusewright.ir.signature import Check, Faces, Parameter, Shape, Signature, format_type
 
 
 class Origin(NamedTuple):
@@ -29,6 +29,8 @@ class Origin(NamedTuple):
 
     op: str
     at: Location | None
+    gathers: bool = False
+    """It takes positions from data, so it may be to blame for one that is out of range."""
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -77,6 +79,18 @@ class Input(Node):
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Constant(Node):
     array: Array
+    opaque: bool = False
+    """Passes may not look at its values."""
+
+    @property
+    def is_splat(self) -> bool:
+        """Whether memory holds one element for all."""
+        return self.array.size > 1 and not any(self.array.strides)
+
+    @property
+    def held(self) -> Array:
+        """What memory holds."""
+        return self.array[(slice(1),) * self.array.ndim] if self.is_splat else self.array
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -94,6 +108,10 @@ class Compute(Node):
     @property
     def exprs(self) -> tuple[Expr, ...]:
         return (self.body,)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.body.bounds
 
     @property
     def reduces(self) -> bool:
@@ -141,6 +159,13 @@ def is_map(node: Node) -> bool:
     return isinstance(node, Compute) and not node.reduces and not node.pinned
 
 
+def opened(e: Expr) -> Expr:
+    """The operation that makes `e`, seen through maps and skippable conversions."""
+    while (e := build.without_float_casts(e)).op == "load" and is_map(e.attr):
+        e = e.attr.at(e.indices)
+    return e
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Program:
     """A function from tensors to tensors, ready for `evaluate` and `compile`."""
@@ -149,6 +174,10 @@ class Program:
     parameters: tuple[Parameter, ...]
     results: tuple[Node, ...]
     returns_tuple: bool
+    checks: tuple[Check, ...] = ()
+    """Beside those that its nodes carry."""
+    faces: tuple[Faces, ...] = ()
+    """For each result, if any has them."""
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -156,8 +185,9 @@ class Program:
 
     @cached_property
     def signature(self) -> Signature:
-        checks = dict.fromkeys(check for node in self.nodes for check in node.checks)
-        return Signature(self.name, self.parameters, tuple(checks))
+        checks = dict.fromkeys((*self.checks, *(x for node in self.nodes for x in node.checks)))
+        faces = self.faces or ((),) * len(self.results)
+        return Signature(self.name, self.parameters, tuple(checks), faces)
 
     def __repr__(self) -> str:
         names: dict[Node, str] = {}

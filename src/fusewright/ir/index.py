@@ -163,18 +163,24 @@ class Loaded(Atom):
     """An index computed from data: the scalar expression `value`.
 
     Outside `0 <= value < limit` it reads as 0, cancels any store that it addresses, and is
-    reported.
+    reported. A `trusted` one was proved to be in range by whatever stored it; it is only clamped,
+    because an empty tensor's padding holds anything.
     """
 
-    def _setup(self, value: Any, limit: Index) -> None:
-        self.value, self.limit, self.high = value, limit, max(limit.high - 1, 0)
+    def _setup(self, value: Any, limit: Index, trusted: bool) -> None:
+        self.value, self.limit, self.trusted = value, limit, trusted
+        self.high = max(limit.high - 1, 0)
         self.key, self.free, self.operands = f"~{next(_serial):012}", value.free, (limit,)
 
     @property
-    def checked(self) -> bool:
-        """False if the value's type or arithmetic already keeps it in range."""
+    def fits(self) -> bool:
+        """Whether the value's type or arithmetic keeps it in range."""
         low, high = self.value.bounds
-        return bool(low < 0 or high >= self.limit.low)
+        return bool(low >= 0 and high < self.limit.low)
+
+    @property
+    def checked(self) -> bool:
+        return not self.fits and not self.trusted
 
     def upper(self) -> Index:
         return self.limit - 1

@@ -81,7 +81,7 @@ class Rewriter:
             case Clamp():
                 return clamp(self.index(atom.x), atom.top and self.index(atom.top))
             case Loaded():
-                return build.to_index(self(atom.value), self.index(atom.limit))
+                return build.to_index(self(atom.value), self.index(atom.limit), atom.trusted)
         assert isinstance(atom, Symbol)
         return atom
 
@@ -90,7 +90,8 @@ class Rewriter:
         if e.op == "fold":
             new = build.fold(e.attr, self.var(e.var), args[0])
         elif e.op in BINDERS:
-            new = Expr(e.op, e.dtype, args, (as_index(self.var(e.var)),), e.attr)
+            indices = as_index(self.var(e.var)), *map(self.index, e.indices[1:])
+            new = Expr(e.op, e.dtype, args, indices, e.attr)
         elif e.op == "index":
             new = build.index(self.index(e.indices[0]), e.dtype)
         elif e.indices:

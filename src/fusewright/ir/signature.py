@@ -6,15 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import ml_dtypes
 import numpy as np
 
 from fusewright.errors import Error, Location
 from fusewright.ir import dtypes
+from fusewright.ir.arrays import dtype_name, reinterpret
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import Index, Symbol
 
 Shape: TypeAlias = tuple[Index, ...]
 Sizes: TypeAlias = dict[Symbol, int]
+Faces: TypeAlias = tuple[str, ...]
+"""The dtypes under which callers know the same bytes, the usual one first; mostly none."""
 
 
 def format_type(shape: Sequence[Any], dtype: DType) -> str:
@@ -45,38 +49,72 @@ class Parameter(NamedTuple):
     name: str
     shape: Shape
     dtype: DType
+    faces: Faces = ()
+    size: Index | None = None
+    """The size that a scalar's value gives."""
 
     def __str__(self) -> str:
-        return f"{self.name}: {format_type(self.shape, self.dtype)}"
+        return f"{self.name}: {self.outer_type}"
+
+    @property
+    def outer_dtype(self) -> DType:
+        return np.dtype(self.faces[0]) if self.faces else self.dtype
+
+    @property
+    def outer_shape(self) -> Shape:
+        return self.shape[:-1] if self.outer_dtype.kind == "c" else self.shape
+
+    @property
+    def outer_type(self) -> str:
+        return format_type(self.outer_shape, self.outer_dtype)
+
+    @property
+    def extents(self) -> Shape:
+        """The sizes that an argument settles."""
+        return self.shape if self.size is None else (self.size,)
+
+    def measure(self, accepted: Any) -> tuple[int, ...]:
+        """The values of `extents`."""
+        if self.size is None:
+            return tuple(getattr(size, "constant", size) for size in accepted.shape)
+        if not hasattr(accepted, "item"):
+            raise self.mismatch("argument", "a spec", "it is a size, so pass its value")
+        return (int(accepted.item()),)
 
     def accept(self, value: Any, role: str = "argument") -> Any:
         """`value` as an array or a torch tensor of the right type and rank."""
-        if isinstance(value, bool | int | float) and not self.shape:
-            return self._scalar(value)
+        if type(value) in (bool, int, float, complex) and not self.outer_shape:
+            value = self._scalar(value)
         if isinstance(value, np.generic):
             value = np.asarray(value)
         if not hasattr(value, "dtype") or not hasattr(value, "shape"):
             raise self.mismatch(role, f"a {type(value).__name__}", "pass a NumPy or torch array")
-        if value.dtype is not self.dtype and str(value.dtype).split(".")[-1] != self.dtype.name:
-            raise self.mismatch(role, f"dtype {value.dtype}", f"convert it to {self.dtype.name}")
-        if len(value.shape) != len(self.shape):
+        same = value.dtype is self.dtype or dtype_name(value) == self.dtype.name
+        if not (dtype_name(value) in self.faces if self.faces else same):
+            hint = f"convert it to {self.outer_dtype.name}"
+            raise self.mismatch(role, f"dtype {value.dtype}", hint)
+        if len(value.shape) != len(self.outer_shape):
             raise self.mismatch(role, f"shape {tuple(value.shape)}")
-        return value
+        return value if same or not hasattr(value, "view") else reinterpret(value, self.dtype.name)
 
-    def _scalar(self, value: float) -> Any:
-        if not dtypes.is_float(self.dtype):
-            low, high = dtypes.limits(self.dtype)
-            if isinstance(value, float) or not low <= value <= high:
-                raise self.mismatch("argument", repr(value))
-        return np.asarray(value).astype(self.dtype)
+    def _scalar(self, value: Any) -> Any:
+        for dtype in [np.dtype(face) for face in self.faces] or [self.dtype]:
+            if "int" in dtype.name or dtype == dtypes.BOOL:
+                info = ml_dtypes.iinfo(dtype) if "int" in dtype.name else None
+                low, high = (info.min, info.max) if info else (0, 1)
+                if isinstance(value, int) and low <= value <= high:
+                    return np.asarray(value).astype(dtype)
+            elif dtype.kind == "c" or not isinstance(value, complex):
+                return np.asarray(value).astype(dtype)
+        raise self.mismatch("argument", repr(value))
 
     def require_solved(self, sizes: Sizes) -> None:
-        if unsolved := [symbol for symbol in symbols_in(*self.shape) if symbol not in sizes]:
+        if unsolved := [symbol for symbol in symbols_in(*self.extents) if symbol not in sizes]:
             message = f"the shape of `{self.name}` does not determine `{unsolved[0].name}`"
             raise Error(message, hint="make it a whole dimension of one argument")
 
     def mismatch(self, role: str, got: str, hint: str | None = None) -> Error:
-        wanted = format_type(self.shape, self.dtype)
+        wanted = self.outer_type if self.size is None else "a size"
         return Error(f"{role} `{self.name}` must be {wanted}, but got {got}", hint=hint)
 
 
@@ -85,6 +123,7 @@ class Signature:
     name: str
     parameters: tuple[Parameter, ...]
     checks: tuple[Check, ...]
+    result_faces: tuple[Faces, ...]
     fixed: tuple[tuple[Symbol, int], ...] = ()
     """Sizes that bound arguments have settled."""
 
@@ -94,6 +133,14 @@ class Signature:
             count = len(self.parameters)
             raise Error(f"`{self.name}` takes {count} arguments ({names}), but got {len(args)}")
         return [p.accept(arg) for p, arg in zip(self.parameters, args, strict=True)]
+
+    def measure(self, accepted: Sequence[Any]) -> list[tuple[int, ...]]:
+        return [p.measure(x) for p, x in zip(self.parameters, accepted, strict=True)]
+
+    def present(self, results: Sequence[Any]) -> list[Any]:
+        """The results as callers know them."""
+        pairs = zip(results, self.result_faces, strict=True)
+        return [reinterpret(x, faces[0]) if faces else x for x, faces in pairs]
 
     def sizes(self, shapes: Sequence[Sequence[int]]) -> Sizes:
         """The value of each symbol, once every shape and check agrees with it."""
@@ -114,7 +161,7 @@ def solve(parameters: Sequence[Parameter], shapes: Sequence[Sequence[int]], size
     pending = [
         (parameter, tuple(shape), size, got)
         for parameter, shape in zip(parameters, shapes, strict=True)
-        for size, got in zip(parameter.shape, shape, strict=True)
+        for size, got in zip(parameter.extents, shape, strict=True)
         if size.constant != got
     ]
     while pending:
@@ -130,10 +177,11 @@ def _match(
 ) -> bool:
     """Solve or check one dimension. False if that must wait for another."""
     unsolved = [symbol for symbol in symbols_in(size) if symbol not in sizes]
+    given = f"shape {shape[: len(parameter.outer_shape)]}" if parameter.size is None else str(got)
     if not unsolved:
         if size.evaluate(sizes) != got:
             known = format_sizes({symbol: sizes[symbol] for symbol in symbols_in(size)})
-            raise parameter.mismatch("argument", f"shape {shape}" + (known and f" with {known}"))
+            raise parameter.mismatch("argument", given + (known and f" with {known}"))
         return True
     symbol = unsolved[0]
     nested = any(symbol in x.every_atom for atom in size.atoms for x in atom.operands)
@@ -148,6 +196,6 @@ def _match(
         low, high = symbol.low * symbol.step, symbol.high * symbol.step
         multiple = f"a multiple of {symbol.step}" if symbol.step > 1 else "a whole number"
         rule = f"`{symbol.name}` is {multiple} from {low} to {high}"
-        raise parameter.mismatch("argument", f"shape {shape}", rule)
+        raise parameter.mismatch("argument", given, rule)
     sizes[symbol] = value
     return True

@@ -9,14 +9,13 @@ from functools import partial
 from fusewright.ir import build, dtypes
 from fusewright.ir.access import period
 from fusewright.ir.expr import Expr, find, loaded_atoms
-from fusewright.ir.graph import Compute, Node, axes_of, is_map
+from fusewright.ir.graph import Compute, Node, axes_of, is_map, opened
 from fusewright.ir.index import ONE, Index, Var, as_index, exact_quotient, var
 from fusewright.ir.rewrite import replace_loads, substitute
 from fusewright.passes.structure import (
     attention_operands,
     is_dot,
     is_fold,
-    opened,
     sources,
     terms_at,
     upstream,

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from fusewright.ir import build, dtypes
 from fusewright.ir.expr import Expr
-from fusewright.ir.graph import Compute, Node, is_map
+from fusewright.ir.graph import Compute, Node, is_map, opened
 from fusewright.ir.index import Var, as_index, var
 from fusewright.ir.rewrite import substitute
-from fusewright.passes.structure import is_dot, opened, roles, sources, terms_at, upstream
+from fusewright.passes.structure import is_dot, roles, sources, terms_at, upstream
 
 MOST_FACTORS = 16
 

@@ -143,7 +143,7 @@ class _Fuser:
         reader = next((x for x in self.readers[node] if x not in region), None)
         if reader is None:
             return None
-        op, at = reader.origin
+        op, at, _ = reader.origin
         name = f"`{op}`" + (f" at line {at.line}" if at else "")
         if is_anchor(reader):
             return f"every tile of {name} reads it"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from fusewright.ir import build
 from fusewright.ir.expr import Expr, walk
-from fusewright.ir.graph import Compute, Node
+from fusewright.ir.graph import Compute, Constant, Node
 from fusewright.ir.index import Var, linearize
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Buffer
@@ -79,6 +79,8 @@ class Inliner:
 
 def in_memory(e: Expr) -> Expr:
     """A load of a node as a load of its flat buffer."""
+    if isinstance(e.attr, Constant) and e.attr.is_splat:
+        return build.load(Buffer(e.attr, e.dtype), [0])
     if isinstance(e.attr, Node):
         return build.load(Buffer(e.attr, e.dtype), [linearize(e.indices, e.attr.shape)])
     return e

@@ -52,7 +52,7 @@ def lower(
 
     def data(node: Node) -> Array:
         assert isinstance(node, Constant | Input)
-        return node.array if isinstance(node, Constant) else bound[node.position]
+        return node.held if isinstance(node, Constant) else bound[node.position]
 
     results = simplify(program.results, signature)
     results = memory.distinct_results(recognize(results, is_bound))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from fusewright.errors import Location, human_bytes
 from fusewright.ir.expr import loaded_atoms
-from fusewright.ir.graph import Compute, Input, Node, Update, is_map
+from fusewright.ir.graph import Compute, Input, Node, Update, is_map, opened
 from fusewright.ir.signature import format_type
 from fusewright.passes.fuse import Fused
 from fusewright.passes.structure import (
@@ -15,7 +15,6 @@ from fusewright.passes.structure import (
     is_anchor,
     is_dot,
     is_fold,
-    opened,
     roles,
     sources,
     upstream,

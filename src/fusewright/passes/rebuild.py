@@ -58,7 +58,7 @@ def rebuild(
 def _identity(node: Node) -> Hashable:
     if isinstance(node, Compute):
         return node.shape, node.body, node.pinned
-    if isinstance(node, Constant):
+    if isinstance(node, Constant) and not node.opaque:
         return (
             node.shape,
             node.dtype,

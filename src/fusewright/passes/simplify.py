@@ -40,7 +40,7 @@ def equal_sizes(signature: Signature) -> dict[Symbol, Index]:
 
 
 def _simplify_node(node: Node, shared: Callable[[Node], Node]) -> Node:
-    if isinstance(node, Constant):
+    if isinstance(node, Constant) and not node.opaque:
         return constants_become_formulas(node)
     if isinstance(node, Compute) and not node.pinned and not is_view(node):
         return repeats_move_outward(node, shared)

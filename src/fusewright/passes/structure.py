@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import Literal, TypeAlias
 
-from fusewright.ir import build
 from fusewright.ir.expr import Expr, find, postorder
 from fusewright.ir.graph import Compute, Node, is_map
 from fusewright.ir.index import IndexLike, Var
@@ -33,13 +32,6 @@ def sources(*exprs: Expr) -> list[Node]:
 def upstream(nodes: Iterable[Node], through: Callable[[Node], bool] = is_map) -> list[Node]:
     """`nodes`, and what they reach by way of maps. Inputs come first."""
     return list(postorder(nodes, lambda node: node.inputs if through(node) else ()))
-
-
-def opened(e: Expr) -> Expr:
-    """The operation that makes `e`, seen through maps and skippable conversions."""
-    while (e := build.without_float_casts(e)).op == "load" and is_map(e.attr):
-        e = e.attr.at(e.indices)
-    return e
 
 
 def terms_at(read: Expr, step: IndexLike) -> list[Expr]:

@@ -76,7 +76,7 @@ def materialize(x: Any, /) -> Tensor:
 
 
 def reshape(x: Any, /, shape: Any) -> Tensor:
-    return Tensor(views.reshape(x, shape))
+    return Tensor(views.reshape(Op("reshape"), x, shape))
 
 
 def permute_dims(x: Any, /, axes: Sequence[int] | None = None) -> Tensor:
@@ -115,11 +115,11 @@ def squeeze(x: Any, /, axis: Axes = None) -> Tensor:
 
 
 def concat(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
-    return Tensor(views.concat(arrays, axis))
+    return Tensor(views.concat(Op("concat"), arrays, axis))
 
 
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
-    return Tensor(views.concat([expand_dims(x, axis) for x in arrays], axis, "stack"))
+    return Tensor(views.concat(Op("stack"), [expand_dims(x, axis) for x in arrays], axis))
 
 
 def unstack(x: Tensor, /, axis: int = 0) -> tuple[Tensor, ...]:
@@ -133,7 +133,7 @@ def split(x: Tensor, /, sections: int | Sequence[Dim], axis: int = 0) -> list[Te
     if not isinstance(sections, int):
         return [_along(x, axis, slice(a, b)) for a, b in pairwise([0, *sections, None])]
     shape = (*x.shape[:axis], sections, x.shape[axis] // max(sections, 1), *x.shape[axis + 1 :])
-    return list(unstack(Tensor(views.reshape(x, shape, "split")), axis))
+    return list(unstack(Tensor(views.reshape(tracing, x, shape)), axis))
 
 
 def repeat(x: Any, repeats: Dim, /, axis: int | None = None) -> Tensor:

@@ -77,7 +77,7 @@ class Tensor:
         return Tensor(arithmetic.convert("astype", self, dtype))
 
     def reshape(self, *shape: Any) -> Tensor:
-        return Tensor(views.reshape(self, shape[0] if len(shape) == 1 else shape))
+        return Tensor(views.reshape(Op("reshape"), self, shape[0] if len(shape) == 1 else shape))
 
     def flatten(self) -> Tensor:
         return self.reshape(self.size)

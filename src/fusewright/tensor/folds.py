@@ -6,13 +6,15 @@ from collections.abc import Hashable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from fusewright.ir import build, dtypes
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr
 from fusewright.ir.graph import Node
 from fusewright.ir.index import ONE, Index, Var, delinearize, product
 from fusewright.ir.signature import Shape
-from fusewright.tensor.nodes import Op, stretched
+from fusewright.tensor.nodes import Op, element, put, stretched
 
 
 def _narrowed(tracing: Op, total: Node, dtype: DType) -> Node:
@@ -41,6 +43,34 @@ def reduction(kind: str, value: Any, axis: Any, keepdims: bool, dtype: Any = Non
 
     total = tracing.compute([ONE if axis in gone else node.shape[axis] for axis in kept], define)
     return total if kind == "argmax" else _narrowed(tracing, total, result)
+
+
+def along(tracing: Op, kind: str, node: Node, axis: int) -> Node:
+    """A fold over one axis, which is left with size 1."""
+    over = Var("r", node.shape[axis])
+    return tracing.compute(
+        put(node.shape, axis, ONE), lambda at: build.fold(kind, over, node[put(at, axis, over)])
+    )
+
+
+def softmax(tracing: Op, node: Node, axis: int) -> Node:
+    """A row that is all minus infinity gives zeros."""
+    dtype = node.dtype if dtypes.is_float(node.dtype) else dtypes.F32
+    wide = _narrowed(tracing, node, dtypes.widened(dtype))
+    limits = np.finfo(wide.dtype)
+
+    def floored(kind: str, source: Node, least: Any) -> Node:
+        folded = along(tracing, kind, source, axis)
+        return tracing.compute(folded.shape, lambda at: build.op("max", folded[at], float(least)))
+
+    top = floored("max", wide, limits.min)
+    weights = tracing.compute(
+        node.shape, lambda at: build.op("exp", build.op("sub", wide[at], element(top, at)))
+    )
+    total = floored("sum", weights, limits.tiny)
+    return tracing.compute(
+        node.shape, lambda at: build.cast(build.op("div", weights[at], element(total, at)), dtype)
+    )
 
 
 def contract(

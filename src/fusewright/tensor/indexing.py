@@ -82,7 +82,7 @@ def _select(tracing: Op, node: Node, key: Any) -> _Selection:
         elif isinstance(item, Index):
             readers.append(_fixed(tracing, item, size))
         else:
-            readers.append(_gather(item, array_axes, size))
+            readers.append(_gather(tracing, item, array_axes, size))
     return _Selection(tuple(shape), lambda at: tuple(reader(at) for reader in readers))
 
 
@@ -120,15 +120,17 @@ def _fixed(tracing: Op, position: Index, size: Index) -> Callable[[Shape], Index
     return lambda _: position
 
 
-def _gather(array: Node, axes: slice, size: Index) -> Callable[[Shape], Index]:
-    return lambda at: _position(element(array, at[axes]), size)
+def _gather(tracing: Op, array: Node, axes: slice, size: Index) -> Callable[[Shape], Index]:
+    return lambda at: tracing.position(_from_start(element(array, at[axes]), size), size)
 
 
-def _position(value: Expr, size: Index) -> Index:
+def _from_start(value: Expr, size: Index) -> Expr:
+    """One that is out of range stays as it is, to be reported as the user gave it."""
     dtype = dtypes.I64 if size.high > LARGEST_SIZE else dtypes.widened(value.dtype)
     value = build.cast(value, dtype)
     from_end = build.op("add", value, build.index(size, dtype))
-    return build.to_index(build.select(build.op("lt", value, 0), from_end, value), size)
+    wrapped = build.select(build.op("lt", from_end, 0), value, from_end)
+    return build.select(build.op("lt", value, 0), wrapped, value)
 
 
 def _slice(tracing: Op, item: slice, size: Index) -> tuple[Index, Callable[[Index], Index]]:
@@ -159,7 +161,7 @@ def _window(tracing: Op, item: slice, size: Index) -> tuple[Index, Callable[[Ind
         if base is other:
             first = build.cast(start[()], dtypes.I64)
             length = clamp(further - ahead)
-            return length, lambda i: build.to_index(build.op("add", first, build.index(i)), size)
+            return length, lambda i: tracing.position(build.op("add", first, build.index(i)), size)
     hint = "write x[start : start + length], or x[start + fw.arange(length)]"
     raise tracing.error("a slice's length cannot depend on data", hint)
 

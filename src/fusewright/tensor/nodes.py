@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import Error, Location
-from fusewright.ir import dtypes
+from fusewright.ir import build, dtypes
 from fusewright.ir.arrays import to_numpy
 from fusewright.ir.expr import Expr
 from fusewright.ir.graph import Compute, Constant, Node, Origin, axes_of
-from fusewright.ir.index import ONE, Arithmetic, Index, as_index, at_most
+from fusewright.ir.index import ONE, Arithmetic, Index, IndexLike, Loaded, as_index, at_most
 from fusewright.ir.signature import Check, Shape
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
@@ -31,8 +31,8 @@ def user_line() -> Location:
 class Op:
     """One operation being traced. It gathers the size checks that its node will carry."""
 
-    def __init__(self, name: str):
-        self.origin = Origin(name, user_line())
+    def __init__(self, name: str, at: Location | None = None):
+        self.origin = Origin(name, at or user_line())
         self.checks: list[Check] = []
 
     def error(self, message: str, hint: str | None = None) -> Error:
@@ -41,6 +41,13 @@ class Op:
     def compute(self, shape: Sequence[Index], body: Callable[[Shape], Expr], **extra: Any) -> Node:
         expr = body(tuple(map(as_index, axes_of(shape))))
         return Compute(shape=tuple(shape), dtype=expr.dtype, body=expr, **self.fields, **extra)
+
+    def position(self, value: Expr, limit: Index) -> Index:
+        """An integer as an index below `limit`, which kernels check unless it provably fits."""
+        index = build.to_index(value, limit)
+        if isinstance(index.atom, Loaded) and index.atom.checked:
+            self.origin = self.origin._replace(gathers=True)
+        return index
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -93,14 +100,14 @@ class Op:
             return a
         if at_most(a + 1, b) or at_most(b + 1, a):
             raise self.error(problem)
-        self.checks.append(Check(a, "==", b, *self.origin))
+        self.checks.append(Check(a, "==", b, self.origin.op, self.origin.at))
         return min(a, b, key=lambda size: len(size.every_atom))
 
     def at_most(self, a: Index, b: Index, problem: str) -> None:
         if at_most(b + 1, a):
             raise self.error(problem)
         if not at_most(a, b):
-            self.checks.append(Check(a, "<=", b, *self.origin))
+            self.checks.append(Check(a, "<=", b, self.origin.op, self.origin.at))
 
     def broadcast(self, shapes: Sequence[Shape]) -> Shape:
         """The common shape. Only a size that is known to be 1 stretches."""
@@ -122,6 +129,11 @@ class Op:
         for size, wanted in zip(reversed(node.shape), reversed(shape), strict=False):
             if size is not ONE:
                 self.same(size, wanted, problem)
+
+
+def put(indices: Sequence[Index], axis: int, new: IndexLike) -> Shape:
+    """`indices` with one replaced."""
+    return (*indices[:axis], as_index(new), *indices[axis + 1 :])
 
 
 def stretched(shape: Shape, indices: Sequence[Index]) -> list[Index]:

@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import Any
-
-import numpy as np
 
 from fusewright.ir import dtypes
 from fusewright.ir.index import as_index, product
-from fusewright.tensor import folds
-from fusewright.tensor.arrange import arange, asarray, concat, take_along_axis
+from fusewright.tensor import folds, ranking
+from fusewright.tensor.arrange import asarray
 from fusewright.tensor.core import Axes, Tensor
 from fusewright.tensor.nodes import Op
-from fusewright.tensor.pointwise import bitcast, exp, isnan, maximum, sqrt, square, where
-
-MOST_TOPK = 64
+from fusewright.tensor.pointwise import sqrt, square
 
 
 def sum(x: Any, /, axis: Axes = None, *, dtype: Any = None, keepdims: bool = False) -> Tensor:
@@ -76,39 +71,21 @@ def einsum(subscripts: str, /, *operands: Any) -> Tensor:
 
 def softmax(x: Any, /, axis: int = -1) -> Tensor:
     """A row that is all minus infinity gives zeros."""
-    wide, dtype = _widen(x)
-    limits = np.finfo(wide.dtype)
-    weights = exp(wide - maximum(wide.max(axis, keepdims=True), float(limits.min)))
-    total = maximum(weights.sum(axis, keepdims=True), float(limits.tiny))
-    return Tensor(replace((weights / total).astype(dtype).node, **Op("softmax").fields))
+    tracing = Op("softmax")
+    node = tracing.node(x)
+    return Tensor(folds.softmax(tracing, node, tracing.axis(axis, len(node.shape))))
 
 
 def topk(x: Any, /, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     """The `k` largest values, in falling order, and their positions. Ties go to the first."""
-    tracing, x = Op("topk"), asarray(x)
-    axis = tracing.axis(axis, x.ndim)
-    if not isinstance(k, int) or not 1 <= k <= MOST_TOPK:
-        raise tracing.error(f"k must be from 1 to {MOST_TOPK}, but got {k!r}")
-    tracing.at_most(as_index(k), x.node.shape[axis], f"shape {x.shape} has fewer than {k} values")
-    keys = _ordered_integers(x)
-    keys = Tensor(tracing.compute(keys.node.shape, keys.node.__getitem__))
-    position = arange(x.shape[axis])[(..., *[None] * (x.ndim - 1 - axis))]
-    found = []
-    for _ in range(k):
-        found.append(keys.argmax(axis, keepdims=True))
-        keys = where(position == found[-1], dtypes.limits(keys.dtype)[0], keys)
-    indices = concat(found, axis)
-    return take_along_axis(x, indices, axis), indices
-
-
-def _ordered_integers(x: Tensor) -> Tensor:
-    """Integers in the order of `x`, which leave their least value free to mark a taken place."""
-    if not dtypes.is_float(x.dtype):
-        return x.astype(dtypes.I64)
-    wide, _ = _widen(x)
-    pattern = bitcast(wide, f"int{dtypes.bits(wide.dtype)}")
-    most = dtypes.limits(pattern.dtype)[1]
-    return where(isnan(wide), most, where(pattern < 0, -(pattern & most), pattern))
+    tracing = Op("topk")
+    node = tracing.node(x)
+    axis = tracing.axis(axis, len(node.shape))
+    if not isinstance(k, int) or not 1 <= k <= ranking.MOST_PASSES:
+        raise tracing.error(f"k must be from 1 to {ranking.MOST_PASSES}, but got {k!r}")
+    tracing.at_most(as_index(k), node.shape[axis], f"shape {node.shape} has fewer than {k} values")
+    positions = ranking.largest(tracing, node, k, axis)
+    return Tensor(ranking.picked(tracing, node, positions, axis)), Tensor(positions)
 
 
 def _widen(value: Any) -> tuple[Tensor, dtypes.DType]:

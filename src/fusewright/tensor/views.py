@@ -15,8 +15,7 @@ from fusewright.ir.signature import Shape
 from fusewright.tensor.nodes import Op, element
 
 
-def reshape(value: Any, new: Any, name: str = "reshape") -> Node:
-    tracing = Op(name)
+def reshape(tracing: Op, value: Any, new: Any) -> Node:
     node = tracing.node(value)
     sizes = [tracing.size(size) for size in (new if isinstance(new, Iterable) else [new])]
     problem = f"shape {node.shape} cannot become {tuple(sizes)}"
@@ -91,8 +90,7 @@ def broadcast_to(value: Any, new: Any) -> Node:
     return tracing.compute(shape, lambda at: element(node, at))
 
 
-def concat(values: Sequence[Any], axis: int, name: str = "concat") -> Node:
-    tracing = Op(name)
+def concat(tracing: Op, values: Sequence[Any], axis: int) -> Node:
     nodes = [tracing.node(value) for value in values]
     if not nodes:
         raise tracing.error("there is nothing to join")

@@ -141,10 +141,13 @@ class Values(Code):
             case Clamp():
                 top = "INT64_MAX" if atom.top is None else self.index(atom.top)
                 return f"clamp({self.index(atom.x)}, {top})"
-            case Loaded() if not atom.checked:
+            case Loaded() if atom.fits:
                 return self._loaded(atom)
             case Loaded():
-                text = f"checked(work, {self._loaded(atom)}, {self.index(atom.limit)})"
+                if atom.trusted:
+                    text = f"clamp({self._loaded(atom)}, {self.index(atom.limit - 1)})"
+                else:
+                    text = f"checked(work, {self._loaded(atom)}, {self.index(atom.limit)})"
                 if self.lane_of(atom):
                     return text
                 return self.define(atom, atom.free, lambda: self._scalar(text))

@@ -172,6 +172,8 @@ class Values(Code):
         if atom.checked:
             live = " & ".join(self.mask(atom)) or True
             text = f"checked({text}, {self.index(atom.limit)}, {live}, fault, step)"
+        elif not atom.fits:
+            text = f"tl.maximum(tl.minimum({text}.to(INDEX), {self.index(atom.limit - 1)}), 0)"
         return self.variable(f"{text}.to(INDEX)", "j")
 
     def _raw(self, e: Expr) -> str:

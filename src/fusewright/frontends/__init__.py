@@ -1,0 +1,1 @@
+"""Other languages that become the graph which tracing builds."""

@@ -1,0 +1,1 @@
+"""Linalg-on-tensors MLIR: `parser` reads the text, and `importer` runs it on graph nodes."""

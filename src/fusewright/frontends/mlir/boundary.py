@@ -1,0 +1,122 @@
+"""Where data enters and leaves a program: arguments, constants and results."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import numpy as np
+
+from fusewright.frontends.mlir.attributes import Tagged
+from fusewright.frontends.mlir.constants import Dense
+from fusewright.frontends.mlir.importer import Datum, Step, element
+from fusewright.frontends.mlir.numbers import Complex, Number, from_bits, partwise
+from fusewright.frontends.mlir.operations import Region, Value
+from fusewright.frontends.mlir.types import I1, Handle, Scalar, TensorType, Type
+from fusewright.ir import build
+from fusewright.ir.dtypes import Array
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Constant, Input, Node
+from fusewright.ir.index import as_index
+from fusewright.ir.signature import Faces, Parameter
+
+
+def argument(step: Step, value: Value, body: Region) -> Datum:
+    """A buffer view has the type that it is imported as."""
+    imports = (x for x in body.operations if x.name == "hal.tensor.import")
+    type = next((t for x in imports if value in x.operands[:1] for t in x.types), value.type)
+    name = value.name[1:]
+    return parameter(step, f"arg{name}" if name.isdigit() else name, type)
+
+
+def parameter(step: Step, name: str, type: Type) -> Datum:
+    """The value of a new argument of the program."""
+    if isinstance(type, Handle):
+        raise step.error(f"the argument `{name}` cannot be {type}", "pass tensors and scalars")
+    importer, scalar = step.importer, type.element
+    dims = enumerate(type.shape if isinstance(type, TensorType) else ())
+    shape = tuple(
+        importer.sizes.named(f"{name}.{i}") if n is None else as_index(n) for i, n in dims
+    )
+    held = (*shape, as_index(2)) if scalar.kind == "complex" else shape
+    node = Input(shape=held, dtype=scalar.dtype, position=len(importer.parameters))
+    may_be_size = not shape and scalar.kind == "integer" and scalar.bits >= 32
+    size = importer.sizes.named(name) if may_be_size and name in importer.sizes.learned else None
+    importer.parameters.append(Parameter(name, held, scalar.dtype, scalar.faces, size))
+    if may_be_size:
+        importer.sizes.scalars[node] = name
+    value: Datum = node
+    if size is not None:
+        value = step.tabulate((), lambda _: build.cast(build.index(size), scalar.dtype))
+        return value if isinstance(type, TensorType) else value.body
+    if scalar.kind == "complex":
+        value = step.tabulate(shape, lambda at: Complex(node[(*at, 0)], node[(*at, 1)]))
+    elif scalar.has_spare_bits:
+        value = step.tabulate(shape, lambda at: from_bits(node[at], scalar))
+    return value if isinstance(type, TensorType) else element(value, ())
+
+
+def constant(step: Step, attribute: Any, opaque: bool = False) -> Datum:
+    """The value of an attribute. Named data from outside the file is one more argument."""
+    if isinstance(attribute, bool):
+        return build.const(attribute, I1.dtype)
+    if isinstance(attribute, Tagged) and attribute.type:
+        name = re.split(r'"\s*::\s*"', attribute.text)[-1].lstrip('"').partition('"')[0]
+        key = f"parameter {name}"
+        if key not in step.importer.globals:
+            step.require(
+                all(x.name != name for x in step.importer.parameters), f"`{name}` is taken"
+            )
+            step.importer.globals[key] = parameter(step, name, attribute.type)
+        return step.conform(step.importer.globals[key], attribute.type)
+    step.require(
+        isinstance(attribute, Dense), "its value must be a number or a tensor, with a type"
+    )
+    array, type = attribute
+
+    def part(array: Array) -> Datum:
+        if isinstance(type, Scalar):
+            return build.const(array, type.dtype)
+        shape = tuple(as_index(size or 0) for size in type.shape)
+        if not array.ndim and not opaque:
+            return step.compute(shape, lambda _: build.const(array, array.dtype))
+        full = np.broadcast_to(array.copy() if type.element.faces else array, type.shape)
+        return Constant(shape=shape, dtype=array.dtype, array=full, opaque=opaque, **step.fields)
+
+    return partwise(
+        part, Complex(array[..., 0], array[..., 1]) if type.element.kind == "complex" else array
+    )
+
+
+def results(step: Step, body: Region, values: list[Datum]) -> list[tuple[Node, Faces]]:
+    """A function that returns nothing gives whether each of its `check` operations holds."""
+    found = []
+    for value, returned in zip(values, body.operations[-1].operands, strict=True):
+        if returned.maker and returned.maker.name == "hal.tensor.export":
+            returned = returned.maker.operands[0]
+        if isinstance(returned.type, Handle):
+            raise step.error(f"a result cannot be {returned.type}", "return tensors and scalars")
+        found.append((_result(step, value, returned.type.element), returned.type.element.faces))
+    if found and step.importer.expectations:
+        step.warn("its `check` operations are not carried out, because it returns results")
+    found = found or [(step.over((), holds), ()) for holds in step.importer.expectations]
+    step.require(found, "it returns nothing")
+    return found
+
+
+def _result(step: Step, value: Datum, scalar: Scalar) -> Node:
+    value = partwise(lambda x: step.over((), x) if isinstance(x, Expr) else x, value)
+
+    def interleaved(at: Any) -> Expr:
+        return build.select(build.op("eq", build.index(at[-1]), 0), *element(value, at[:-1]))
+
+    if isinstance(value, Complex):
+        value = step.tabulate((*value.re.shape, as_index(2)), interleaved)
+    elif scalar.has_spare_bits and scalar.faces[0] == scalar.dtype.name[1:]:
+        # No dtype has this width, so the sign fills the spare bits.
+        plain = value
+        value = step.tabulate(
+            plain.shape, lambda at: build.cast(Number(plain[at], scalar).signed, plain.dtype)
+        )
+    node: Node = value
+    return node

@@ -1,0 +1,63 @@
+"""`affine`'s arithmetic on indices, and the value of an affine map."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial, reduce
+
+from fusewright.frontends.mlir.attributes import AffineMap, Dimension, Term
+from fusewright.frontends.mlir.importer import Step
+from fusewright.frontends.mlir.numbers import divide, whole
+from fusewright.frontends.mlir.operations import DYNAMIC
+from fusewright.frontends.mlir.table import Dialect
+from fusewright.ir import build
+from fusewright.ir.expr import Expr
+
+ops = Dialect("affine")
+
+_APPLIED = "$map ( %* ) [[ [ %* ] ]] =index"
+
+
+def value_of(term: Term, inputs: Sequence[Expr]) -> Expr:
+    if isinstance(term, Dimension):
+        return inputs[term.number]
+    if isinstance(term, int):
+        return build.index(term)
+    operator, a, b = term[0], value_of(term[1], inputs), value_of(term[2], inputs)
+    if name := {"+": "add", "-": "sub", "*": "mul"}.get(operator):
+        return whole(name, a, b)
+    return divide(a, b, "ceiling" if operator == "ceildiv" else "floor")[operator == "mod"]
+
+
+@ops.op("apply min max", _APPLIED)
+def applied(step: Step) -> Expr:
+    map: AffineMap = step.attribute("map")
+    count = len(step.operands)
+    step.require(map.inputs == count, f"its map takes {map.inputs} values, but got {count}")
+    combine = partial(build.op, "max" if step.origin.op.endswith("max") else "min")
+    return reduce(combine, (value_of(term, step.operands) for term in map.results))
+
+
+def _inner_basis(step: Step, dynamic: list[Expr], digits: int) -> list[Expr]:
+    """The first digit's bound changes nothing, and may be left out."""
+    basis = step.mixed("static_basis", iter(dynamic))
+    step.require(digits - len(basis) in (0, 1), f"{len(basis)} bounds do not fit {digits} indices")
+    return basis[len(basis) - digits + 1 :]
+
+
+@ops.op("delinearize_index", "% into &static_basis : R*")
+def delinearize(step: Step) -> list[Expr]:
+    rest, digits = step.operands[0], []
+    for size in reversed(_inner_basis(step, step.operands[1:], len(step.operation.types))):
+        rest, digit = divide(rest, size, "floor")
+        digits.append(digit)
+    return [rest, *reversed(digits)]
+
+
+@ops.op("linearize_index", "[[ disjoint ]] [ %* ] by &static_basis : R")
+def linearize(step: Step) -> Expr:
+    count = len(step.operands) - step.attribute("static_basis").count(DYNAMIC)
+    flat, *digits = step.operands[:count]
+    for digit, size in zip(digits, _inner_basis(step, step.operands[count:], count), strict=True):
+        flat = whole("add", whole("mul", flat, size), digit)
+    return flat  # type: ignore[no-any-return]

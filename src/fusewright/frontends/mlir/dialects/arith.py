@@ -1,0 +1,226 @@
+"""`arith`. Where MLIR leaves a result undefined, any value comes out, and nothing traps."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+
+from fusewright.frontends.mlir import boundary
+from fusewright.frontends.mlir.constants import Dense
+from fusewright.frontends.mlir.importer import Datum, Step
+from fusewright.frontends.mlir.numbers import (
+    Number,
+    divide,
+    from_bits,
+    held,
+    is_natural,
+    partwise,
+    unsigned_pair,
+    whole,
+)
+from fusewright.frontends.mlir.operations import Operation
+from fusewright.frontends.mlir.parser import Parser
+from fusewright.frontends.mlir.table import Dialect, apply
+from fusewright.frontends.mlir.types import I1, Scalar
+from fusewright.ir import build, dtypes
+from fusewright.ir.build import cast, op, select
+from fusewright.ir.expr import Expr
+
+ops = Dialect("arith")
+
+UNARY, BINARY, CONVERSION = "% : S =0", "% , % : S =0", "% : T0 to R"
+INTEGER_ORDERS = "eq ne slt sle sgt sge ult ule ugt uge".split()
+FLOAT_ORDERS = "false oeq ogt oge olt ole one ord ueq ugt uge ult ule une uno true".split()
+"""Both in the order in which the generic form numbers them."""
+
+
+def constant_form(parser: Parser, operation: Operation) -> None:
+    parser.any_attributes(operation)
+    start, value = parser.position, parser.attribute()
+    operation.attributes["value"] = value
+    type = I1 if isinstance(value, bool) else getattr(value, "type", None)
+    if type is None:
+        raise parser.error("expected a constant with its type, such as `1 : i32`", start)
+    if isinstance(value, bool) and parser.accept(":"):
+        parser.expect("i1")
+    operation.types = [type]
+
+
+@ops.op("constant", constant_form)
+def constant(step: Step) -> Datum:
+    value = step.operation.attributes["value"]
+    step.require(not isinstance(value, Dense) or value.type == step.result, "its types differ")
+    return boundary.constant(step, value)
+
+
+def _modular(name: str, type: Scalar, a: Number, b: Number) -> Expr:
+    return held(whole(name, a.modular, b.modular), type)
+
+
+def _bitwise(name: str, _: Scalar, a: Number, b: Number) -> Expr:
+    return op(name, a.raw, b.raw)
+
+
+def _signed(formula: Callable[[Expr, Expr], Expr], type: Scalar, a: Number, b: Number) -> Expr:
+    return held(formula(a.signed, b.signed), type)
+
+
+def _unsigned(formula: Callable[[Expr, Expr], Expr], type: Scalar, a: Number, b: Number) -> Expr:
+    return held(formula(*unsigned_pair(a, b)), type)
+
+
+def _division(rounding: str, which: int) -> Callable[[Expr, Expr], Expr]:
+    return lambda a, b: divide(a, b, rounding)[which]
+
+
+def _shift(name: str, signed: bool, type: Scalar, a: Number, count: Number) -> Expr:
+    x = a.signed if signed else a.modular if name == "shl" or is_natural(a.raw) else a.unsigned
+    x = cast(x, dtypes.U8) if x.dtype == dtypes.BOOL else x
+    return held(op(name, x, op("and", cast(count.raw, x.dtype), dtypes.bits(x.dtype) - 1)), type)
+
+
+def real(formula: Callable[..., Expr]) -> Callable[..., Expr]:
+    return lambda type, *numbers: held(formula(*(x.real for x in numbers)), type)
+
+
+def _ignoring_nan(name: str, a: Expr, b: Expr) -> Expr:
+    return select(op("ne", a, a), b, select(op("ne", b, b), a, op(name, a, b)))
+
+
+def truncated(x: Expr) -> Expr:
+    size = op("floor", op("abs", x))
+    return select(op("lt", x, 0), op("neg", size), size)
+
+
+def _float_remainder(a: Expr, b: Expr) -> Expr:
+    x, y = cast(a, dtypes.F64), cast(b, dtypes.F64)
+    rest = op("sub", x, op("mul", truncated(op("div", x, y)), y))
+    return select(op("lt", op("abs", a), op("abs", b)), a, cast(rest, a.dtype))
+
+
+for _name in ("add", "sub", "mul"):
+    ops.elementwise(f"{_name}i", BINARY, "integers", partial(_modular, _name))
+for _name in ("and", "or", "xor"):
+    ops.elementwise(f"{_name}i", BINARY, "integers", partial(_bitwise, _name))
+_SIGN_MATTERS: dict[str, Callable[[Expr, Expr], Expr]] = {
+    "div": _division("zero", 0),
+    "rem": _division("zero", 1),
+    "ceildiv": _division("ceiling", 0),
+    "floordiv": _division("floor", 0),
+    "min": partial(op, "min"),
+    "max": partial(op, "max"),
+}
+for _name, _formula in _SIGN_MATTERS.items():
+    ops.elementwise(f"{_name}si", BINARY, "integers", partial(_signed, _formula))
+    ops.elementwise(f"{_name}ui", BINARY, "integers", partial(_unsigned, _formula))
+ops.elementwise("shli", BINARY, "integers", partial(_shift, "shl", False))
+ops.elementwise("shrui", BINARY, "integers", partial(_shift, "shr", False))
+ops.elementwise("shrsi", BINARY, "integers", partial(_shift, "shr", True))
+
+for _name in ("add", "sub", "mul", "div"):
+    ops.elementwise(f"{_name}f", BINARY, "floats", real(partial(op, _name)))
+for _name in ("min", "max"):
+    ops.elementwise(f"{_name}imumf {_name}f", BINARY, "floats", real(partial(op, _name)))
+    ops.elementwise(f"{_name}numf", BINARY, "floats", real(partial(_ignoring_nan, _name)))
+ops.elementwise("remf", BINARY, "floats", real(_float_remainder))
+ops.elementwise("negf", UNARY, "floats", real(partial(op, "neg")))
+
+
+def _conversion(unsigned: bool, widens: bool | None, type: Scalar, x: Number) -> Expr:
+    if widens is not None and (type.bits == x.type.bits or (type.bits > x.type.bits) != widens):
+        raise ValueError("a conversion goes the wrong way")
+    return x.to(type, unsigned)
+
+
+for _names, _takes, _gives, _unsigned_, _widens in (
+    ("extsi", "integers", "integers", False, True),
+    ("extui", "integers", "integers", True, True),
+    ("trunci", "integers", "integers", False, False),
+    ("index_cast", "integers", "integers", False, None),
+    ("index_castui", "integers", "integers", True, None),
+    ("extf", "floats", "floats", False, True),
+    ("truncf", "floats", "floats", False, False),
+    ("sitofp", "integers", "floats", False, None),
+    ("uitofp", "integers", "floats", True, None),
+    ("fptosi", "floats", "integers", False, None),
+    ("fptoui", "floats", "integers", True, None),
+):
+    ops.elementwise(_names, CONVERSION, _takes, partial(_conversion, _unsigned_, _widens), _gives)
+
+
+def _bitcast(type: Scalar, x: Number) -> Expr:
+    if type.bits != x.type.bits:
+        raise ValueError("a bitcast changes the width")
+    return from_bits(x.unsigned, type)
+
+
+def _scaling(name: str, type: Scalar, x: Number, scale: Number) -> Expr:
+    """Only the scale's exponent counts."""
+    factor = cast(scale.real, dtypes.F32)
+    if scale.type.bits > 8:
+        exponent = op("and", build.make("bitcast", dtypes.I32, factor), 255 << 23)
+        factor = build.make("bitcast", dtypes.F32, op("max", exponent, 1 << 22))
+    return held(op(name, cast(x.real, dtypes.F32), factor), type)
+
+
+ops.elementwise("bitcast /tensor.bitcast", CONVERSION, "real numbers", _bitcast, "real numbers")
+ops.elementwise("scaling_extf", "% , % : T* to R", "floats", partial(_scaling, "mul"), "floats")
+ops.elementwise("scaling_truncf", "% , % : T* to R", "floats", partial(_scaling, "div"), "floats")
+
+
+def _predicate(step: Step, names: list[str], takes: str) -> str:
+    given, type = step.attribute("predicate"), step.types[0].element
+    name: str = names[given] if isinstance(given, int) else given
+    step.require(
+        name in names, f"there is no predicate `{name}`", f"choose from {', '.join(names)}"
+    )
+    step.require(type.is_real == (takes == "floats"), f"it takes {takes}, but got {type}")
+    return name
+
+
+def _ordered(relation: str, a: Expr, b: Expr) -> Expr:
+    return op(relation, a, b) if relation[0] != "g" else op(f"l{relation[1]}", b, a)
+
+
+@ops.op("cmpi", "~predicate , % , % : S =i1")
+def compare_integers(step: Step) -> Datum:
+    name, type = _predicate(step, INTEGER_ORDERS, "integers"), step.types[0].element
+
+    def compare(a: Expr, b: Expr) -> Expr:
+        x, y = Number(a, type), Number(b, type)
+        if name[0] in "su":
+            a, b = (x.signed, y.signed) if name[0] == "s" else unsigned_pair(x, y)
+        return _ordered(name[-2:], a, b)
+
+    return apply(step, compare)
+
+
+@ops.op("cmpf", "~predicate , % , % : S =i1")
+def compare_floats(step: Step) -> Datum:
+    name, type = _predicate(step, FLOAT_ORDERS, "floats"), step.types[0].element
+    opposites = {"ueq": "one", "ugt": "ole", "uge": "olt", "ult": "oge", "ule": "ogt"}
+    opposites |= {"uno": "ord", "true": "false"}
+
+    def compare(name: str, a: Expr, b: Expr) -> Expr:
+        if name in opposites:
+            return op("not", compare(opposites[name], a, b))
+        if name == "one":
+            return op("or", op("lt", a, b), op("lt", b, a))
+        if name == "ord":
+            return op("and", op("eq", a, a), op("eq", b, b))
+        return build.FALSE if name == "false" else _ordered(name[1:], a, b)
+
+    return apply(step, lambda a, b: compare(name, Number(a, type).real, Number(b, type).real))
+
+
+def _select_form(parser: Parser, operation: Operation) -> None:
+    parser.read("% , % , % :", operation)
+    start, given = parser.position, parser.separated(parser.type)
+    parser.check_types(operation.operands, [*(given[:-1] or [I1]), given[-1], given[-1]], start)
+    operation.types = given[-1:]
+
+
+@ops.op("select", _select_form)
+def choose(step: Step) -> Datum:
+    step.require(step.types[0].element == I1, f"its condition must be i1, not {step.types[0]}")
+    return apply(step, partial(partwise, select))

@@ -1,0 +1,126 @@
+"""`iree_linalg_ext`'s attention, spelled out. The passes find it again by its structure."""
+
+from __future__ import annotations
+
+import math
+
+from fusewright.frontends.mlir.attributes import AffineMap
+from fusewright.frontends.mlir.dialects import structured
+from fusewright.frontends.mlir.dialects.structured import loops_of, maps_of, split
+from fusewright.frontends.mlir.importer import Datum, Step
+from fusewright.frontends.mlir.numbers import Number, held
+from fusewright.frontends.mlir.table import Dialect
+from fusewright.frontends.mlir.types import TensorType
+from fusewright.ir import build, dtypes
+from fusewright.ir.build import cast, const, op
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Index, Var, as_index, delinearize, product
+from fusewright.tensor import folds
+
+ops = Dialect("iree_linalg_ext")
+
+
+class _Attention:
+    def __init__(self, step: Step):
+        structured.only(step, ["indexing_maps"])
+        ins, _ = split(step)
+        step.require(
+            3 <= len(ins) <= 5, "it takes a query, keys and values, then any scale and mask"
+        )
+        self.step, self.first_out = step, len(ins)
+        self.scale = next(
+            (i for i in range(3, len(ins)) if not isinstance(step.types[i], TensorType)), None
+        )
+        self.mask = next((i for i in range(3, len(ins)) if i != self.scale), None)
+        self.maps = self._maps()
+        self.wide = dtypes.F64 if step.types[0].element.dtype == dtypes.F64 else dtypes.F32
+        sizes = structured.extents(step, self.maps)
+        self.kept = {i: step.importer.fresh(sizes[i]) for i in loops_of(self.maps[self.first_out])}
+        self.loops: dict[int, Index] = {i: as_index(axis) for i, axis in self.kept.items()}
+        summed = [i for i in range(len(sizes)) if i not in self.kept]
+        self.key = self._merged({i: sizes[i] for i in summed if i in loops_of(self.maps[2])})
+        self.depth = self._merged({i: sizes[i] for i in summed if i not in self.loops})
+
+    def _maps(self) -> list[AffineMap]:
+        """The first versions had no maps, and the next none for the scale."""
+        step = self.step
+        maps: list[AffineMap] = list(step.attribute("indexing_maps", maps_of("bmk,bjk,bjn,bmn")))
+        if self.scale is not None and len(maps) < len(step.operands):
+            maps.insert(self.scale, AffineMap(maps[0].inputs, ()))
+        return maps
+
+    def _merged(self, sizes: dict[int, Index]) -> Var:
+        merged = self.step.importer.fresh(product(sizes.values()))
+        self.loops.update(zip(sizes, delinearize(merged, [*sizes.values()]), strict=True))
+        return merged
+
+    def number(self, operand: int) -> Number:
+        loops = [self.loops[i] for i in range(len(self.loops))]
+        value = structured.read(self.step, self.step.operands[operand], self.maps[operand], loops)
+        return Number(value, self.step.types[operand].element)
+
+    def real(self, operand: int) -> Expr:
+        number = self.number(operand)
+        self.step.require(number.type.is_real, f"it takes floats, but got {number.type}")
+        return cast(number.real, self.wide)
+
+    def score(self) -> Expr:
+        step = self.step
+        score = step.fold("sum", self.depth, op("mul", self.real(0), self.real(1)))
+        if self.scale is not None:
+            score = op("mul", score, self.real(self.scale))
+        for region in step.operation.regions:
+            (type,) = (argument.type.element for argument in region.arguments)  # type: ignore[union-attr]
+            step.importer.loops.append([self.loops[i] for i in range(len(self.loops))])
+            (changed,) = step.run(region, [held(score, type)], [type], [type])
+            step.importer.loops.pop()
+            score = cast(changed, self.wide)
+        if self.mask is None:
+            return score
+        if (mask := self.number(self.mask)).type.is_real:
+            return op("add", score, self.real(self.mask))
+        return build.select(op("ne", mask.raw, 0), score, const(-math.inf, self.wide))
+
+    def result(self, number: int, value: Expr) -> Datum:
+        operand = self.first_out + number
+        axes = [self.kept[i] for i in loops_of(self.maps[operand])]
+        return self.step.over(axes, held(value, self.step.types[operand].element))
+
+
+@ops.op("attention", structured.form)
+def attention(step: Step) -> Datum:
+    parts = _Attention(step)
+    score = parts.score()
+    axes = [*(axis for axis in parts.kept.values() if axis in score.free), parts.key]
+    weights = folds.softmax(step, step.over(axes, score), len(axes) - 1)[axes]
+    return parts.result(0, step.fold("sum", parts.key, op("mul", weights, parts.real(2))))
+
+
+@ops.op("online_attention", structured.form)
+def online_attention(step: Step) -> list[Datum]:
+    """The weighted sum before its division, each row's greatest score, and the divisor."""
+    parts = _Attention(step)
+    score, (sums, top, total) = parts.score(), (parts.real(parts.first_out + i) for i in range(3))
+    # IREE takes powers of two, unless it is told not to, and so keeps the greatest score scaled.
+    unit = (
+        math.log2(math.e) if step.attribute("decomposition_config", {}).get("use_exp2", True) else 1
+    )
+    axes = [*(axis for axis in parts.kept.values() if axis in score.free), parts.key]
+    score, before = step.over(axes, score)[axes], op("div", top, unit)
+    now = op("max", op("max", step.fold("max", parts.key, score), before), -3e38)
+    weights = step.over(axes, op("exp", op("sub", score, now)))[axes]
+
+    def added(start: Expr, term: Expr) -> Expr:
+        new = step.fold("sum", parts.key, term)
+        return (
+            new
+            if start.value == 0
+            else op("add", new, op("mul", start, op("exp", op("sub", before, now))))
+        )
+
+    values = (
+        added(sums, op("mul", weights, parts.real(2))),
+        op("mul", now, unit),
+        added(total, weights),
+    )
+    return [parts.result(*each) for each in enumerate(values)]

@@ -1,0 +1,143 @@
+"""IREE's `flow` and `hal`, as far as they make tensors. A dispatch region stops no fusion."""
+
+from __future__ import annotations
+
+from functools import partial, reduce
+
+from fusewright.frontends.mlir import boundary
+from fusewright.frontends.mlir.dialects.arith import constant_form
+from fusewright.frontends.mlir.importer import Datum, Step, element, shape_of
+from fusewright.frontends.mlir.numbers import Complex, Number, from_bits
+from fusewright.frontends.mlir.operations import Operation
+from fusewright.frontends.mlir.parser import Parser
+from fusewright.frontends.mlir.scanner import STRING
+from fusewright.frontends.mlir.table import Dialect, moves
+from fusewright.frontends.mlir.types import Type
+from fusewright.ir import build, dtypes
+from fusewright.ir.build import cast, op
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Node
+from fusewright.ir.index import Index, delinearize, linearize, product
+from fusewright.ir.signature import Shape
+from fusewright.tensor import views
+
+ops = Dialect("flow")
+
+_RESHAPED = "% : T0 sizes -> R sizes"
+
+
+def _dynamic_constant_form(parser: Parser, operation: Operation) -> None:
+    constant_form(parser, operation)
+    if parser.accept("->"):
+        operation.types = [parser.type()]
+
+
+@ops.op("tensor.constant tensor.dynamic_constant", _dynamic_constant_form)
+def constant(step: Step) -> Datum:
+    opaque = step.origin.op.endswith("dynamic_constant")
+    return boundary.constant(step, step.operation.attributes["value"], opaque)
+
+
+@ops.op("tensor.tie_shape tensor.clone", "% : T0 sizes =0")
+def tie_shape(step: Step) -> Datum:
+    tensor, *sizes = step.operands
+    for had, said in zip(shape_of(tensor), step.sized(step.result, sizes), strict=True):
+        step.same(had, said, f"a size is {had}, and not {said}")
+    return tensor
+
+
+def _result_shape(step: Step) -> Shape:
+    first = len(step.operands) - step.result.shape.count(None)
+    return step.sized(step.result, step.operands[max(first, 1) :])
+
+
+@ops.op("tensor.reshape", _RESHAPED)
+@moves
+def reshape(step: Step, tensor: Node, *_: Expr) -> Node:
+    return views.reshape(step, tensor, _result_shape(step))
+
+
+@ops.op("tensor.splat", "% : R sizes")
+def splat(step: Step) -> Datum:
+    return step.tabulate(_result_shape(step), lambda _: step.operands[0])
+
+
+@ops.op("tensor.bitcast /iree_tensor_ext.bitcast", _RESHAPED)
+def bitcast(step: Step) -> Datum:
+    """Narrow elements lie in a wide one from the low bits up."""
+    source, shape = step.operands[0], _result_shape(step)
+    old, new, before = step.types[0].element, step.result.element, shape_of(source)
+    problem = f"{step.types[0]} and {step.result} differ in their number of bits"
+    narrow, wide = sorted((old.part.bits, new.part.bits))
+    step.require(wide % narrow == 0, f"{wide} bits are no multiple of {narrow}")
+    step.same(product(before) * old.bits, product(shape) * new.bits, problem)
+    ratio, word = wide // narrow, dtypes.as_dtype(f"uint{max(1 << (wide - 1).bit_length(), 8)}")
+
+    def bits_at(flat: Index) -> Expr:
+        if old.kind != "complex":
+            return cast(Number(element(source, delinearize(flat, before)), old).unsigned, word)
+        parts = element(source, delinearize(flat // 2, before))
+        part = build.select(op("eq", build.index(flat % 2), 0), *parts)
+        return cast(Number(part, old.part).unsigned, word)
+
+    def value_at(flat: Index) -> Expr:
+        if old.part.bits == wide:
+            bits = op("shr", bits_at(flat // ratio), build.index(flat % ratio * narrow, word))
+        else:
+            pieces = (op("shl", bits_at(flat * ratio + i), i * narrow) for i in range(ratio))
+            bits = reduce(partial(op, "or"), pieces)
+        return from_bits(bits, new.part)
+
+    def define(at: Shape) -> Datum:
+        flat = linearize(at, shape)
+        if new.kind == "complex":
+            return Complex(value_at(2 * flat), value_at(2 * flat + 1))
+        return value_at(flat)
+
+    return step.tabulate(shape, define)
+
+
+def _dispatch_form(parser: Parser, operation: Operation) -> None:
+    def sized() -> Type:
+        type = parser.type()
+        parser.sizes()
+        return type
+
+    parser.read("[[ [ %* ] ]]", operation)
+    operation.types = parser.enclosed("(", sized) if parser.accept("->") else []
+    if parser.accept("attributes"):
+        parser.dictionary()
+    operation.regions.append(parser.region())
+    if parser.accept("count"):
+        arguments = parser.enclosed("(", parser.argument)
+        parser.expect("->")
+        parser.types()
+        parser.region(arguments)
+
+
+@ops.op("dispatch.region", _dispatch_form)
+def dispatch(step: Step) -> list[Datum]:
+    return step.run(step.operation.regions[0], [], [], step.operation.types)
+
+
+def _crossing_form(parser: Parser, operation: Operation) -> None:
+    parser.read("[[ consume ]] %", operation)
+    parser.match(STRING)
+    parser.read(": T0 sizes -> R sizes", operation)
+
+
+@ops.op("/hal.tensor.export", _crossing_form)
+@ops.op("/hal.tensor.import", _crossing_form)
+def crossing(step: Step) -> Datum:
+    """A buffer view is the tensor that it holds."""
+    return step.operands[0]
+
+
+@ops.op("/hal.buffer_view.dim", "< % : T0 > [ $index ] : R")
+def dimension(step: Step) -> Expr:
+    return build.index(shape_of(step.operands[0])[step.attribute("index")])
+
+
+@ops.op("/hal.buffer_view.rank", "< % : T0 > : R")
+def rank(step: Step) -> Expr:
+    return build.index(len(shape_of(step.operands[0])))

@@ -1,0 +1,110 @@
+"""Modules, functions, calls and terminators, in `func`'s spelling and in `util`'s."""
+
+from __future__ import annotations
+
+from fusewright.frontends.mlir.importer import Datum, Step
+from fusewright.frontends.mlir.operations import Operation, Region, Unsupported, Value
+from fusewright.frontends.mlir.parser import Parser
+from fusewright.frontends.mlir.table import Dialect
+from fusewright.frontends.mlir.types import FunctionType, Type, listed
+
+ops = Dialect("func")
+
+FUNCTIONS = ("func.func", "util.func")
+_TERMINATORS = (
+    "return /util.return /util.initializer.return /flow.return "
+    "/scf.yield /linalg.yield /tensor.yield /iree_linalg_ext.yield"
+)
+
+
+def visibility(parser: Parser, operation: Operation) -> None:
+    for word in ("public", "private", "nested"):
+        if parser.accept(word):
+            operation.attributes["sym_visibility"] = word
+
+
+def _module_form(parser: Parser, operation: Operation) -> None:
+    if parser.sees("@"):
+        parser.symbol()
+    if parser.accept("attributes"):
+        parser.dictionary()
+    operation.regions.append(parser.region(isolated=True))
+
+
+def _function_form(parser: Parser, operation: Operation) -> None:
+    def argument() -> Value:
+        return parser.argument() if parser.sees("%") else Value("%", annotated())
+
+    def annotated() -> Type:
+        tied = (
+            next((x for x in arguments if parser.sees(x.name)), None) if parser.sees("%") else None
+        )
+        if tied and parser.accept(tied.name) and not parser.accept("as"):
+            return tied.type
+        type = parser.type()
+        parser.any_attributes(Operation("", operation.at))
+        return type
+
+    visibility(parser, operation)
+    operation.attributes["sym_name"] = parser.symbol()
+    arguments: list[Value] = []
+    arguments += parser.enclosed("(", argument)
+    results = []
+    if parser.accept("->"):
+        results = parser.enclosed("(", annotated) if parser.sees("(") else [parser.type()]
+    if parser.accept("attributes"):
+        parser.dictionary()
+    operation.attributes["function_type"] = FunctionType([x.type for x in arguments], results)
+    if parser.sees("{"):
+        start = parser.position
+        try:
+            operation.regions.append(parser.region(arguments, isolated=True))
+        except Unsupported as refusal:
+            operation.refusal = refusal
+            parser.move(start)
+            parser.skip_group()
+
+
+def _terminator_form(parser: Parser, operation: Operation) -> None:
+    parser.any_attributes(operation)
+    operation.operands = parser.typed_operands()
+
+
+@ops.op("/builtin.module", _module_form)
+@ops.op("/util.initializer", _module_form)
+@ops.op("func /util.func", _function_form)
+def definition(step: Step) -> Datum:
+    raise step.error("it cannot stand inside a function")
+
+
+@ops.op(_TERMINATORS, _terminator_form)
+def terminator(step: Step) -> list[Datum]:
+    return list(step.operands)
+
+
+def body_of(step: Step, function: Operation) -> tuple[Region, FunctionType]:
+    if function.refusal:
+        raise function.refusal
+    name, signature = function.attributes["sym_name"], function.attributes.get("function_type")
+    if not any(body.operations for body in function.regions) or not isinstance(
+        signature, FunctionType
+    ):
+        raise step.error(f"@{name} has no body here", "put its definition in the same file")
+    last = function.regions[0].operations[-1]
+    end, returned = Step(step.importer, last, []), [value.type for value in last.operands]
+    end.require(last.name.endswith(".return"), f"@{name} must end with a return")
+    problem = f"@{name} returns {listed(signature.results)}, but this gives {listed(returned)}"
+    end.require(returned == signature.results, problem)
+    return function.regions[0], signature
+
+
+@ops.op("call /util.call", "$callee ( %* ) : signature")
+def call(step: Step) -> list[Datum]:
+    name = step.attribute("callee")
+    function = step.importer.symbols.get(name)
+    if function is None or function.name not in FUNCTIONS:
+        raise step.error(f"there is no function @{name}")
+    body, (inputs, results) = body_of(step, function)
+    problem = f"@{name} has the type {listed(inputs)} -> {listed(results)}"
+    step.require((step.types, step.operation.types) == (inputs, results), problem)
+    return step.run(body, step.operands, inputs)

@@ -1,0 +1,189 @@
+"""`iree_linalg_ext`'s top-k, arg-compare and sort. Ties go to the lower index.
+
+A few places by a plain order take a pass each. Anything else counts, for each value, how many
+come before it, which takes time with the square of the length.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from fusewright.frontends.mlir.dialects import structured
+from fusewright.frontends.mlir.dialects.structured import only, split
+from fusewright.frontends.mlir.importer import Step, element
+from fusewright.frontends.mlir.numbers import held
+from fusewright.frontends.mlir.table import Dialect, common_shape
+from fusewright.frontends.mlir.types import I1, Scalar, TensorType
+from fusewright.ir import build, dtypes
+from fusewright.ir.build import cast, const, op, select
+from fusewright.ir.dtypes import I32, I64
+from fusewright.ir.expr import Expr, find
+from fusewright.ir.graph import Node
+from fusewright.ir.index import ONE, Index
+from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.signature import Shape
+from fusewright.tensor import ranking, views
+from fusewright.tensor.nodes import put
+
+ops = Dialect("iree_linalg_ext")
+
+
+class _Order:
+    """What a comparator region says. It takes each operand's two elements in turn."""
+
+    def __init__(self, step: Step, types: Sequence[Scalar]):
+        self.step, self._types = step, types
+        self._first, self._second = (
+            [build.hole(step.importer.fresh(1).name, x.dtype) for x in types] for _ in range(2)
+        )
+        holes = [hole for pair in zip(self._first, self._second, strict=True) for hole in pair]
+        takes = [type for type in types for _ in range(2)]
+        (self._test,) = step.run(step.operation.regions[0], holes, takes, [I1])
+        self._key = self._find_key()
+
+    def _find_key(self) -> Expr | None:
+        """A function of the first elements that is greater for what comes earlier."""
+        test, flipped = (
+            (self._test.args[0], True) if self._test.op == "not" else (self._test, False)
+        )
+        if test.op not in ("lt", "le"):
+            return None
+        swap = Rewriter(exact=dict(zip(self._second, self._first, strict=True)))
+        for rising, (mine, other) in ((True, test.args), (False, test.args[::-1])):
+            if (
+                set(find("hole", mine)) <= set(self._first)
+                and not set(find("hole", other)) & set(self._first)
+                and swap(other) is mine
+            ):
+                floats = dtypes.is_float(mine.dtype)
+                key = op("neg" if floats else "not", mine) if rising != flipped else mine
+                return (
+                    select(op("ne", key, key), const(-math.inf, key.dtype), key) if floats else key
+                )
+        return None
+
+    def key(self, values: Sequence[Expr]) -> Expr | None:
+        return self._key and Rewriter(exact=dict(zip(self._first, values, strict=True)))(self._key)
+
+    def precedes(self, a: Sequence[Expr], b: Sequence[Expr]) -> Expr:
+        """Strictly, even if the comparator holds for equals."""
+        if (mine := self.key(a)) and (other := self.key(b)):
+            return op("lt", other, mine)
+        holes = [*self._first, *self._second]
+        ahead, behind = (
+            Rewriter(exact=dict(zip(holes, x, strict=True)))(self._test)
+            for x in ([*a, *b], [*b, *a])
+        )
+        return op("and", ahead, op("not", behind))
+
+    def positions(
+        self, tensors: Sequence[Node], count: Index, axis: int, labels: Node | None = None
+    ) -> Node:
+        """Where the first `count` are. Among equals, `labels` decide before positions do."""
+        step, shape = self.step, tensors[0].shape
+
+        def values(at: Shape) -> list[Expr]:
+            return [element(tensor, at) for tensor in tensors]
+
+        if self._key and not labels and count.constant in range(1, ranking.MOST_PASSES + 1):
+            keys = step.tabulate(shape, lambda at: self.key(values(at)))
+            return ranking.largest(step, keys, count.offset, axis)
+
+        def rank(at: Shape) -> Expr:
+            there = put(at, axis, other := step.importer.fresh(shape[axis]))
+            earlier = op("lt", build.index(other), build.index(at[axis]))
+            if labels:
+                a, b = element(labels, there), element(labels, at)
+                earlier = select(op("eq", a, b), earlier, op("lt", a, b))
+            tied = op("and", op("not", self.precedes(values(at), values(there))), earlier)
+            return step.fold(
+                "sum", other, cast(op("or", self.precedes(values(there), values(at)), tied), I32)
+            )
+
+        def holder(at: Shape) -> Expr:
+            other = step.importer.fresh(shape[axis])
+            found = op("eq", cast(ranks[put(at, axis, other)], I64), build.index(at[axis]))
+            return step.fold("argmax", other, cast(found, I32))
+
+        ranks = step.tabulate(shape, rank)
+        return step.tabulate(put(shape, axis, count), holder)  # type: ignore[no-any-return]
+
+    def starts_last(self, start: Node) -> bool:
+        """Whether `outs` holds no candidate: it is unwritten, or the worst value throughout."""
+        if start in self.step.importer.undefined:
+            return True
+        key = self.key([start.exprs[0]]) if start.exprs and start.exprs[0].op == "const" else None
+        if key is None or key.op != "const":
+            return False
+        return bool(
+            key.value == (-math.inf if dtypes.is_float(key.dtype) else dtypes.limits(key.dtype)[0])
+        )
+
+
+def _best(
+    step: Step,
+    ins: Sequence[Node],
+    outs: Sequence[Node],
+    axis: int,
+    base: Expr | None = None,
+    seeded: bool = True,
+) -> list[Node]:
+    values, labels = ins[0], ins[1] if len(ins) > 1 else None
+    order, count = _Order(step, [step.types[0].element]), outs[0].shape[axis]
+    shape, wanted = common_shape(step, ins), common_shape(step, outs)
+    problem = f"shapes {shape} and {wanted} differ outside axis {axis}"
+    step.require(len(shape) == len(wanted), problem)
+    for a, b in zip(put(shape, axis, 1), put(wanted, axis, 1), strict=True):
+        step.same(a, b, problem)
+    label_type = step.operation.types[-1].element  # type: ignore[union-attr]
+
+    def label(position: Expr) -> Expr:
+        return held(op("add", position, base) if base else position, label_type)
+
+    given = labels
+    if seeded and not order.starts_last(outs[0]):
+        values = views.concat(step, [outs[0], values], axis)
+        if len(outs) > 1:
+            own = labels or step.tabulate(shape, lambda at: label(build.index(at[axis])))
+            labels = views.concat(step, [outs[1], own], axis)
+    step.at_most(count, values.shape[axis], f"it cannot take {count} of {shape[axis]} values")
+    positions = order.positions([values], count, axis, labels if given else None)
+    results = [ranking.picked(step, values, positions, axis)]
+    if labels:
+        results.append(ranking.picked(step, labels, positions, axis))
+    else:
+        results.append(step.tabulate(positions.shape, lambda at: label(positions[at])))
+    return results[: len(outs)]
+
+
+@ops.op("topk topk_v2", structured.form)
+def topk(step: Step) -> list[Node]:
+    only(step, ["dimension"])
+    ins, outs = split(step)
+    axis = step.axis(step.attribute("dimension"), len(ins[0].shape))
+    return _best(step, ins, outs, axis, seeded=step.origin.op.endswith("topk"))
+
+
+@ops.op("arg_compare", structured.form)
+def arg_compare(step: Step) -> list[Node]:
+    only(step, ["dimension"])
+    tensors = list(step.operands)
+    base = None if isinstance(step.types[-1], TensorType) else tensors.pop()
+    ins, outs = tensors[:-2], tensors[-2:]
+    axis = step.axis(step.attribute("dimension"), len(ins[0].shape))
+    tall = [views.reshape(step, x, (*x.shape[:axis], ONE, *x.shape[axis:])) for x in outs]
+    best = _best(step, ins, tall, axis, base, seeded=False)
+    return [views.reshape(step, x, out.shape) for x, out in zip(best, outs, strict=True)]
+
+
+@ops.op("sort", structured.form)
+def sort(step: Step) -> list[Node]:
+    """Old text has `outs` alone, which are then the inputs too."""
+    only(step, ["dimension"])
+    ins, outs = split(step)
+    tensors, shape = ins or outs, common_shape(step, step.operands)
+    axis = step.axis(step.attribute("dimension"), len(shape))
+    order = _Order(step, [type.element for type in step.types[: len(tensors)]])
+    positions = order.positions(tensors, shape[axis], axis)
+    return [ranking.picked(step, tensor, positions, axis) for tensor in tensors]

@@ -1,0 +1,240 @@
+"""`iree_linalg_ext`'s gather, scatter, scan, and loads and stores through a region."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from fusewright.frontends.mlir import combiners
+from fusewright.frontends.mlir.dialects import structured
+from fusewright.frontends.mlir.dialects.structured import only, split
+from fusewright.frontends.mlir.dialects.tensor import everywhere, positions, updated
+from fusewright.frontends.mlir.importer import Datum, Step, element, shape_of
+from fusewright.frontends.mlir.numbers import Number, partwise
+from fusewright.frontends.mlir.operations import Operation
+from fusewright.frontends.mlir.parser import Parser
+from fusewright.frontends.mlir.table import Dialect, common_shape
+from fusewright.frontends.mlir.types import I1, INDEX
+from fusewright.ir import build
+from fusewright.ir.build import cast, op, select
+from fusewright.ir.dtypes import I64
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Node, axes_of
+from fusewright.ir.index import ONE, ZERO, Index, as_index, clamp, delinearize, linearize, product
+from fusewright.ir.signature import Shape
+from fusewright.tensor import views
+from fusewright.tensor.nodes import put
+
+ops = Dialect("iree_linalg_ext")
+
+
+class _Indexed:
+    """Slices of a `whole` tensor, one for each point of a batch of indices."""
+
+    def __init__(self, step: Step, whole: Shape, slices: Shape):
+        ins, _ = split(step)
+        self.step, self.indices, self.mask = step, ins[1], ins[2] if len(ins) > 2 else None
+        self.axes = step.axes(step.attribute("dimension_map"), len(whole))
+        self.whole, depth, given = whole, len(self.axes), self.indices.shape
+        step.require(step.types[1].element.kind == "integer", "its indices must be integers")
+        # The indices' last axis may be left out if it has size 1.
+        listed = len(given) - 1 + len(whole) - depth == len(slices) or depth > 1
+        listed |= len(given) + len(whole) - depth != len(slices) and given[-1:] == (ONE,)
+        self.batch = given[:-1] if listed else given
+        self.inner, self._listed = slices[len(self.batch) :], listed
+        problem = f"indices of shape {given} do not take slices {slices} from shape {whole}"
+        fits = len(whole) - depth <= len(self.inner) <= len(whole) and len(self.batch) <= len(
+            slices
+        )
+        step.require(fits and (not listed or given[-1].constant == depth), problem)
+        self.batch = tuple(
+            step.same(a, b, problem) for a, b in zip(self.batch, slices, strict=False)
+        )
+        for size, limit in zip(reversed(self.inner), reversed(whole), strict=False):
+            step.at_most(size, limit, problem)
+
+    def active(self, batch: Sequence[Index]) -> Expr:
+        return op("ne", element(self.mask, batch), 0) if self.mask else build.TRUE
+
+    def starts(self, batch: Sequence[Index]) -> dict[int, Expr]:
+        type = self.step.types[1].element
+        at = ([*batch, as_index(i)] if self._listed else batch for i in range(len(self.axes)))
+        values = (Number(element(self.indices, x), type).signed for x in at)
+        return dict(zip(self.axes, values, strict=True))
+
+    def source(self, at: Sequence[Index]) -> list[Index]:
+        """Where an element of the slices lies in the whole."""
+        batch, spare = at[: len(self.batch)], len(self.whole) - len(self.inner)
+        place, sizes = [*[ZERO] * spare, *at[len(self.batch) :]], [*[ONE] * spare, *self.inner]
+        with self.step.guarded(self.active(batch)):
+            for axis, start in self.starts(batch).items():
+                place[axis] += self.step.inside(start, self.whole[axis] - sizes[axis] + 1)
+        return place
+
+
+def _combined(step: Step, new: Datum, old: Datum) -> Datum:
+    """Without a region, the new value replaces the old."""
+    type, regions = step.result.element, [x for x in step.operation.regions if x.operations]
+    return step.run(regions[0], [new, old], [type, type], [type])[0] if regions else new
+
+
+@ops.op("gather", structured.form)
+def gather(step: Step) -> Datum:
+    only(step, ["dimension_map"])
+    source, out = step.operands[0], step.operands[-1]
+    indexed = _Indexed(step, shape_of(source), shape_of(out))
+
+    def define(at: Shape) -> Datum:
+        old, active = element(out, at), indexed.active(at[: len(indexed.batch)])
+        return partwise(
+            select, active, _combined(step, element(source, indexed.source(at)), old), old
+        )
+
+    return step.tabulate((*indexed.batch, *indexed.inner), define)
+
+
+def _written(
+    step: Step, base: Node, at: Shape, target: Sequence[Index], value: Expr, active: Expr
+) -> Node:
+    """`base` with `value` at distinct targets. What is not active goes to a spare last place."""
+    axes = axes_of(at)
+    if active is build.TRUE:
+        return updated(step, base, axes, target, value)
+    spare = step.tabulate([ONE], lambda _: build.const(0, base.dtype))
+    longer = views.concat(step, [views.reshape(step, base, [base.size]), spare], 0)
+    flat = select(active, build.index(linearize(target, base.shape)), build.index(base.size))
+    filled = updated(step, longer, axes, [build.to_index(flat, base.size + 1, True)], value)
+    return step.tabulate(base.shape, lambda x: filled[[linearize(x, base.shape)]])  # type: ignore[no-any-return]
+
+
+@ops.op("scatter", structured.form)
+def scatter(step: Step) -> Datum:
+    only(step, ["dimension_map", "unique_indices"])
+    updates, base = step.operands[0], step.operands[-1]
+    indexed = _Indexed(step, shape_of(base), shape_of(updates))
+    if step.attribute("unique_indices", True):
+        at = tuple(map(as_index, axes_of(shape_of(updates))))
+        target, active = indexed.source(at), indexed.active(at[: len(indexed.batch)])
+        value = _combined(step, element(updates, at), element(base, target))
+        return partwise(
+            lambda x, new: _written(step, x, shape_of(updates), target, new, active), base, value
+        )
+    spare = len(indexed.whole) - len(indexed.inner)
+
+    def define(at: Shape) -> Datum:
+        """Each element meets every update in turn, so that the result is the same every time."""
+
+        def meet(number: Index, carried: list[Datum]) -> list[Datum]:
+            batch = delinearize(number, indexed.batch)
+            starts, hits, inner = indexed.starts(batch), [indexed.active(batch)], []
+            for axis, (x, size) in enumerate(
+                zip(at, [*[ONE] * spare, *indexed.inner], strict=True)
+            ):
+                ahead = (
+                    op("sub", build.index(x), cast(starts[axis], I64))
+                    if axis in starts
+                    else build.index(x)
+                )
+                hits += [op("le", build.index(0), ahead), op("lt", ahead, build.index(size))]
+                inner.append(
+                    ZERO
+                    if size is ONE
+                    else build.to_index(
+                        op("max", op("min", ahead, build.index(size - 1)), 0)
+                        if axis in starts or size is not indexed.whole[axis]
+                        else ahead,
+                        size,
+                        True,
+                    )
+                )
+            new = _combined(step, element(updates, [*batch, *inner[spare:]]), carried[0])
+            return [partwise(select, everywhere(hits), new, carried[0])]
+
+        return combiners.reduce(step, product(indexed.batch), meet, [element(base, at)])[0]
+
+    return step.tabulate(indexed.whole, define)
+
+
+@ops.op("scan", structured.form)
+def scan(step: Step) -> list[Datum]:
+    """Each element is a reduction of its own, so the time grows with the square of the length."""
+    only(step, ["dimension", "inclusive"])
+    (source,), (out, start) = split(step)
+    shape, type = common_shape(step, [source, out]), step.result.element
+    axis, inclusive = (
+        step.axis(step.attribute("dimension"), len(shape)),
+        step.attribute("inclusive"),
+    )
+    for a, b in zip(shape_of(start), (*shape[:axis], *shape[axis + 1 :]), strict=True):
+        step.same(a, b, f"its accumulator must have shape {shape} without axis {axis}")
+
+    def define(at: Shape) -> Datum:
+        def meet(number: Index, carried: list[Datum]) -> list[Datum]:
+            value = element(source, put(at, axis, number + int(inclusive)))
+            (new,) = step.run(step.operation.regions[0], [carried[0], value], [type, type], [type])
+            return [
+                partwise(
+                    select, op("lt", build.index(number), build.index(at[axis])), new, carried[0]
+                )
+            ]
+
+        first = (
+            element(source, put(at, axis, 0))
+            if inclusive
+            else element(start, (*at[:axis], *at[axis + 1 :]))
+        )
+        return combiners.reduce(step, clamp(shape[axis] - 1), meet, [first])[0]
+
+    result = step.tabulate(shape, define)
+    last = step.tabulate(
+        shape_of(start),
+        lambda at: element(result, (*at[:axis], clamp(shape[axis] - 1), *at[axis:])),
+    )
+    return [result, last]
+
+
+def _mapped_form(parser: Parser, operation: Operation) -> None:
+    parser.any_attributes(operation)
+    parser.read("% into % region : T0 into T1 -> R", operation)
+
+
+@ops.op("map_load map_gather", _mapped_form)
+def map_load(step: Step) -> Datum:
+    source, shape = step.operands[0], shape_of(step.operands[1])
+    gives = [*[INDEX] * len(shape_of(source)), step.result.element]
+
+    def define(at: Shape) -> Datum:
+        *place, padding = step.run(
+            step.operation.regions[0], [*map(build.index, at)], [INDEX] * len(at), gives
+        )
+        pairs = zip(place, shape_of(source), strict=True)
+        inside = everywhere(
+            [
+                op("and", op("le", build.index(0), x), op("lt", x, build.index(size)))
+                for x, size in pairs
+            ]
+        )
+        with step.guarded(inside):
+            return partwise(
+                select, inside, element(source, positions(step, source, place)), padding
+            )
+
+    return step.tabulate(shape, define)
+
+
+@ops.op("map_store map_scatter", _mapped_form)
+def map_store(step: Step) -> Datum:
+    source, base = step.operands
+    at, gives = (
+        tuple(map(as_index, axes_of(shape_of(source)))),
+        [*[INDEX] * len(shape_of(base)), I1],
+    )
+    *place, active = step.run(
+        step.operation.regions[0], [*map(build.index, at)], [INDEX] * len(at), gives
+    )
+    with step.guarded(active):
+        target = positions(step, base, place)
+    return partwise(
+        lambda x, new: _written(step, x, shape_of(source), target, new, active),
+        base,
+        element(source, at),
+    )

@@ -1,0 +1,129 @@
+"""Control flow. A kernel plan has none, so a branch becomes a choice and a loop is unrolled."""
+
+from __future__ import annotations
+
+from fusewright.frontends.mlir import combiners
+from fusewright.frontends.mlir.importer import Datum, Step, element
+from fusewright.frontends.mlir.numbers import Number, divide, partwise, whole
+from fusewright.frontends.mlir.operations import Operation, Value
+from fusewright.frontends.mlir.parser import NAME, Parser
+from fusewright.frontends.mlir.sizes import NotASize
+from fusewright.frontends.mlir.table import Dialect, common_shape
+from fusewright.frontends.mlir.types import I1, INDEX, Scalar, TensorType, Type
+from fusewright.ir import build
+from fusewright.ir.build import cast, op
+from fusewright.ir.dtypes import I64
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Index, as_index, clamp
+
+ops = Dialect("scf")
+
+SHORT_LOOP = 64
+"""A loop of at most so many steps is unrolled, even if it is a reduction or may end sooner."""
+LONGEST_LOOP = 4096
+
+
+def _if_form(parser: Parser, operation: Operation) -> None:
+    operation.operands = [parser.operand()]
+    operation.types = parser.types() if parser.accept("->") else []
+    parser.read("region [[ else region ]]", operation)
+    parser.any_attributes(operation)
+
+
+def _chosen(step: Step, condition: Expr, a: Datum, b: Datum, type: Type) -> Datum:
+    if isinstance(type, Scalar) or a is b:
+        return a if a is b else partwise(build.select, condition, a, b)
+    step.require(isinstance(type, TensorType), f"which {type} it gives must be a constant choice")
+    return step.tabulate(
+        common_shape(step, [a, b]),
+        lambda at: partwise(build.select, condition, element(a, at), element(b, at)),
+    )
+
+
+@ops.op("if", _if_form)
+def branch(step: Step) -> list[Datum]:
+    step.require(step.types == [I1], "its condition must be i1")
+    (condition,), types, regions = step.operands, step.operation.types, step.operation.regions
+    step.require(len(regions) == 2 or not types, "it has results, so it needs an `else`")
+
+    def side(which: int) -> list[Datum]:
+        present = which < len(regions) and regions[which].operations
+        return step.run(regions[which], [], [], types or None) if present or types else []
+
+    if condition.op == "const":
+        return side(condition is build.FALSE)
+    with step.guarded(condition):
+        taken = side(0)
+    with step.guarded(op("not", condition)):
+        other = side(1)
+    return [_chosen(step, condition, *each) for each in zip(taken, other, types, strict=False)]
+
+
+def _for_form(parser: Parser, operation: Operation) -> None:
+    def carried() -> str:
+        name = parser.take(NAME, "a name such as %x")
+        parser.read("= %", operation)
+        return name
+
+    counter = parser.take(NAME, "the loop's variable")
+    parser.read("= % to % step %", operation)
+    names = parser.enclosed("(", carried) if parser.accept("iter_args") else []
+    start = parser.position
+    operation.types = parser.types() if parser.accept("->") else []
+    type = parser.type() if parser.accept(":") else INDEX
+    parser.check_types(operation.operands, [type, type, type, *operation.types], start)
+    arguments = map(Value, [counter, *names], [type, *operation.types])
+    operation.regions.append(parser.region(list(arguments)))
+    parser.any_attributes(operation)
+
+
+@ops.op("for", _for_form)
+def loop(step: Step) -> list[Datum]:
+    counter, types, values = step.types[0], step.operation.types, step.operands[3:]
+    start, stop, stride = (cast(Number(x, counter).signed, I64) for x in step.operands[:3])
+    step.require(stride.bounds[1] > 0, "its step must be positive")
+    count = divide(whole("sub", stop, start), stride, "ceiling")[0]
+
+    def body(number: Index, carried: list[Datum]) -> list[Datum]:
+        position = whole("add", start, whole("mul", build.index(number), stride))
+        arguments, runs = (
+            [cast(position, counter.dtype), *carried],
+            op("lt", build.index(number), count),
+        )
+        with step.guarded(runs):
+            after = step.run(step.operation.regions[0], arguments, [counter, *types], types or None)
+        if runs is build.TRUE:
+            return after[: len(types)]
+        return [_chosen(step, runs, *each) for each in zip(after, carried, types, strict=False)]
+
+    most = _most_steps(step, count)
+    if most.high > SHORT_LOOP and types and all(isinstance(type, Scalar) for type in types):
+        return combiners.reduce(step, most, body, values)
+    if most.high > (SHORT_LOOP if count.op != "const" else LONGEST_LOOP):
+        limit = f"a constant up to {LONGEST_LOOP}, or else at most {SHORT_LOOP} (util.assume.int)"
+        raise step.error(f"it cannot be unrolled: its number of steps must be {limit}")
+    for number in range(most.high):
+        values = body(as_index(number), values)
+    return values
+
+
+def _most_steps(step: Step, count: Expr) -> Index:
+    if (known := build.as_known_index(count)) is not None:
+        return clamp(known.upper)
+    if count.bounds[1] <= LONGEST_LOOP:
+        return clamp(int(count.bounds[1]))
+    return clamp(step.size(count))
+
+
+@ops.op("/cf.assert", "% , $msg")
+def assertion(step: Step) -> list[Datum]:
+    condition, problem = step.operands[0], f'"{step.attribute("msg")}" always fails'
+    try:
+        if condition.op == "eq" and step.importer.guard is build.TRUE:
+            a, b = (step.importer.sizes.of(side, promote=False) for side in condition.args)
+            step.same(a, b, problem)
+        else:
+            step.at_most(as_index(1), step.importer.sizes.of(condition, promote=False), problem)
+    except NotASize:
+        step.warn("it depends on data, and is not checked")
+    return []

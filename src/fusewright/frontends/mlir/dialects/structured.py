@@ -1,0 +1,170 @@
+"""What operations with `ins` and `outs` share: their spelling, and loops given by indexing maps.
+
+On tensors each result has one `outs` operand, and those come last.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Sequence
+
+from fusewright.frontends.mlir.attributes import AffineMap, Dimension
+from fusewright.frontends.mlir.dialects.affine import value_of
+from fusewright.frontends.mlir.importer import Datum, Step, element, shape_of
+from fusewright.frontends.mlir.operations import Operation, Value
+from fusewright.frontends.mlir.parser import DICTIONARY, Parser
+from fusewright.frontends.mlir.scanner import WORD
+from fusewright.frontends.mlir.types import TensorType
+from fusewright.ir import build
+from fusewright.ir.index import Index, at_most
+
+_CLAUSE = re.compile(r"(?!(?:return|call|loc)\b)[a-z_]+\s*[=(]|is_sorted\b|is_stable\b")
+_PAYLOAD = re.compile(r"\{\s*(?:arith|math|complex)\.\w+\s*[{}]")
+_HINTS = {"doc", "library_call", "lowering_config", "compilation_info", "decomposition_config"}
+_HINTS |= {"operandSegmentSizes", "operand_segment_sizes", "is_sorted", "is_stable", "root_op"}
+
+
+def form(parser: Parser, operation: Operation) -> None:
+    """Versions order and bracket their clauses differently, so any order and bracket will do."""
+    attributes = operation.attributes
+    groups: dict[str, list[Value]] = {}
+    while True:
+        if parser.match(re.compile(r"attributes\b|attrs\s*=")) or parser.sees("#"):
+            start, trait = parser.position, parser.attribute()
+            if not isinstance(trait, dict):
+                raise parser.error("expected a dictionary of attributes", start)
+            attributes |= trait
+        elif parser.peek(_PAYLOAD):
+            attributes["payload"] = parser.skip_group().partition("{")[0].strip()
+        elif parser.peek(DICTIONARY):
+            attributes |= parser.dictionary()
+        elif parser.sees("{") or parser.sees("("):
+            arguments = parser.enclosed("(", parser.argument) if parser.sees("(") else []
+            operation.regions.append(parser.region(arguments))
+        elif parser.sees("<"):
+            for each in parser.enclosed("<", lambda: _property(parser)):
+                attributes |= each
+        elif parser.peek(_CLAUSE):
+            _clause(parser, operation, groups)
+        else:
+            break
+    if "outs" not in groups:
+        raise parser.expected("`outs(...)`")
+    operation.operands = [*groups.pop("ins", []), *groups["outs"], *groups.get("index_base", [])]
+    operation.types = [value.type for value in groups["outs"]]
+    if parser.accept("->"):
+        start = parser.position
+        given = parser.types() if parser.sees("(") else parser.separated(parser.type)
+        parser.check_types(groups["outs"], given, start)
+
+
+def _property(parser: Parser) -> dict[str, object]:
+    if parser.sees("{"):
+        return parser.dictionary()
+    name = parser.take(WORD, "a property")
+    if parser.accept("="):
+        return {name: parser.attribute()}
+    return {name: True} if name.startswith("is_") else {"kind": name}
+
+
+def _clause(parser: Parser, operation: Operation, groups: dict[str, list[Value]]) -> None:
+    name = parser.take(WORD, "a clause")
+    if name in ("ins", "outs", "index_base"):
+        parser.expect("(")
+        groups[name] = parser.typed_operands()
+        parser.expect(")")
+    elif name.startswith("is_") and not parser.sees("=") and not parser.sees("("):
+        operation.attributes[name] = True
+    else:
+        parser.read(f"= ${name}" if parser.sees("=") else f"( ${name} )", operation)
+
+
+def only(step: Step, known: Collection[str]) -> None:
+    """An attribute that nothing reads might change the result, unless it has a prefix."""
+    for name in step.operation.attributes:
+        step.require(
+            name in known or name in _HINTS or "." in name,
+            f"its attribute `{name}` is not supported",
+        )
+
+
+def split(step: Step) -> tuple[list[Datum], list[Datum]]:
+    """The `ins` and the `outs`."""
+    count = len(step.operands) - len(step.operation.types)
+    step.require(
+        count >= 0 and step.types[count:] == step.operation.types,
+        "its results must be like its outs",
+    )
+    step.require(
+        all(isinstance(x, TensorType) for x in step.types[count:]), "its outs must be tensors"
+    )
+    return step.operands[:count], step.operands[count:]
+
+
+def maps_of(spelling: str) -> list[AffineMap]:
+    """From letters, as in `mk,kn,mn`. The result's letters are the first loops."""
+    terms = spelling.split(",")
+    loops = list(dict.fromkeys(terms[-1] + "".join(terms)))
+    return [AffineMap(len(loops), tuple(Dimension(loops.index(x)) for x in each)) for each in terms]
+
+
+def loops_of(map: AffineMap) -> list[int]:
+    """The loops that are a whole index of an operand."""
+    return [term.number for term in map.results if isinstance(term, Dimension)]
+
+
+def extents(step: Step, maps: Sequence[AffineMap]) -> list[Index]:
+    """Each loop's length, once all operands agree on it."""
+    count = len(step.operands)
+    step.require(len(maps) == count, f"it has {count} operands, but {len(maps)} indexing maps")
+    step.require(len({map.inputs for map in maps}) == 1, "its indexing maps differ in their loops")
+    found: dict[int, tuple[Index, Value, int]] = {}
+    for map, value, operand in zip(maps, step.operands, step.operation.operands, strict=True):
+        shape = shape_of(value) if isinstance(operand.type, TensorType) else ()
+        problem = f"{operand.name} has {len(shape)} axes, but its map gives {len(map.results)}"
+        step.require(len(shape) == len(map.results), problem)
+        for axis, (term, size) in enumerate(zip(map.results, shape, strict=True)):
+            if isinstance(term, Dimension):
+                mine = size, operand, axis
+                found[term.number] = _agreed(step, found.get(term.number, mine), mine)
+    for loop in range(maps[0].inputs):
+        step.require(loop in found, f"no operand gives the length of loop {loop}")
+    return [found[loop][0] for loop in range(maps[0].inputs)]
+
+
+def _agreed(step: Step, *pair: tuple[Index, Value, int]) -> tuple[Index, Value, int]:
+    a, b = (f"axis {axis} of {value.name} has size {size}" for size, value, axis in pair)
+    made = len(step.checks)
+    size = step.same(pair[0][0], pair[1][0], f"{a}, but {b}")
+    for known, value, axis in pair if len(step.checks) > made else ():
+        cast = value.maker if value.maker and value.maker.name == "tensor.cast" else None
+        if cast and known.constant is not None and step.origin.at:
+            user = f"{step.origin.op} at line {step.origin.at.line}"
+            step.blame(
+                f"tensor.cast hides that axis {axis} has size {known}: {user}", cast.at, made
+            )
+    return pair[0] if size is pair[0][0] else pair[1]
+
+
+def read(step: Step, value: Datum, map: AffineMap, loops: Sequence[Index]) -> Datum:
+    """An operand's element at one point of the loops."""
+    at, inputs = [], [build.index(x) for x in loops]
+    for axis, term in enumerate(map.results):
+        if isinstance(term, Dimension):
+            at.append(loops[term.number])
+            continue
+        size, position = shape_of(value)[axis], value_of(term, inputs)
+        known = build.as_known_index(position)
+        if (
+            known is not None
+            and known.varies
+            and at_most(0, known)
+            and step.importer.guard is build.TRUE
+        ):
+            step.at_most(
+                known.upper + 1, size, f"an indexing map runs to {known.upper}, past size {size}"
+            )
+            at.append(known)
+        else:
+            at.append(step.inside(position, size))
+    return element(value, at)

@@ -1,0 +1,353 @@
+"""`tensor`. Nearly every operation is a map, and so costs no launch."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import NamedTuple
+
+from fusewright.frontends.mlir.importer import Datum, Step, element, shape_of
+from fusewright.frontends.mlir.numbers import Complex, partwise
+from fusewright.frontends.mlir.sizes import Fact
+from fusewright.frontends.mlir.table import Dialect, moves
+from fusewright.frontends.mlir.types import INDEX
+from fusewright.ir import build
+from fusewright.ir.build import op
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Input, Node, Update, axes_of
+from fusewright.ir.index import (
+    ONE,
+    ZERO,
+    Index,
+    as_index,
+    clamp,
+    delinearize,
+    linearize,
+    product,
+)
+from fusewright.ir.signature import Shape
+from fusewright.tensor import views
+
+ops = Dialect("tensor")
+
+_SLICE = "&static_offsets &static_sizes &static_strides"
+
+
+def everywhere(conditions: Sequence[Expr]) -> Expr:
+    return reduce(partial(op, "and"), conditions, build.TRUE)
+
+
+def _between(x: Index, stop: Index) -> Expr:
+    return op(
+        "and", op("le", build.index(0), build.index(x)), op("lt", build.index(x), build.index(stop))
+    )
+
+
+@ops.op("empty", "( %* ) : R")
+@ops.op("/linalg.init_tensor", "&static_sizes : R")
+def empty(step: Step) -> Datum:
+    """Zeros, so that a program which reads them gives the same results every time."""
+    zero = build.const(0, step.result.element.dtype)
+    value = Complex(zero, zero) if step.result.element.kind == "complex" else zero
+    tensor = step.tabulate(step.sized(step.result, step.operands), lambda _: value)
+    step.importer.undefined.add(tensor)
+    return tensor
+
+
+@ops.op("splat", "% [[ [ %* ] ]] : R")
+def splat(step: Step) -> Datum:
+    return step.tabulate(step.sized(step.result, step.operands[1:]), lambda _: step.operands[0])
+
+
+@ops.op("from_elements", "%* : R")
+@moves
+def from_elements(step: Step, *values: Expr) -> Node:
+    shape = step.sized(step.result, [])
+    step.require(
+        product(shape).constant == len(values), f"{len(values)} values do not fill {step.result}"
+    )
+
+    def choose(flat: Expr, first: int, last: int) -> Expr:
+        if last - first <= 1:
+            return values[first] if values else build.const(0, step.result.element.dtype)
+        middle = (first + last) // 2
+        return build.select(
+            op("lt", flat, middle), choose(flat, first, middle), choose(flat, middle, last)
+        )
+
+    node: Node = step.tabulate(
+        shape, lambda at: choose(build.index(linearize(at, shape)), 0, len(values))
+    )
+    return node
+
+
+def _generated(step: Step, at: Shape) -> Datum:
+    region, element_type = step.operation.regions[0], step.result.element
+    return step.run(region, [*map(build.index, at)], [INDEX] * len(at), [element_type])[0]
+
+
+@ops.op("generate", "%* region : R")
+def generate(step: Step) -> Datum:
+    return step.tabulate(step.sized(step.result, step.operands), partial(_generated, step))
+
+
+@ops.op("dim", "% , % : T0 =index")
+def dim(step: Step) -> Expr:
+    shape, axis = shape_of(step.operands[0]), step.operands[1].value
+    step.require(axis in range(len(shape)), f"its axis must be a constant below {len(shape)}")
+    return build.index(shape[axis])
+
+
+@ops.op("rank", "% : T0 =index")
+def rank(step: Step) -> Expr:
+    return build.index(len(shape_of(step.operands[0])))
+
+
+@ops.op("cast", "% : T0 to R")
+@moves
+def cast(step: Step, tensor: Node) -> Node:
+    return tensor
+
+
+def positions(step: Step, tensor: Datum, indices: Sequence[Expr]) -> list[Index]:
+    shape = shape_of(tensor)
+    step.require(
+        len(indices) == len(shape), f"it needs {len(shape)} indices, but has {len(indices)}"
+    )
+    return [step.inside(x, size) for x, size in zip(indices, shape, strict=True)]
+
+
+@ops.op("extract", "% [ %* ] : T0 =element")
+def extract(step: Step) -> Datum:
+    tensor, *indices = step.operands
+    value = element(tensor, positions(step, tensor, indices))
+    if step.origin.gathers:
+        partwise(lambda read: step.importer.gathers.setdefault(read, step.origin), value)
+    return value
+
+
+@ops.op("insert", "% into % [ %* ] : T1 =1")
+@moves
+def insert(step: Step, value: Expr, tensor: Node, *indices: Expr) -> Node:
+    step.require(
+        step.types[0] == step.result.element, f"it cannot put {step.types[0]} in {step.result}"
+    )
+    rank = len(indices)
+    window = _Window(positions(step, tensor, indices), (ONE,) * rank, [ONE] * rank, [])
+    return _inserted(step, value, tensor, window)
+
+
+def _groups(step: Step, rank: int, count: int) -> list[list[int]]:
+    groups: list[list[int]] = step.attribute("reassociation")
+    ordered = [axis for group in groups for axis in group] == list(range(rank)) or not count
+    step.require(
+        ordered and len(groups) == count, f"{groups} does not put {rank} axes in {count} groups"
+    )
+    return groups
+
+
+@ops.op("collapse_shape", "% $reassociation : T0 into R")
+@moves
+def collapse(step: Step, tensor: Node) -> Node:
+    groups = _groups(step, len(tensor.shape), len(step.result.shape))
+    if not groups:
+        return views.reshape(step, tensor, ())
+    runs = [[tensor.shape[axis] for axis in group] for group in groups]
+    return step.tabulate(  # type: ignore[no-any-return]
+        [*map(product, runs)],
+        lambda at: element(
+            tensor, [x for flat, run in zip(at, runs, strict=True) for x in delinearize(flat, run)]
+        ),
+    )
+
+
+@ops.op("expand_shape", "% $reassociation [[ output_shape &static_output_shape ]] : T0 into R")
+@moves
+def expand(step: Step, tensor: Node, *dynamic: Expr) -> Node:
+    static = step.result.shape
+    groups = _groups(step, len(static), len(tensor.shape))
+    if not groups:
+        return views.reshape(step, tensor, step.sized(step.result, dynamic))
+    given: list[Expr | None] = [None] * len(static)
+    if "static_output_shape" in step.operation.attributes:
+        given = [*step.mixed("static_output_shape", iter(dynamic))]
+    step.require(len(given) == len(static), f"its output_shape must have {len(static)} sizes")
+    shape: list[Index] = []
+    for whole, group in zip(tensor.shape, groups, strict=True):
+        known = math.prod(static[axis] or 1 for axis in group)
+        open_ended = sum(static[axis] is None and given[axis] is None for axis in group)
+        step.require(open_ended <= 1, "it needs an output_shape, to split a size into unknown ones")
+        run = [
+            whole // known
+            if given[i] is None and static[i] is None
+            else step.size(static[i] if given[i] is None else given[i])
+            for i in group
+        ]
+        if step.importer.guard is build.TRUE and (made := product(run)).terms:
+            step.importer.sizes.narrow(whole, Fact(step=math.gcd(*made.terms.values())))
+        step.same(whole, product(run), f"size {whole} cannot become {' x '.join(map(str, run))}")
+        shape += step.shape(run)
+
+    def define(at: Shape) -> Datum:
+        runs = (slice(group[0], group[-1] + 1) for group in groups)
+        return element(tensor, [linearize(at[run], shape[run]) for run in runs])
+
+    return step.tabulate(shape, define)  # type: ignore[no-any-return]
+
+
+@ops.op("reshape", "% ( % ) : signature")
+@moves
+def reshape(step: Step, tensor: Node, sizes: Node) -> Node:
+    shape = [element(sizes, [axis]) for axis in range(len(step.result.shape))]
+    return views.reshape(step, tensor, shape)
+
+
+@ops.op("concat", "dim ( $dim ) %* : signature")
+@moves
+def concat(step: Step, *tensors: Node) -> Node:
+    return views.concat(step, tensors, step.attribute("dim"))
+
+
+class _Window(NamedTuple):
+    offsets: Sequence[Index]
+    sizes: Shape
+    strides: Sequence[Index]
+    kept: list[int]
+    """The axes that the slice has. It drops some of size 1."""
+
+    def source(self, at: Sequence[Index]) -> tuple[Index, ...]:
+        inner = dict(zip(self.kept, at, strict=True))
+        moves = enumerate(zip(self.offsets, self.strides, strict=True))
+        return tuple(offset + inner.get(axis, ZERO) * stride for axis, (offset, stride) in moves)
+
+
+def _window(
+    step: Step, whole: Node, dynamic: Sequence[Expr], part: Sequence[int | None]
+) -> _Window:
+    rest = iter(dynamic)
+    starts, lengths, steps = (
+        step.mixed(f"static_{x}", rest) for x in ("offsets", "sizes", "strides")
+    )
+    rank = len(whole.shape)
+    step.require(
+        len(starts) == len(lengths) == len(steps) == rank,
+        f"it needs {rank} offsets, sizes and strides",
+    )
+    sizes, strides, offsets = step.shape(lengths), [*map(step.size, steps)], []
+    for start, size, stride, limit in zip(starts, sizes, strides, whole.shape, strict=True):
+        # From the first element to the last; an empty slice may start at the very end.
+        reach, filled = (size - 1) * stride + 1 if stride is not ONE else size, clamp(size, ONE)
+        if stride.high < 0:
+            step.at_most(
+                (1 - reach) * filled,
+                step.size(start),
+                f"the slice runs off the start of size {limit}",
+            )
+            reach = filled
+        elif stride is not ONE:
+            reach = clamp(reach)
+        step.at_most(
+            reach, limit, f"{size} elements in steps of {stride} do not fit in size {limit}"
+        )
+        known = build.as_known_index(start)
+        if known is not None and not known.varies and step.importer.guard is build.TRUE:
+            problem = f"a slice of {size} from {known} does not fit in size {limit}"
+            step.at_most(ZERO, known, problem)
+            step.at_most(known + reach, limit, problem)
+            offsets.append(known)
+        else:
+            offsets.append(step.inside(start, clamp(limit - reach) + 1))
+    kept: list[int] = []
+    for axis, size in enumerate(step.attribute("static_sizes")):
+        wanted = part[len(kept)] if len(kept) < len(part) else 0
+        spare = rank - axis > len(part) - len(kept)
+        if not (spare and size == 1 and wanted != 1):
+            kept.append(axis)
+    step.require(len(kept) == len(part), f"sizes {sizes} do not make a tensor of {len(part)} axes")
+    return _Window(offsets, sizes, strides, kept)
+
+
+@ops.op("extract_slice", f"% {_SLICE} : T0 to R")
+@moves
+def extract_slice(step: Step, tensor: Node, *dynamic: Expr) -> Node:
+    window = _window(step, tensor, dynamic, step.result.shape)
+
+    def define(at: Shape) -> Datum:
+        source = window.source(at)
+        if step.importer.guard is not build.TRUE:
+            source = tuple(clamp(x, size - 1) for x, size in zip(source, tensor.shape, strict=True))
+        return element(tensor, source)
+
+    return step.tabulate([window.sizes[axis] for axis in window.kept], define)  # type: ignore[no-any-return]
+
+
+@ops.op("insert_slice", f"% into % {_SLICE} : T0 into T1 =1")
+@moves
+def insert_slice(step: Step, part: Node, tensor: Node, *dynamic: Expr) -> Node:
+    window = _window(step, tensor, dynamic, step.types[0].shape)
+    for size, axis in zip(part.shape, window.kept, strict=True):
+        step.same(
+            size, window.sizes[axis], f"shape {part.shape} does not have the sizes {window.sizes}"
+        )
+    return _inserted(step, part, tensor, window)
+
+
+def _inserted(step: Step, part: Datum, tensor: Node, window: _Window) -> Node:
+    """An argument may be donated, so it is updated. Elsewhere a choice fuses, with no copy."""
+    whole = window.sizes == tensor.shape and all(x is ONE for x in window.strides)
+    if isinstance(tensor, Input | Update) and step.importer.guard is build.TRUE and not whole:
+        axes = axes_of([window.sizes[axis] for axis in window.kept])
+        at = tuple(map(as_index, axes))
+        return updated(step, tensor, axes, window.source(at), element(part, at))
+
+    def define(at: Shape) -> Expr:
+        inside, inner = [], []
+        for x, offset, size, stride in zip(
+            at, window.offsets, window.sizes, window.strides, strict=True
+        ):
+            ahead, apart = (offset - x, -stride) if stride.high < 0 else (x - offset, stride)
+            inside += [
+                _between(ahead, size * apart),
+                op("eq", build.index(clamp(ahead) % apart), 0),
+            ]
+            inner.append(
+                clamp(ahead, size - 1) if apart is ONE else clamp(clamp(ahead) // apart, size - 1)
+            )
+        new = element(part, [inner[axis] for axis in window.kept])
+        return build.select(everywhere(inside), new, element(tensor, at))
+
+    return step.tabulate(tensor.shape, define)  # type: ignore[no-any-return]
+
+
+def updated(
+    step: Step, base: Node, axes: Sequence[object], target: Sequence[Index], body: Expr
+) -> Node:
+    step.require(
+        body.free | {x for at in target for x in at.free} <= set(axes),
+        "a tensor cannot depend on the position in an enclosing loop",
+    )
+    fields = {"axes": tuple(axes), "target": tuple(target), "body": body, **step.fields}
+    return Update(shape=base.shape, dtype=base.dtype, base=base, **fields)
+
+
+def padded(tensor: Datum, at: Sequence[Index], padding: Datum) -> Datum:
+    """The element at a position that may lie outside the tensor."""
+    pairs = list(zip(at, shape_of(tensor), strict=True))
+    inside = everywhere([_between(x, size) for x, size in pairs])
+    return partwise(
+        build.select, inside, element(tensor, [clamp(x, size - 1) for x, size in pairs]), padding
+    )
+
+
+@ops.op("pad", "% [[ nofold ]] low &static_low high &static_high region : T0 to R")
+def pad(step: Step) -> Datum:
+    tensor, rest = step.operands[0], iter(step.operands[1:])
+    low, high = ([*map(step.size, step.mixed(f"static_{x}", rest))] for x in ("low", "high"))
+    shape = step.shape([sum(each, ZERO) for each in zip(low, shape_of(tensor), high, strict=True)])
+    return step.tabulate(
+        shape,
+        lambda at: padded(
+            tensor, [x - by for x, by in zip(at, low, strict=True)], _generated(step, at)
+        ),
+    )

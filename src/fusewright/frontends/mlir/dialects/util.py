@@ -1,0 +1,192 @@
+"""IREE's `util`: barriers, assumptions, globals and lists. `ml_program`'s globals are alike."""
+
+from __future__ import annotations
+
+import math
+import re
+from typing import Any
+
+from fusewright.frontends.mlir import boundary
+from fusewright.frontends.mlir.attributes import Tagged
+from fusewright.frontends.mlir.dialects.arith import constant_form
+from fusewright.frontends.mlir.dialects.func import visibility
+from fusewright.frontends.mlir.importer import Datum, Step, element
+from fusewright.frontends.mlir.numbers import Complex, partwise
+from fusewright.frontends.mlir.operations import Operation
+from fusewright.frontends.mlir.parser import Parser
+from fusewright.frontends.mlir.sizes import Fact, NotASize
+from fusewright.frontends.mlir.table import Dialect, common_shape
+from fusewright.frontends.mlir.types import Handle, Scalar, TensorType
+from fusewright.ir import build
+from fusewright.ir.graph import Constant, Node
+from fusewright.ir.index import LARGEST_SIZE
+
+ops = Dialect("util")
+
+LONGEST_LIST = 1 << 16
+
+
+@ops.op("unfoldable_constant", constant_form)
+def unfoldable(step: Step) -> Datum:
+    return boundary.constant(step, step.operation.attributes["value"], opaque=True)
+
+
+@ops.op("optimization_barrier do_not_optimize", "%* : T* =*")
+def barrier(step: Step) -> list[Datum]:
+    """It hides a constant tensor's values. The promise holds across it all the same."""
+    values = []
+    for value, operand in zip(step.operands, step.operation.operands, strict=True):
+        data = operand.maker.attributes.get("value") if operand.maker else None
+        is_tensor = isinstance(value, Node) and not (isinstance(value, Constant) and value.opaque)
+        values.append(
+            step.conform(boundary.constant(step, data, True), operand.type)
+            if is_tensor and data
+            else value
+        )
+    return values
+
+
+def _assume_form(parser: Parser, operation: Operation) -> None:
+    def assumption() -> Tagged:
+        if not parser.sees("<"):
+            raise parser.expected("`<`")
+        return Tagged("util.int.assumption", parser.skip_group())
+
+    def assumed() -> list[Tagged]:
+        operation.operands.append(parser.operand())
+        return parser.enclosed("[", assumption) if parser.sees("[") else [assumption()]
+
+    operation.attributes["assumptions"] = parser.separated(assumed)
+    parser.read(": T* =*", operation)
+
+
+@ops.op("assume.int", _assume_form)
+def assume(step: Step) -> list[Datum]:
+    for value, cases in zip(step.operands, step.attribute("assumptions"), strict=True):
+        stated = [{k: int(n) for k, n in re.findall(r"(\w+)\s*=\s*(\d+)", x.text)} for x in cases]
+        low = min(each.get("umin", 0) for each in stated)
+        high = max(each.get("umax", 1 << 64) for each in stated)
+        multiple = math.gcd(*(each.get("udiv", 1) for each in stated)) or 1
+        try:
+            size = step.importer.sizes.of(value, promote=False)
+        except NotASize:
+            continue
+        if (known := size.constant) is None:
+            if step.importer.guard is build.TRUE:
+                step.importer.sizes.narrow(size, Fact(low, min(high, LARGEST_SIZE), multiple))
+        elif not low <= known % (1 << 64) <= high or known % multiple:
+            said = " or ".join(" ".join(case.text.split()) for case in cases)
+            step.warn(f"the value is the constant {known}, which overrides `{said}`")
+    return list(step.operands)
+
+
+def _global_form(parser: Parser, operation: Operation) -> None:
+    visibility(parser, operation)
+    parser.read("[[ mutable ]] $sym_name", operation)
+    parser.any_attributes(operation)
+    parser.read("[[ ( $value ) ]] [[ : $type ]] [[ = $initial_value ]]", operation)
+
+
+@ops.op("global /ml_program.global", _global_form)
+def definition(step: Step) -> Datum:
+    raise step.error("it cannot stand inside a function")
+
+
+def _current(step: Step, type: Any) -> Datum:
+    """A global with no initial value starts as zeros."""
+    name, known = step.attribute("global"), step.importer.globals
+    member = step.importer.symbols.get(name)
+    if member is None or not member.name.endswith(".global"):
+        raise step.error(f"there is no global @{name}")
+    if name not in known:
+        data = member.attributes.get("initial_value", member.attributes.get("value"))
+        if data is None or (isinstance(data, Tagged) and data.name.endswith("uninitialized")):
+            step.require(not isinstance(type, Handle), f"@{name} has no value yet")
+            zero = build.const(0, type.element.dtype)
+            zeros = Complex(zero, zero) if type.element.kind == "complex" else zero
+            shape = [size or 0 for size in getattr(type, "shape", ())]
+            known[name] = (
+                step.tabulate(step.shape(shape), lambda _: zeros)
+                if isinstance(type, TensorType)
+                else zeros
+            )
+        else:
+            known[name] = boundary.constant(Step(step.importer, member, []), data)
+    return known[name]
+
+
+@ops.op(
+    "global.load /ml_program.global_load /ml_program.global_load_const",
+    "[[ immutable ]] $global : R",
+)
+def load(step: Step) -> Datum:
+    return _current(step, step.result)
+
+
+@ops.op("global.store", "% , $global : T0")
+@ops.op("/ml_program.global_store", "$global = % : T0")
+def store(step: Step) -> list[Datum]:
+    (value,), (type,), guard = step.operands, step.types, step.importer.guard
+    if not isinstance(type, Handle):
+        old, new = _current(step, type), value
+        if guard is not build.TRUE and isinstance(type, Scalar):
+            value = partwise(build.select, guard, new, old)
+        elif guard is not build.TRUE:
+            value = step.tabulate(
+                common_shape(step, [old, new]),
+                lambda at: partwise(build.select, guard, element(new, at), element(old, at)),
+            )
+    step.importer.globals[step.attribute("global")] = value
+    return []
+
+
+class _List:
+    def __init__(self) -> None:
+        self.items: list[Datum] = []
+
+
+def _position(step: Step, limit: int) -> int:
+    known = step.operands[1].value
+    step.require(
+        known is not None and step.importer.guard is build.TRUE,
+        "a list's positions must be constants",
+    )
+    step.require(0 <= known < limit, f"position {known} is out of range for size {limit}")
+    return int(known)
+
+
+@ops.op("list.create", "%* : R")
+def create(step: Step) -> _List:
+    return _List()
+
+
+@ops.op("list.resize", "% , % : T0")
+def resize(step: Step) -> list[Datum]:
+    items, size = step.operands[0].items, _position(step, LONGEST_LIST + 1)
+    items[:] = (items + [None] * size)[:size]
+    return []
+
+
+@ops.op("list.size", "% : T0 =index")
+def size(step: Step) -> Datum:
+    return build.index(len(step.operands[0].items))
+
+
+@ops.op("list.set", "% [ % ] , % : $first [[ -> T0 ]]")
+def set_item(step: Step) -> list[Datum]:
+    items = step.operands[0].items
+    items[_position(step, len(items))] = step.operands[2]
+    return []
+
+
+def _get_form(parser: Parser, operation: Operation) -> None:
+    parser.read("% [ % ] : T0", operation)
+    parser.read("R" if parser.accept("->") else "=element", operation)
+
+
+@ops.op("list.get", _get_form)
+def get_item(step: Step) -> Datum:
+    items = step.operands[0].items
+    item = items[_position(step, len(items))]
+    step.require(item is not None, "that position was never set")
+    return item

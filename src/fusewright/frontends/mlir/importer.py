@@ -1,0 +1,279 @@
+"""Running a parsed program on graph nodes. Calls are inlined, and constants fold as they meet.
+
+A scalar is an expression and a tensor is a node. A complex one of either is a pair of them.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from fusewright.errors import Location, SourceWarning
+from fusewright.frontends.mlir.constants import Dense
+from fusewright.frontends.mlir.numbers import Complex, partwise
+from fusewright.frontends.mlir.operations import DYNAMIC, Operation, Region, Unsupported, Value
+from fusewright.frontends.mlir.sizes import NotASize, Sizes
+from fusewright.frontends.mlir.types import Handle, Scalar, TensorType, Type, listed
+from fusewright.ir import build, dtypes
+from fusewright.ir.expr import Expr, find
+from fusewright.ir.graph import Compute, Constant, Node, Origin, is_map
+from fusewright.ir.index import Index, IndexLike, Var, as_index, at_most, clamp
+from fusewright.ir.rewrite import substitute
+from fusewright.ir.signature import Check, Parameter, Shape
+from fusewright.tensor.nodes import Op
+
+Datum: TypeAlias = Any
+Meaning: TypeAlias = Callable[["Step"], Datum]
+"""It gives an operation's result, or a list of them."""
+
+MOST_STEPS = 1_000_000
+DEEPEST = 100
+
+
+class Sequential(Exception):
+    """A step of a loop needs the result of the step before."""
+
+
+class Importer:
+    def __init__(
+        self, meanings: Mapping[str, Meaning], symbols: dict[str, Operation], sizes: Sizes
+    ):
+        self._meanings, self.symbols, self.sizes = meanings, symbols, sizes
+        self._values: dict[Value, Datum] = {}
+        self._serial, self._steps, self._depth = itertools.count(), 0, 0
+        self.parameters: list[Parameter] = []
+        self.checks: list[Check] = []
+        self.warnings: dict[str, SourceWarning] = {}
+        self.globals: dict[str, Datum] = {}
+        self.expectations: list[Expr] = []
+        self.undefined: set[Node] = set()
+        """Tensors whose elements nobody has written."""
+        self.loops: list[list[Index]] = []
+        """The position in each operation whose body is being run."""
+        self.gathers: dict[Expr, Origin] = {}
+        """Reads at positions from data. A node that holds one takes over its origin."""
+        self.guard = build.TRUE
+        """Both sides of a branch are computed. This says when the one at hand counts."""
+
+    def fresh(self, extent: IndexLike) -> Var:
+        return Var(f"d{next(self._serial):07}", as_index(extent))
+
+    def run(self, region: Region, arguments: Sequence[Datum]) -> list[Datum]:
+        self._values.update(zip(region.arguments, arguments, strict=True))
+        results: list[Datum] = []
+        self._depth += 1
+        try:
+            for operation in region.operations:
+                results = self._perform(operation)
+        finally:
+            self._depth -= 1
+        return results
+
+    def _perform(self, operation: Operation) -> list[Datum]:
+        if operation.name not in self._meanings:
+            raise Unsupported(operation.name, operation.at)
+        step = Step(self, operation, [self._values[value] for value in operation.operands])
+        self._steps += 1
+        if self._steps > MOST_STEPS:
+            raise step.error(f"inlined and unrolled, the program passes {MOST_STEPS:,} operations")
+        if self._depth > DEEPEST:
+            raise step.error(f"calls nest more than {DEEPEST} deep", "recursion must end by itself")
+        try:
+            made = self._meanings[operation.name](step)
+            results = made if isinstance(made, list) else [made]
+            if operation.results:
+                pairs = zip(results, operation.types, strict=True)
+                results = [step.conform(value, type) for value, type in pairs]
+        except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
+            # The generic form can give an operation any operands and attributes whatever.
+            types = f"{listed(step.types)} -> {listed(operation.types)}"
+            raise step.error(f"its attributes, regions or types, {types}, do not fit") from error
+        self._values.update(zip(operation.results, results, strict=False))
+        return results
+
+
+def shape_of(tensor: Datum) -> Shape:
+    node: Node = tensor.re if isinstance(tensor, Complex) else tensor
+    return node.shape
+
+
+def element(value: Datum, at: Sequence[IndexLike]) -> Datum:
+    """An element of a tensor, or a scalar itself. One that is known is a constant."""
+    if isinstance(value, Complex):
+        return partwise(lambda part: element(part, at), value)
+    if isinstance(value, Expr):
+        return value
+    if len(at) != len(value.shape):
+        raise ValueError("a tensor has another rank")
+    place = [as_index(x).constant for x in at]
+    if isinstance(value, Compute) and is_map(value) and value.body.op == "const":
+        return value.body
+    if isinstance(value, Constant) and not value.opaque and None not in place and value.array.size:
+        return build.const(value.array[tuple(x or 0 for x in place)], value.dtype)
+    return value[at]
+
+
+class Step(Op):
+    """One operation being imported."""
+
+    def __init__(self, importer: Importer, operation: Operation, operands: list[Datum]):
+        super().__init__(operation.name, operation.at)
+        self.importer, self.operation, self.operands = importer, operation, operands
+        self.types: list[Any] = [value.type for value in operation.operands]
+        self.checks = importer.checks
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {"origins": (self.origin,)}
+
+    @property
+    def result(self) -> Any:
+        """The first result's type."""
+        return self.operation.types[0]
+
+    def require(self, holds: object, problem: str, hint: str | None = None) -> None:
+        if not holds:
+            raise self.error(problem, hint)
+
+    def warn(self, message: str) -> None:
+        warning = SourceWarning(f"{self.origin.op}: {message}", at=self.origin.at)
+        self.importer.warnings[str(warning)] = warning
+
+    def attribute(self, name: str, default: Any = ...) -> Any:
+        """With its numbers as Python's."""
+        value = self.operation.attributes.get(name, default)
+        self.require(value is not ..., f"it lacks the attribute `{name}`")
+        return _plain(value)
+
+    def mixed(self, name: str, operands: Iterator[Datum]) -> list[Expr]:
+        """A list of integers, some of which stand for the next of `operands`."""
+        values = self.attribute(name)
+        return [next(operands, None) if x == DYNAMIC else build.index(x) for x in values]  # type: ignore[misc]
+
+    def run(self, region: Region, arguments: Sequence[Datum], takes: Sequence[Type] | None = None,
+            gives: Sequence[Type] | None = None) -> list[Datum]:  # fmt: skip
+        """A region's results. Its arguments and results must have any types that are given."""
+        taken = [value.type for value in region.arguments]
+        given = [value.type for last in region.operations[-1:] for value in last.operands]
+        for role, found, wanted in (("take", taken, takes), ("yield", given, gives)):
+            if wanted is not None and found != list(wanted):
+                raise self.error(f"its body must {role} {listed([*wanted])}, not {listed(found)}")
+        return self.importer.run(region, arguments)
+
+    def size(self, value: Any) -> Index:
+        if not isinstance(value, Expr):
+            return super().size(value)
+        try:
+            return self.importer.sizes.of(value)
+        except NotASize:
+            hint = "compute sizes from constants, dimensions and scalar arguments"
+            raise self.error("a size depends on a tensor's data or on a loop", hint) from None
+
+    def sized(self, type: TensorType, dynamic: Sequence[Expr]) -> Shape:
+        """The shape of `type`, given its dynamic sizes."""
+        count, rest = type.shape.count(None), iter(dynamic)
+        self.require(count == len(dynamic), f"{type} needs {count} sizes, but has {len(dynamic)}")
+        return self.shape([next(rest) if size is None else size for size in type.shape])
+
+    def at_most(self, a: Index, b: Index, problem: str) -> None:
+        if self.importer.guard is build.TRUE:
+            super().at_most(a, b, problem)
+        elif not at_most(a, b):
+            # Only sizes can excuse a branch before the call begins.
+            try:
+                taken = self.importer.sizes.of(self.importer.guard, promote=False)
+            except NotASize:
+                taken = as_index(1)
+            self.checks.append(Check(a * taken, "<=", b * taken, self.origin.op, self.origin.at))
+
+    def inside(self, value: Expr, limit: Index) -> Index:
+        """An integer as a position below `limit`: checked at the door, or else by kernels."""
+        known, guard = build.as_known_index(value), self.importer.guard
+        if known is not None and not known.varies:
+            problem = f"position {known} is out of range for size {limit}"
+            self.at_most(as_index(0), known, problem)
+            self.at_most(known + 1, limit, problem)
+            return known if guard is build.TRUE else clamp(known, limit - 1)
+        if value.dtype.itemsize < 4:
+            value = build.cast(value, dtypes.widened(value.dtype))
+        position = self.position(value, limit)
+        if guard is build.TRUE or position is known:
+            return position
+        excused = build.select(guard, value, build.const(0, value.dtype))
+        return self.position(excused, clamp(limit - 1) + 1)
+
+    @contextmanager
+    def guarded(self, condition: Expr) -> Iterator[None]:
+        outer = self.importer.guard
+        self.importer.guard = build.op("and", outer, condition)
+        try:
+            yield
+        finally:
+            self.importer.guard = outer
+
+    def over(self, axes: Sequence[Var], value: Datum) -> Datum:
+        """The tensor whose element at `axes` is `value`."""
+
+        def node(body: Expr) -> Node:
+            if body.free - set(axes):
+                raise self.error("a tensor cannot depend on the position in an enclosing loop")
+            if find("hole", body):
+                raise Sequential
+            extents = [axis.extent for axis in axes]
+            made = self.compute(
+                extents, lambda at: substitute(body, dict(zip(axes, at, strict=True)))
+            )
+            reads = self.importer.gathers
+            blamed = [reads[x] for x in find("load", body) if x in reads] if reads else []
+            return replace(made, origins=(*dict.fromkeys(blamed), self.origin)) if blamed else made
+
+        return partwise(node, value)
+
+    def tabulate(self, shape: Sequence[Index], define: Callable[[Shape], Datum]) -> Datum:
+        axes = [self.importer.fresh(size) for size in shape]
+        return self.over(axes, define(tuple(map(as_index, axes))))
+
+    def fold(self, kind: str, over: Var, body: Expr) -> Expr:
+        """A reduction, as a node over whichever loops its body depends on."""
+        axes, own = sorted(body.free - {over}, key=str), Var("r", over.extent)
+        return self.over(axes, build.fold(kind, own, substitute(body, {over: own})))[axes]  # type: ignore[no-any-return]
+
+    def conform(self, value: Datum, type: Type) -> Datum:
+        """`value`, once it agrees with `type`, and with each static size of that."""
+        if isinstance(type, Handle):
+            return value
+        first = value.re if isinstance(value, Complex) else value
+        fits = isinstance(value, Complex) == (type.element.kind == "complex")
+        fits &= isinstance(first, Expr if isinstance(type, Scalar) else Node)
+        self.require(fits and first.dtype == type.element.dtype, f"its result cannot be {type}")
+        if isinstance(type, Scalar):
+            return value
+        problem = f"it makes a tensor of shape {first.shape}, which cannot be {type}"
+        self.require(len(first.shape) == len(type.shape), problem)
+        pairs = zip(first.shape, type.shape, strict=True)
+        shape = tuple(x if n is None else self.same(x, as_index(n), problem) for x, n in pairs)
+        if shape == first.shape:
+            return value
+        view = self.tabulate(shape, lambda at: element(value, at))
+        if value in self.importer.undefined:
+            self.importer.undefined.add(view)
+        return view
+
+    def blame(self, op: str, at: Location, since: int) -> None:
+        """Lay the checks made after the first `since` at another operation's door."""
+        self.checks[since:] = [check._replace(op=op, at=at) for check in self.checks[since:]]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Dense):
+        if (
+            isinstance(value.type, TensorType)
+            and not value.array.ndim
+            and len(value.type.shape) == 1
+        ):
+            return [value.array.item()] * min(value.type.shape[0] or 0, 64)
+        return value.array.tolist()
+    return [_plain(each) for each in value] if isinstance(value, list) else value

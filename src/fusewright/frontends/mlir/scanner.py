@@ -1,0 +1,136 @@
+"""MLIR's tokens. They are matched on demand, because `4x8xf32` splits differently in a type."""
+
+from __future__ import annotations
+
+import bisect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+from fusewright.errors import Error, Location
+
+WORD = re.compile(r"[A-Za-z_][\w$.]*", re.ASCII)
+INTEGER = re.compile(r"[-+]?(?:0[xX][0-9A-Fa-f]{1,32}|\d{1,40})(?![\d.])", re.ASCII)
+STRING = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"')
+SYMBOL = re.compile(rf"@(?:[\w$.-]+|{STRING.pattern})", re.ASCII)
+
+DEEPEST = 64
+EXCERPT = 100
+
+_SPACE = re.compile(r"(?:\s+|//[^\n]*)*")
+_TOKEN = re.compile(r"[%@#!^]?[\w$.]{1,40}|->|\S")
+_BRACKET = re.compile(rf"{STRING.pattern}|//[^\n]*|->|[<>]=|[][(){{}}<>]")
+_CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
+
+T = TypeVar("T")
+
+
+class Scanner:
+    def __init__(self, text: str, file: str):
+        self.text, self._file, self._depth = text, file, 0
+        self._line_starts = [0, *(found.end() for found in re.finditer("\n", text))]
+        self.move(0)
+
+    def move(self, position: int) -> None:
+        """Go to the first token at or after `position`."""
+        space = _SPACE.match(self.text, position)
+        assert space
+        self._last_end, self.position = position, space.end()
+
+    @property
+    def at_end(self) -> bool:
+        return self.position == len(self.text)
+
+    def location(self, position: int | None = None) -> Location:
+        if position is None:
+            position = self._last_end if self.at_end else self.position
+        line = bisect.bisect_right(self._line_starts, position)
+        start = self._line_starts[line - 1]
+        before = self.text[max(start, position - EXCERPT) : position]
+        after = self.text[position : position + EXCERPT].partition("\n")[0]
+        return Location(self._file, line, position - start + 1, (before.replace("\t", " "), after))
+
+    def error(self, message: str, position: int | None = None, hint: str | None = None) -> Error:
+        return Error(message, at=self.location(position), hint=hint)
+
+    def expected(self, what: str) -> Error:
+        token = _TOKEN.match(self.text, self.position)
+        found = f"found `{token[0]}`" if token else "the text ends"
+        return self.error(f"expected {what}, but {found}")
+
+    def peek(self, pattern: re.Pattern[str]) -> str | None:
+        found = pattern.match(self.text, self.position)
+        return found[0] if found else None
+
+    def match(self, pattern: re.Pattern[str]) -> str | None:
+        if (token := self.peek(pattern)) is not None:
+            self.move(self.position + len(token))
+        return token
+
+    def take(self, pattern: re.Pattern[str], what: str) -> str:
+        if (token := self.match(pattern)) is None:
+            raise self.expected(what)
+        return token
+
+    def sees(self, token: str) -> bool:
+        if token[0].isalpha():
+            return self.peek(WORD) == token
+        return self.text.startswith(token, self.position)
+
+    def accept(self, token: str) -> bool:
+        if found := self.sees(token):
+            self.move(self.position + len(token))
+        return found
+
+    def expect(self, token: str) -> None:
+        if not self.accept(token):
+            raise self.expected(f"`{token}`")
+
+    def integer(self) -> int:
+        return whole_number(self.take(INTEGER, "an integer"))
+
+    def symbol(self) -> str:
+        """The last part of a reference such as `@module::@function`."""
+        name = self.take(SYMBOL, "a name such as @main")
+        while self.accept("::"):
+            name = self.take(SYMBOL, "a name such as @main")
+        return name[1:].strip('"')
+
+    def separated(self, item: Callable[[], T]) -> list[T]:
+        items = [item()]
+        while self.accept(","):
+            items.append(item())
+        return items
+
+    def enclosed(self, opener: str, item: Callable[[], T]) -> list[T]:
+        self.expect(opener)
+        with self.nested():
+            items = [] if self.sees(_CLOSERS[opener]) else self.separated(item)
+        self.expect(_CLOSERS[opener])
+        return items
+
+    def skip_group(self) -> str:
+        """Pass over a bracket and all up to its partner, and return what lay between."""
+        start, depth = self.position, 0
+        kinds = self.text[start], _CLOSERS[self.text[start]]
+        for found in _BRACKET.finditer(self.text, start):
+            depth += (found[0] == kinds[0]) - (found[0] == kinds[1])
+            if not depth:
+                self.move(found.end())
+                return self.text[start + 1 : found.start()]
+        raise self.error(f"this `{kinds[0]}` is never closed", start)
+
+    @contextmanager
+    def nested(self) -> Iterator[None]:
+        if self._depth == DEEPEST:
+            raise self.error(f"brackets nest more than {DEEPEST} deep")
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+
+def whole_number(token: str) -> int:
+    return int(token, 16 if "x" in token.lower() else 10)

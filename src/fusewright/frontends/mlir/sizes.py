@@ -1,0 +1,127 @@
+"""Sizes: the symbols of the arguments, what the program reveals of them, and integers as sizes.
+
+A program says only later that a dimension is a multiple of 32, or that an argument is a size.
+Those are facts, and it is imported again with symbols that carry them.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from fusewright.ir import dtypes
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Compute, Constant, Input, Node, is_map
+from fusewright.ir.index import (
+    LARGEST_SIZE,
+    ONE,
+    ZERO,
+    Index,
+    Symbol,
+    as_index,
+    at_most,
+    clamp,
+)
+
+
+class NotASize(Exception):
+    """An integer depends on data, or on a loop."""
+
+
+class Fact(NamedTuple):
+    low: int = 0
+    high: int = LARGEST_SIZE
+    step: int = 1
+
+
+class Sizes:
+    def __init__(self, facts: dict[str, Fact]):
+        self._known, self.learned = facts, dict(facts)
+        self.scalars: dict[Node, str] = {}
+        """The name of each argument that could turn out to be a size."""
+
+    def named(self, name: str) -> Index:
+        low, high, step = self._known.get(name, Fact())
+        return Symbol(name, -(-low // step), high // step, step) * step
+
+    def narrow(self, size: Index, fact: Fact) -> None:
+        """Record what holds of `size`, if that is a multiple of one symbol."""
+        symbol = size.atoms[0] if len(size.terms) == len(size.atoms) == 1 else None
+        if not isinstance(symbol, Symbol) or (scale := size.terms.get((symbol,), 0)) < 1:
+            return
+        old = self.learned.get(symbol.name, Fact())
+        low = max(old.low, -(-fact.low // scale) * symbol.step)
+        high = min(old.high, fact.high // scale * symbol.step)
+        step = math.lcm(old.step, fact.step // math.gcd(fact.step, scale) * symbol.step)
+        if -(-low // step) <= high // step and (new := Fact(low, high, step)) != old:
+            self.learned[symbol.name] = new
+
+    def of(self, e: Expr, promote: bool = True) -> Index:
+        """`e` in terms of sizes; a truth is 0 or 1. `promote` lets arguments be sizes."""
+        return _Conversion(self, promote)(e)
+
+
+class _Conversion:
+    def __init__(self, sizes: Sizes, promote: bool):
+        self._sizes, self._promote = sizes, promote
+        self._done: dict[Expr, Index] = {}
+
+    def __call__(self, e: Expr) -> Index:
+        if e not in self._done:
+            if dtypes.is_float(e.dtype):
+                raise NotASize
+            self._done[e] = self._operation(e) if e.args else self._leaf(e)
+        return self._done[e]
+
+    def _leaf(self, e: Expr) -> Index:
+        if e.op == "const":
+            return as_index(int(e.value))
+        if e.op == "hole" or any(x.varies for x in e.indices):
+            raise NotASize
+        if e.op == "index":
+            return e.indices[0]
+        source, place = e.attr, tuple(x.constant for x in e.indices)
+        if isinstance(source, Compute) and is_map(source):
+            return self(source.at(e.indices))
+        if isinstance(source, Constant) and None not in place and source.array.size:
+            return as_index(int(source.array[tuple(x or 0 for x in place)]))
+        if not (self._promote and isinstance(source, Input) and source in self._sizes.scalars):
+            raise NotASize
+        self._sizes.learned.setdefault(name := self._sizes.scalars[source], Fact())
+        return self._sizes.named(name)
+
+    def _operation(self, e: Expr) -> Index:
+        a, *rest = map(self, e.args)
+        b, truth = rest[0] if rest else ZERO, e.dtype == dtypes.BOOL
+        power = 1 << b.offset if b.constant in range(63) else None
+        match e.op:
+            case "cast" if not truth:
+                return a
+            case "neg" | "not":
+                return (1 if truth else 0 if e.op == "neg" else -1) - a
+            case "add" | "sub":
+                return a + b if e.op == "add" else a - b
+            case "mul" | "and" if truth or e.op == "mul":
+                return a * b
+            case "or" if truth:
+                return a + b - a * b
+            case "min":
+                return clamp(a, b) if at_most(0, a) and at_most(0, b) else a - clamp(a - b)
+            case "max":
+                return b + clamp(a - b)
+            case "quot" if at_most(0, b):
+                return clamp(a) // b - clamp(-a) // b
+            case "rem" if at_most(0, b):
+                return clamp(a) % b - clamp(-a) % b
+            case "shl" | "shr" if power:
+                return a * power if e.op == "shl" else clamp(a) // power
+            case "and" if not b.atoms and (b.offset + 1).bit_count() == 1:
+                return clamp(a) % (b + 1)
+            case "lt" | "le":
+                return clamp(b - a + int(e.op == "le"), ONE)
+            case "eq" | "ne" | "xor" if truth:
+                differ = clamp(a - b, ONE) + clamp(b - a, ONE)
+                return 1 - differ if e.op == "eq" else differ
+            case "select":
+                return rest[1] + a * (b - rest[1])
+        raise NotASize

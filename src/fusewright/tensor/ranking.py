@@ -1,0 +1,55 @@
+"""The positions of the largest values along an axis, made of plain folds."""
+
+from __future__ import annotations
+
+from fusewright.ir import build, dtypes
+from fusewright.ir.build import const, op, select
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Node
+from fusewright.ir.signature import Shape
+from fusewright.tensor import folds, views
+from fusewright.tensor.nodes import Op, element, put
+
+MOST_PASSES = 64
+"""Each of the largest values takes a pass over the axis, and a fold in the kernel."""
+
+
+def ordered_integer(x: Expr) -> Expr:
+    """An integer in the order of `x`, NaN on top. Its least value is left to mark a taken place."""
+    if x.dtype == dtypes.U64:
+        x = build.cast(op("xor", x, 1 << 63), dtypes.I64)
+    if not dtypes.is_float(x.dtype):
+        return op("max", build.cast(x, dtypes.I64), dtypes.limits(dtypes.I64)[0] + 1)
+    x = build.cast(x, dtypes.widened(x.dtype))
+    pattern = build.make("bitcast", dtypes.as_dtype(f"int{dtypes.bits(x.dtype)}"), x)
+    most = const(dtypes.limits(pattern.dtype)[1], pattern.dtype)
+    signed = select(op("lt", pattern, 0), op("neg", op("and", pattern, most)), pattern)
+    return select(op("ne", x, x), most, signed)
+
+
+def largest(tracing: Op, values: Node, count: int, axis: int) -> Node:
+    """Where the `count` largest values are, in falling order. Ties go to the first."""
+
+    def without(keys: Node, taken: Node) -> Node:
+        gone = const(dtypes.limits(keys.dtype)[0], keys.dtype)
+
+        def define(at: Shape) -> Expr:
+            return select(op("eq", build.index(at[axis]), element(taken, at)), gone, keys[at])
+
+        return tracing.compute(keys.shape, define)
+
+    keys = tracing.compute(values.shape, lambda at: ordered_integer(values[at]))
+    found = []
+    for _ in range(count):
+        found.append(folds.along(tracing, "argmax", keys, axis))
+        keys = without(keys, found[-1])
+    return views.concat(tracing, found, axis)
+
+
+def picked(tracing: Op, values: Node, positions: Node, axis: int) -> Node:
+    """`values` at positions that are known to be in range."""
+
+    def define(at: Shape) -> Expr:
+        return values[put(at, axis, build.to_index(positions[at], values.shape[axis], True))]
+
+    return tracing.compute(positions.shape, define)
