@@ -41,5 +41,7 @@ def contribution(digits: Sequence[Digit], flat: Index, axis: Axis) -> Index:
 class Preferences(NamedTuple):
     few_rows: int
     """The most rows that count as few."""
+    sorted_rows: int
+    """The rows of one tile, where rows are sorted by the weight that they choose."""
     layout: Callable[[int, int, int], Layout]
     """From the number of columns, the depth, and the number of values in a word."""

@@ -14,12 +14,14 @@ from typing import Any, Literal, TypeAlias, TypeVar
 from fusewright.ir import build, dtypes
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr, find, format_exprs, loaded_atoms, walk
-from fusewright.ir.index import Index, Interned, Symbol, Var, var
-from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.index import Index, Interned, Symbol, Var, clamp, var
+from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.signature import symbols_in
 
 Regime: TypeAlias = Literal["one", "few", "many"]
 """How many rows a kernel is built for. Each is right for any number."""
+
+Owner: TypeAlias = Literal["row", "column"]
 
 ONCE = var("once", 1)
 
@@ -104,6 +106,14 @@ class Section:
 
 
 @dataclass(frozen=True)
+class Filled:
+    """Only the first `rows` of a batch exist, and `total` in all batches."""
+
+    rows: Expr
+    total: Index
+
+
+@dataclass(frozen=True)
 class Contraction:
     """Sums over `depth` of one activation times each weight."""
 
@@ -116,6 +126,17 @@ class Contraction:
     """A type that holds both factors, and may be narrower than the accumulator's."""
     sections: tuple[Section, ...]
     regime: Regime = "many"
+    choice: Expr | None = None
+    """The loaded index by which each batch picks its weights. Some batches may pick the same."""
+    filled: Filled | None = None
+    owner: Owner | None = None
+    then: tuple[Loop, ...] = ()
+    """A task takes all that shares its rows, or its columns, and then runs these over them."""
+
+    def rows_of(self, batch: Index) -> Index:
+        if self.filled is None:
+            return self.row.extent
+        return substitute(self.filled.rows, {self.batch: batch}).indices[0]
 
     @property
     def accumulator(self) -> DType:
@@ -142,6 +163,8 @@ class Attention:
     """A row sees no key outside `start <= key < stop`, so tiles there can be skipped."""
     gaps: bool
     """Keys below the greatest `stop` of some rows may still be hidden from all of them."""
+    seen: Expr
+    """False if a key is hidden from a whole tile. Its folds run over the rows of that tile."""
     stores: tuple[Store, ...]
     regime: Regime = "many"
 
@@ -149,8 +172,44 @@ class Attention:
     def accumulator(self) -> DType:
         return self.values.dtype
 
+    def row_ranges(self, batch: Index, first: Index, height: int) -> dict[Expr, Expr]:
+        """Each fold of `seen`, over one tile of rows."""
+        step = var("tile_row", height)
+        row = clamp(first + step, self.row.extent - 1)
+        folds = find("fold", self.seen)
+        return {
+            x: build.fold(x.attr, step, substitute(x.args[0], {self.batch: batch, x.var: row}))
+            for x in folds
+        }
 
-Part: TypeAlias = Loop | Contraction | Attention
+    def sees_any(self, ranges: Mapping[Expr, Expr], batch: Index, first: Index, count: int) -> Expr:
+        """1 if the rows may see one of `count` keys, and else 0."""
+        step = var("tile_key", count)
+        at = {self.batch: batch, self.key: clamp(first + step, self.key.extent - 1)}
+        return build.fold(
+            "max", step, build.cast(Rewriter(at, exact=ranges)(self.seen), dtypes.I32)
+        )
+
+
+@dataclass(frozen=True)
+class Sort:
+    """A stable counting sort of items by their choice of group."""
+
+    item: Var
+    group: Var
+    choice: Expr
+    place: Var
+    placed: Store
+    """Once for each item, with its place in the order."""
+    first: Var
+    end: Var
+    slot: Var
+    slots: Index
+    tiled: tuple[Store, ...]
+    """For each group, whose places run from `first` to before `end`, and each of its `slots`."""
+
+
+Part: TypeAlias = Loop | Contraction | Attention | Sort
 
 
 def accumulator_hole(number: int, dtype: DType, *loops: Var) -> Expr:

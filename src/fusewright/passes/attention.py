@@ -36,11 +36,12 @@ def recognize(node: Compute, shared: Callable[[Node], Node]) -> Node | None:
     args = build.cast(score, wide), build.cast(value, wide)
     kept = sources(*args)
     absorbed = upstream([node], lambda x: x not in kept)
-    origins = dict.fromkeys(origin for x in absorbed if x not in kept for origin in x.origins)
+    inner = (origin for x in absorbed if x not in kept for origin in x.origins)
+    origins = (*(x for x in dict.fromkeys(inner) if x != node.origin), node.origin)
     body = Expr("attend", wide, args, (as_index(key),), None)
     shape, inward, outward = _split_shared_heads(node, body)
-    attend = Compute(shape=shape, dtype=wide, body=node.at(inward, body), origins=tuple(origins))
-    return replace(node, body=build.cast(shared(attend)[outward], node.dtype))
+    attend = Compute(shape=shape, dtype=wide, body=node.at(inward, body), origins=origins)
+    return replace(node, body=build.cast(shared(attend)[outward], node.dtype), origins=origins[-1:])
 
 
 def _weighted_sum(node: Compute) -> tuple[Var, Expr, Expr] | None:
@@ -59,7 +60,9 @@ def _weighted_sum(node: Compute) -> tuple[Var, Expr, Expr] | None:
 
 def _divided_sum(node: Compute) -> tuple[Var, Expr, Expr] | None:
     """Match `sum(exp(score) * value) / sum(exp(score))`."""
-    ratio = _as_ratio(node.body) if node.body.op in ("div", "mul") else None
+    ratio = (
+        _as_ratio(node.body) if build.without_float_casts(node.body).op in ("div", "mul") else None
+    )
     if not ratio or (above := opened(ratio[0])).op != "load" or not is_dot(above.attr):
         return None
     key = var("j", above.attr.body.var.extent)

@@ -8,13 +8,22 @@ from functools import partial, reduce
 from typing import NamedTuple
 
 from fusewright.ir import build, dtypes
-from fusewright.ir.expr import Expr
+from fusewright.ir.expr import Expr, loaded_atoms
 from fusewright.ir.graph import Compute, Node, is_map, opened
-from fusewright.ir.index import Var, as_index, var
+from fusewright.ir.index import Index, Var, as_index, var
 from fusewright.ir.rewrite import substitute
-from fusewright.passes.structure import is_dot, roles, sources, terms_at, upstream
+from fusewright.passes.structure import (
+    choice_at,
+    is_dot,
+    roles,
+    sources,
+    terms_at,
+    upstream,
+    value_reads,
+)
 
 MOST_FACTORS = 16
+MOST_CHOICES = 64
 
 
 class Provenance(NamedTuple):
@@ -34,6 +43,8 @@ class Contractions:
 
     def recognize(self, node: Compute) -> Node:
         """`node`, a sum, as a `dot` if two factors differ in their axes."""
+        if _sums_over_choices(node):
+            return node
         over, term = _merge_group_sums(node) or (node.body.var, node.body.args[0])
         sides = _sides(term, over)
         if sides is None:
@@ -41,7 +52,8 @@ class Contractions:
         a, b = (_product(side, node) for side in sides)
         if self._weightiness(a, b, node) > self._weightiness(b, a, node):
             a, b = b, a
-        return replace(node, body=Expr("dot", node.dtype, (a, b), (as_index(over),), None))
+        indices = as_index(over), *_choices(a, b, over)[:1]
+        return replace(node, body=Expr("dot", node.dtype, (a, b), indices, None))
 
     def _weightiness(self, side: Expr, other: Expr, node: Compute) -> tuple[bool, ...]:
         own = [axis for axis in node.axes if axis in side.free - other.free]
@@ -63,6 +75,26 @@ class Contractions:
         plain = all(known[node].plain for node in nodes)
         decoded = plain and any(known[node].decoded for node in nodes)
         return Provenance(all(known[node].bound for node in nodes), plain, decoded)
+
+
+def _choices(activation: Expr, weight: Expr, depth: Var) -> list[Index]:
+    """Loaded indices that each pick a whole matrix."""
+    columns = weight.free - activation.free
+    atoms = loaded_atoms(x for read in value_reads(weight) for x in read.indices)
+    return [as_index(x) for x in atoms if depth not in x.free and columns - x.free]
+
+
+def _sums_over_choices(node: Compute) -> bool:
+    """Whether a sum mixes the results of different weights, which stay matmuls of their own."""
+    over = node.body.var
+    if (over.extent.constant or 0) > MOST_CHOICES:
+        return False
+    for read in value_reads(node.body.args[0]):
+        if is_dot(read.attr) and (choice := choice_at(read)) and over in choice.free:
+            axes = zip(roles(read.attr), read.indices, strict=True)
+            if all(role == "batch" for role, x in axes if over in x.free):
+                return True
+    return False
 
 
 def _product(factors: Sequence[Expr], node: Node) -> Expr:

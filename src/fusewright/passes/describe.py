@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from fusewright.ir import dtypes
-from fusewright.ir.expr import Expr, find, postorder, walk
+from fusewright.ir.expr import Expr, find, postorder
 from fusewright.ir.graph import Node
 from fusewright.ir.index import ZERO, Index, clamp, product, total
 from fusewright.ir.plan import Description
@@ -15,6 +15,7 @@ from fusewright.ir.spec import (
     Contraction,
     KernelSpec,
     Part,
+    Sort,
     Store,
     Weight,
     exprs_in,
@@ -47,7 +48,10 @@ def describe(kernel: Fused, spec: KernelSpec, repacked: Collection[Node]) -> Des
 
 def _kind(part: Part) -> str:
     if isinstance(part, Contraction):
-        return f"matmul, {_ROWS[part.regime]}"
+        grouped = part.filled or (part.choice and part.batch in part.choice.free)
+        return "grouped matmul" if grouped else f"matmul, {_ROWS[part.regime]}"
+    if isinstance(part, Sort):
+        return "sort"
     if isinstance(part, Attention):
         return "attention"
     return "reduction" if find("fold", *exprs_in(part)) else "map"
@@ -56,7 +60,15 @@ def _kind(part: Part) -> str:
 def _notes(part: Part) -> Iterator[str]:
     if isinstance(part, Attention) and (part.start.op != "const" or part.stop.args):
         yield "skips the keys that the mask hides"
+    if isinstance(part, Attention) and part.seen.op != "const":
+        yield "tests the mask on each tile's range of rows, and skips hidden tiles"
     if isinstance(part, Contraction):
+        if part.choice or part.filled:
+            yield "reads each chosen weight in place" + (
+                ", for a tile of sorted rows" if part.filled else ""
+            )
+        if part.then:
+            yield f"reduces its result in the task that owns the {part.owner}s"
         if find("fold", part.activation):
             yield "reduces its input as a prologue"
         yield from map(_decoding, leaves(part, Weight))
@@ -67,8 +79,9 @@ def _decoding(weight: Weight) -> str:
         bits = int(affine.code.bounds[1] - affine.code.bounds[0]).bit_length()
         groups = f" in groups of {affine.group}" if affine.group else ""
         return f"decodes {bits}-bit codes{groups} in registers"
-    if all(e.op in _MOVES for e in walk(weight.value)):
-        loads = find("load", weight.value) or [weight.value]
+    steps = list(postorder([weight.value], lambda e: e.args))
+    if all(e.op in _MOVES for e in steps):
+        loads = [e for e in steps if e.op == "load"] or [weight.value]
         return f"reads {dtypes.SHORT_NAMES[loads[-1].dtype]} weights"
     return "general path: computes each weight in registers"
 
@@ -84,7 +97,8 @@ def _bytes(accesses: Iterable[Expr]) -> Index:
 def _flops(part: Part) -> Index:
     if isinstance(part, Contraction):
         columns = total(x.column.extent * len(x.weights) for x in part.sections)
-        return product((2, part.batch.extent, part.row.extent, part.depth.extent, columns))
+        rows = part.filled.total if part.filled else part.batch.extent * part.row.extent
+        return product((2, rows, part.depth.extent, columns)) + total(map(_flops, part.then))
     if isinstance(part, Attention):
         widths = part.depth.extent + part.column.extent
         return product((2, part.batch.extent, part.row.extent, part.key.extent, widths))

@@ -10,6 +10,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
+from fusewright.ir import build
 from fusewright.ir.expr import loaded_atoms
 from fusewright.ir.graph import Compute, Node, Update, is_map, ordered
 from fusewright.ir.index import var
@@ -29,6 +30,18 @@ class Fused:
     stored: dict[Node, str]
     """What it writes, and why."""
     computed: tuple[Node, ...]
+    stages: tuple[Fused, ...] = ()
+    """If loops follow its matmul: that and each of them, as kernels of their own."""
+
+
+def together(*kernels: Fused) -> Fused:
+    """Kernels that do not depend on each other, as one launch."""
+    return Fused(
+        tuple(part for kernel in kernels for part in kernel.parts),
+        {node: why for kernel in kernels for node, why in kernel.stored.items()},
+        tuple(dict.fromkeys(node for kernel in kernels for node in kernel.computed)),
+        tuple(stage for kernel in kernels for stage in kernel.stages),
+    )
 
 
 def fuse(results: Sequence[Node]) -> list[Fused]:
@@ -174,8 +187,8 @@ def _shared_input(anchor: Compute) -> Hashable:
     """Equal for contractions that can be one launch."""
     if anchor.body.op != "dot":
         return anchor
-    activation = anchor.body.args[0]
+    shared = anchor.body.args[0], *map(build.index, anchor.body.indices[1:])
     pairs = zip(anchor.axes, roles(anchor), strict=True)
-    used = [(axis, role) for axis, role in pairs if axis in activation.free]
+    used = [(axis, role) for axis, role in pairs if any(axis in x.free for x in shared)]
     names = {axis: var(f"{role}{i}", axis.extent) for i, (axis, role) in enumerate(used)}
-    return substitute(activation, names), anchor.body.var
+    return *(substitute(x, names) for x in shared), anchor.body.var

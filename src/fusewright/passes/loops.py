@@ -10,6 +10,8 @@ from fusewright.ir.index import ONE, Index, Var, delinearize, product, var
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Loop, Store, exprs_in, rewritten
 
+SHORT_ROW = 64
+"""So few elements that share a fold are a row, even if they do not lie together."""
 LONGEST_SOLITARY_ROW = 1 << 18
 """One worker takes a whole row. Past this, it pays to store a lone row's folds first."""
 
@@ -32,7 +34,8 @@ def make_loop(axes: Sequence[Var], stores: tuple[Store, ...]) -> Loop:
 def _row_axes(axes: list[Var], exprs: list[Expr]) -> list[Var]:
     folds = [fold for fold in find("fold", *exprs) if fold.free <= set(axes)]
     for fold in sorted(folds, key=lambda fold: -len(fold.free)):
-        if axes and axes[-1] not in fold.free:
+        others = product(axis.extent for axis in axes if axis not in fold.free)
+        if axes and (axes[-1] not in fold.free or 1 < others.high <= SHORT_ROW):
             return [axis for axis in axes if axis in fold.free]
     if any(fold.free == set(axes) and runs_along(fold.args[0], fold.var) for fold in folds):
         return axes

@@ -11,6 +11,8 @@ from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import I64
 from fusewright.ir.expr import Expr, find, unwrapped_bounds
 from fusewright.ir.index import Var
+from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.scalar_ops import COMPARISONS
 
 _FAR = 1 << 60
 """Positions are held below this, so that a sum of a few cannot overflow."""
@@ -21,9 +23,10 @@ class Visibility(NamedTuple):
     start: Expr
     stop: Expr
     gaps: bool
+    seen: Expr
 
 
-def visibility(score: Expr, key: Var) -> Visibility:
+def visibility(score: Expr, row: Var, key: Var) -> Visibility:
     conditions, rest = _unmask(score)
     if conditions:
         # Choosing, unlike adding minus infinity, also hides a NaN from an unwritten slot.
@@ -32,15 +35,16 @@ def visibility(score: Expr, key: Var) -> Visibility:
     start, stop = const(0, I64), build.index(key.extent)
     # Anything else that is read or chosen for each key may be minus infinity.
     gaps = any(key in e.free for name in ("load", "select") for e in find(name, rest))
+    seen = build.TRUE
     for condition in (part for each in conditions for part in _conjuncts(each, True)):
         bound = _bound(*condition, key)
         if bound is None:
-            gaps = True
+            gaps, seen = True, op("and", seen, _Intervals(row, key).possible(*condition))
         elif bound[0]:
             stop = op("min", stop, bound[1])
         else:
             start, gaps = op("max", start, bound[1]), True
-    return Visibility(score, start, stop, gaps)
+    return Visibility(score, start, stop, gaps, seen)
 
 
 def _unmask(e: Expr) -> tuple[list[Expr], Expr]:
@@ -85,6 +89,78 @@ def _bound(e: Expr, holds: bool, key: Var) -> tuple[bool, Expr] | None:
     return holds == (step > 0), limit if step > 0 else op("sub", const(1, I64), limit)
 
 
+class _Unknown(Exception):
+    """Nothing is known of a value's range."""
+
+
+class _Intervals:
+    """Evaluates a condition at one key for a range of rows, erring toward true."""
+
+    def __init__(self, row: Var, key: Var):
+        self._row, self._key = row, key
+
+    def possible(self, e: Expr, holds: bool) -> Expr:
+        if find("hole", e):
+            return build.TRUE
+        if self._row not in e.free:
+            return e if holds else op("not", e)
+        if self._key not in e.free:
+            return op("eq", self._range(e)[holds], int(holds))
+        if e.op == "not":
+            return self.possible(e.args[0], not holds)
+        if e.op in ("and", "or"):
+            both = (e.op == "and") == holds
+            return op("and" if both else "or", *(self.possible(x, holds) for x in e.args))
+        if (
+            e.op not in COMPARISONS
+            or dtypes.is_float(e.args[0].dtype)
+            or e.args[0].dtype == dtypes.U64
+        ):
+            return build.TRUE
+        try:
+            (a, b), (c, d) = map(self._range, e.args)
+        except _Unknown:
+            return build.TRUE
+        if e.op in ("eq", "ne"):
+            overlap = op("and", op("le", a, d), op("le", c, b))
+            return overlap if (e.op == "eq") == holds else build.TRUE
+        return op(e.op, a, d) if holds else op("lt" if e.op == "le" else "le", c, b)
+
+    def _range(self, e: Expr) -> tuple[Expr, Expr]:
+        """The least and the greatest value over the rows."""
+        value = build.cast(e, I64)
+        if self._row not in e.free:
+            return value, value
+        if self._key not in e.free:
+            over = Var("r", self._row.extent)
+            body = substitute(value, {self._row: over})
+            return build.fold("min", over, body), build.fold("max", over, body)
+        if e.op == "index":
+            of_rows = Rewriter({self._key: 0}).index(e.indices[0])
+            if self._row not in (of_key := e.indices[0] - of_rows).free:
+                low, high = self._range(build.index(of_rows))
+                return op("add", low, build.index(of_key)), op("add", high, build.index(of_key))
+        elif e.op == "cast" and e.bounds == e.args[0].bounds:
+            return self._range(e.args[0])
+        elif e.op in ("add", "sub", "min", "max", "neg", "abs") and _never_wraps(e):
+            (a, b), *other = map(self._range, e.args)
+            if e.op in ("neg", "abs"):
+                low, high = op("neg", b), op("neg", a)
+                return (
+                    (low, high)
+                    if e.op == "neg"
+                    else (op("max", op("max", a, low), 0), op("max", b, high))
+                )
+            c, d = other[0][:: -1 if e.op == "sub" else 1]
+            return op(e.op, a, c), op(e.op, b, d)
+        raise _Unknown
+
+
+def _never_wraps(e: Expr) -> bool:
+    """Signed positions of 32 bits and more are taken not to."""
+    return e.dtype in (dtypes.I32, I64) or e.bounds == unwrapped_bounds(e)
+
+
 def _linear(e: Expr, key: Var) -> tuple[int, Expr] | None:
     """`e` as `step * key + rest`."""
     if key not in e.free:
@@ -97,9 +173,7 @@ def _linear(e: Expr, key: Var) -> tuple[int, Expr] | None:
         return step.constant, build.index(e.indices[0] - step * key)
     if e.op == "cast" and dtypes.is_integer(e.args[0].dtype) and e.bounds == e.args[0].bounds:
         return _linear(e.args[0], key)
-    # Signed positions of 32 bits and more are taken not to wrap.
-    wide = e.dtype in (dtypes.I32, I64)
-    if e.op in ("add", "sub") and (wide or e.bounds == unwrapped_bounds(e)):
+    if e.op in ("add", "sub") and _never_wraps(e):
         a, b = (_linear(arg, key) for arg in e.args)
         if a is not None and b is not None:
             return a[0] + (b[0] if e.op == "add" else -b[0]), op(e.op, a[1], b[1])

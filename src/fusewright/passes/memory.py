@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from fusewright.ir import build
 from fusewright.ir.expr import Expr, find
 from fusewright.ir.graph import Compute, Input, Node, Update, axes_of
 from fusewright.ir.index import linearize
 from fusewright.ir.spec import Buffer, Loop, Part, Store, exprs_in, leaves
-from fusewright.passes.fuse import Fused
+from fusewright.passes.fuse import Fused, together
 from fusewright.passes.loops import make_loop
 
 MOST_PARTS = 16
@@ -79,9 +80,7 @@ def merge_independent(kernels: Iterable[Fused], homes: Mapping[Node, Node]) -> l
         clash = writes & (now_read | now_written) or reads & now_written
         crowded = sum(not isinstance(part, Loop) for part in parts) > 1 or len(parts) > MOST_PARTS
         if merged and not clash and not crowded:
-            last = merged.pop()
-            computed = tuple(dict.fromkeys(last.computed + kernel.computed))
-            kernel = Fused(_join_loops(parts), last.stored | kernel.stored, computed)
+            kernel = replace(together(merged.pop(), kernel), parts=_join_loops(parts))
             now_read, now_written = reads | now_read, writes | now_written
         merged.append(kernel)
         reads, writes = now_read, now_written

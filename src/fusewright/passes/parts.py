@@ -8,7 +8,7 @@ from fusewright.ir import dtypes
 from fusewright.ir.build import hole
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr, find
-from fusewright.ir.graph import Compute, Node, Update
+from fusewright.ir.graph import Compute, Node, Update, axes_of, is_map
 from fusewright.ir.index import ZERO, Var, var
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import (
@@ -26,7 +26,7 @@ from fusewright.passes import masks
 from fusewright.passes.epilogue import DoesNotFit, Piece, place
 from fusewright.passes.inline import Inliner, MustStore, in_memory
 from fusewright.passes.loops import fold_runs, make_loop
-from fusewright.passes.structure import is_dot, terms_at
+from fusewright.passes.structure import choice_at, is_dot, sources, terms_at
 
 
 class PartBuilder:
@@ -88,6 +88,10 @@ class PartBuilder:
         batch, row, _ = pieces[0].axes
         depth = var("k", pieces[0].reads(self.anchors)[0].attr.body.var.extent)
         activations, sections = set(), []
+        choices = {choice_at(read) for piece in pieces for read in piece.reads(self.anchors)}
+        if len(choices) > 1:
+            raise DoesNotFit("its reader combines the results of different weights")
+        choice = self._choice(choices.pop())
         for piece in pieces:
             pairs = [terms_at(read, depth) for read in piece.reads(self.anchors)]
             activations |= {activation for activation, _ in pairs}
@@ -99,7 +103,19 @@ class PartBuilder:
         rows = (batch, row) if depth.extent.constant is not None else None
         activation = self._operand(activations.pop(), rows)
         factors = [activation, *(weight.value for x in sections for weight in x.weights)]
-        return Contraction(batch, row, depth, activation, _narrowest(factors), tuple(sections))
+        operands = _narrowest(factors)
+        return Contraction(batch, row, depth, activation, operands, tuple(sections), choice=choice)
+
+    def _choice(self, choice: Expr | None) -> Expr | None:
+        if choice is None:
+            return None
+        for node in sources(choice):
+            if node.exprs and find("fold", self._inline(node[axes_of(node.shape)])):
+                # Other readers may share the indices from before a conversion.
+                while is_map(node) and len(node.inputs) == 1 and node.inputs[0].size is node.size:
+                    node = node.inputs[0]
+                raise MustStore(node, "every tile of a matmul reads it, to find its weight")
+        return self._operand(choice)
 
     def _attention(self, pieces: Sequence[Piece]) -> Attention:
         read, *others = (read for piece in pieces for read in piece.reads(self.anchors))
@@ -111,7 +127,7 @@ class PartBuilder:
         (dot,) = find("dot", score)
         score = Rewriter(exact={dot: hole("dot", dot.dtype, batch, row, key)})(score)
         query, keys, values = (self._operand(e) for e in (*dot.args, values))
-        seen = masks.visibility(self._operand(score), key)
+        seen = masks.visibility(self._operand(score), row, key)
         operands, stores = _narrowest([query, keys, values]), self._stores(pieces[0])
         loops = batch, row, key, dot.var, column
         return Attention(*loops, query, keys, values, operands, *seen, stores)

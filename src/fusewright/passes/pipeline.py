@@ -13,11 +13,13 @@ from fusewright.ir.signature import Signature
 from fusewright.ir.spec import KernelSpec
 from fusewright.passes import memory, promise
 from fusewright.passes.fuse import Fused, fuse
+from fusewright.passes.orient import orient
 from fusewright.passes.plan import Planner
 from fusewright.passes.recognize import recognize
-from fusewright.passes.regimes import variants
+from fusewright.passes.regimes import Regimes
 from fusewright.passes.repack import Repacker, Stream
 from fusewright.passes.simplify import simplify
+from fusewright.passes.trailing import attach_followers
 
 
 @dataclass(frozen=True)
@@ -55,14 +57,15 @@ def lower(
         return node.held if isinstance(node, Constant) else bound[node.position]
 
     results = simplify(program.results, signature)
-    results = memory.distinct_results(recognize(results, is_bound))
+    results = memory.distinct_results(orient(recognize(results, is_bound)))
     kernels = fuse(results)
     breaches = promise.breaches(kernels, results)
     repacker = Repacker(is_bound, preferences)
     kernels = [replace(x, parts=tuple(map(repacker.repack, x.parts))) for x in kernels]
     kernels = [replace(x, parts=repacker.share(x.parts)) for x in kernels]
     kernels, homes = memory.settle_updates(kernels, results, donated)
-    kernels = memory.merge_independent((kernel for kernel in kernels if kernel.parts), homes)
+    kernels = attach_followers((kernel for kernel in kernels if kernel.parts), homes)
+    kernels = memory.merge_independent(kernels, homes)
 
     free = [i for i in range(len(program.parameters)) if i not in bound]
     inputs = [x for x in ordered(results) if isinstance(x, Input) and not is_bound(x)]
@@ -78,10 +81,11 @@ def lower(
         if node in streams or is_bound(node):
             storage[node] = Storage("weight", len(weights))
             weights.append(_repack(streams[node], setup, data) if node in streams else data(node))
+    regimes = Regimes(preferences)
     launches = tuple(
         planner.launch(variant, when, storage)
         for kernel in kernels
-        for when, variant in variants(kernel, preferences.few_rows)
+        for when, variant in regimes.variants(kernel)
     )
     plan = Plan(
         signature,

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from fusewright.errors import Location, human_bytes
-from fusewright.ir.expr import loaded_atoms
+from fusewright.ir.expr import loaded_atoms, postorder
 from fusewright.ir.graph import Compute, Input, Node, Update, is_map, opened
 from fusewright.ir.signature import format_type
 from fusewright.passes.fuse import Fused
@@ -18,6 +18,7 @@ from fusewright.passes.structure import (
     roles,
     sources,
     upstream,
+    value_sources,
 )
 
 
@@ -43,8 +44,12 @@ def breaches(kernels: Sequence[Fused], results: Collection[Node]) -> list[Breach
 
 
 def _is_plain(nodes: Sequence[Node]) -> bool:
-    """Whether maps alone make `nodes` from arguments and constants."""
-    return all(is_map(x) or not x.exprs for x in upstream(nodes))
+    """Whether maps alone make `nodes` from arguments and constants, wherever those are read."""
+    return all(is_map(x) or not x.exprs for x in _makers(nodes))
+
+
+def _makers(nodes: Sequence[Node]) -> Iterator[Node]:
+    return postorder(nodes, lambda node: value_sources(*node.exprs) if is_map(node) else ())
 
 
 def _expands(node: Node) -> bool:
@@ -98,5 +103,5 @@ def _scores(anchor: Compute, stored: dict[Node, str]) -> Iterator[tuple[Node, st
 def weight_arguments(kernels: Sequence[Fused]) -> set[int]:
     """Positions of the arguments that matmuls read as weights."""
     dots = (x for kernel in kernels for x in kernel.computed if is_dot(x))
-    weights = filter(_is_plain, (sources(dot.exprs[0].args[1]) for dot in dots))
-    return {x.position for nodes in weights for x in upstream(nodes) if isinstance(x, Input)}
+    weights = filter(_is_plain, (value_sources(dot.exprs[0].args[1]) for dot in dots))
+    return {x.position for nodes in weights for x in _makers(nodes) if isinstance(x, Input)}

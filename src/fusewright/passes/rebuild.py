@@ -39,7 +39,13 @@ def rebuild(
 
     rewrite = Rewriter(sizes, loads=lambda e: read(new[e.attr], e.indices))
     for old in ordered(results):
-        dissolved = (o for x in old.inputs if is_view(new[x]) for o in new[x].origins)
+        views = (new[x] for x in old.inputs if is_view(new[x]))
+        dissolved = (
+            o
+            for x in views
+            for o in x.origins
+            if not any(o in y.origins for y in x.inputs if y.exprs)
+        )
         origins = (*(o for o in dict.fromkeys(dissolved) if o not in old.origins), *old.origins)
         changes: dict[str, Any] = {
             "shape": tuple(map(rewrite.index, old.shape)),

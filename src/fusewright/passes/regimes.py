@@ -5,40 +5,92 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import TypeAlias
 
 from fusewright.ir import build
-from fusewright.ir.expr import find
+from fusewright.ir.expr import Expr, find
 from fusewright.ir.graph import Node
-from fusewright.ir.index import linearize
+from fusewright.ir.index import Index, Var, linearize
+from fusewright.ir.layout import Preferences
 from fusewright.ir.plan import When
-from fusewright.ir.spec import Buffer, Contraction, Loop, Regime, Store
-from fusewright.passes.fuse import Fused
+from fusewright.ir.spec import Attention, Buffer, Contraction, Regime, Store
+from fusewright.passes import grouping
+from fusewright.passes.fuse import Fused, together
 from fusewright.passes.loops import make_loop
 from fusewright.passes.structure import is_anchor, sources, upstream
 
-
-def variants(kernel: Fused, few_rows: int) -> Iterator[tuple[When | None, Fused]]:
-    anchor, *loops = kernel.parts
-    if isinstance(anchor, Loop):
-        yield None, kernel
-        return
-    rows = anchor.row.extent
-    ranges: dict[Regime, When] = {"one": When(rows, 0, 1), "few": When(rows, 2, few_rows)}
-    if not isinstance(anchor, Contraction):
-        ranges = {"few": When(rows, 0, few_rows)}
-    ranges["many"] = When(rows, few_rows + 1, math.inf)
-    possible = {name: x for name, x in ranges.items() if x.low <= rows.high and rows.low <= x.high}
-    for regime, limits in possible.items():
-        when = limits if len(possible) > 1 else None
-        part, computed = replace(anchor, regime=regime), kernel.computed
-        if regime == "many" and isinstance(part, Contraction) and find("fold", part.activation):
-            prologue, part = _split_prologue(kernel, part)
-            computed = tuple(node for node in computed if node not in prologue.computed)
-            yield when, prologue
-        yield when, Fused((part, *loops), kernel.stored, computed)
+Variant: TypeAlias = tuple[When | None, Fused]
 
 
-def _split_prologue(kernel: Fused, part: Contraction) -> tuple[Fused, Contraction]:
+class Regimes:
+    def __init__(self, preferences: Preferences):
+        self._few, self._height = preferences.few_rows, preferences.sorted_rows
+        self._sorted: dict[tuple[Expr | None, Var], grouping.Tables] = {}
+
+    def variants(self, kernel: Fused) -> Iterator[Variant]:
+        anchor, *loops = kernel.parts
+        if not isinstance(anchor, Contraction | Attention):
+            yield None, kernel
+            return
+        sorts = isinstance(anchor, Contraction) and grouping.is_sortable(anchor)
+        if isinstance(anchor, Attention):
+            regimes = _possible(anchor.row.extent, {"few": self._few})
+        elif sorts:
+            regimes = _possible(anchor.batch.extent, {"one": grouping.most_unsorted(anchor)})
+        else:
+            regimes = _possible(anchor.row.extent, {"one": 1, "few": self._few})
+        for regime, when in regimes:
+            variant = replace(kernel, parts=(replace(anchor, regime=regime), *loops))
+            if regime != "many" or isinstance(anchor, Attention):
+                launches = [variant]
+            else:
+                launches = self._by_group(variant) if sorts else _with_prologue_apart(variant)
+            yield from ((when, launch) for launch in launches)
+
+    def _by_group(self, kernel: Fused) -> list[Fused]:
+        """No task has a column of every item any more, so what followed is launched apart."""
+        followers = kernel.stages[1:]
+        part, *loops = kernel.parts
+        assert isinstance(part, Contraction)
+        later = {x for each in followers for x in (*each.computed, *each.stored)}
+        later -= {x for each in kernel.stages[:1] for x in each.computed}
+        *before, kernel = _with_prologue_apart(
+            Fused(
+                (replace(part, owner=None, then=()), *loops),
+                {
+                    node: why
+                    for node, why in kernel.stored.items()
+                    if not any(node in x.stored for x in followers)
+                },
+                tuple(node for node in kernel.computed if node not in later),
+            )
+        )
+        part = kernel.parts[0]
+        assert isinstance(part, Contraction)
+        if (key := (part.choice, part.batch)) not in self._sorted:
+            anchor = next(filter(is_anchor, kernel.computed))
+            sort, self._sorted[key] = grouping.sort(part, self._height, anchor.origins[-1:])
+            reason = "rows that choose the same weight are brought together, to share its tiles"
+            order = self._sorted[key].order
+            before = [together(Fused((sort,), {order: reason}, (order,)), *before)]
+        tiled = grouping.tiled(part, self._sorted[key], self._height)
+        return [*before, replace(kernel, parts=(tiled, *loops)), *followers]
+
+
+def _possible(rows: Index, tops: dict[Regime, int]) -> list[tuple[Regime, When | None]]:
+    """`tops` holds the most rows of each regime below "many"."""
+    lows = [0, *(top + 1 for top in tops.values())]
+    highs: dict[Regime, float] = {**tops, "many": math.inf}
+    ranges = {name: When(rows, low, highs[name]) for low, name in zip(lows, highs, strict=True)}
+    possible = [name for name, x in ranges.items() if x.low <= rows.high and rows.low <= x.high]
+    return [(name, ranges[name] if len(possible) > 1 else None) for name in possible]
+
+
+def _with_prologue_apart(kernel: Fused) -> list[Fused]:
+    part, *loops = kernel.parts
+    assert isinstance(part, Contraction)
+    if not find("fold", part.activation):
+        return [kernel]
     axes = part.batch, part.row, part.depth
     activation = next(filter(is_anchor, kernel.computed)).exprs[0].args[0]
     inside = set(kernel.computed)
@@ -48,5 +100,6 @@ def _split_prologue(kernel: Fused, part: Contraction) -> tuple[Fused, Contractio
     place = build.load(Buffer(node, node.dtype), [linearize(axes, shape)])
     loop = make_loop(axes, (Store(place, build.cast(part.activation, node.dtype)),))
     reason = "with many rows, every tile of the matmul would compute it again"
-    prologue = Fused((loop,), {node: reason}, computed)
-    return prologue, replace(part, activation=build.cast(place, part.accumulator))
+    part = replace(part, activation=build.cast(place, part.accumulator))
+    rest = tuple(node for node in kernel.computed if node not in computed)
+    return [Fused((loop,), {node: reason}, computed), Fused((part, *loops), kernel.stored, rest)]

@@ -22,6 +22,7 @@ from fusewright.ir.layout import Axis, Layout, Preferences, contribution, number
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.signature import symbols_in
 from fusewright.ir.spec import Buffer, Contraction, Loop, Part, Store, Weight, exprs_in, rewritten
+from fusewright.passes.grouping import by_group, chosen
 from fusewright.passes.loops import make_loop
 
 SLACK = 1.3
@@ -110,10 +111,19 @@ class Repacker:
             return part
         sections = []
         for section in part.sections:
-            loops = part.batch, section.column, part.depth
-            weights = tuple(Weight(self._packed(w.value, *loops)) for w in section.weights)
+            weights = tuple(
+                Weight(self._weight(part, w.value, section.column)) for w in section.weights
+            )
             sections.append(replace(section, weights=weights))
         return replace(part, sections=tuple(sections))
+
+    def _weight(self, part: Contraction, value: Expr, column: Var) -> Expr:
+        """Where data chooses among weights, each of them is repacked, and the choice stays."""
+        if choice := chosen(part):
+            group = var("e", choice.limit)
+            if part.batch not in (each := by_group(value, choice, group)).free:
+                return substitute(self._packed(each, group, column, part.depth), {group: choice})
+        return self._packed(value, part.batch, column, part.depth)
 
     def _packed(self, value: Expr, batch: Var, column: Var, depth: Var) -> Expr:
         if not column.extent.constant or not depth.extent.constant:
@@ -141,8 +151,8 @@ class Repacker:
                 if column in e.free and cut and cost({stream: None}) <= SLACK * cost(cut):
                     cut = {stream: None}
             cuts[e] = cut
-        chosen = (self.streams.setdefault(x, x) for x in cuts[value] if isinstance(x, Stream))
-        return Rewriter(exact={x.value: x.read(column + 0, depth + 0) for x in chosen})(value)
+        best = (self.streams.setdefault(x, x) for x in cuts[value] if isinstance(x, Stream))
+        return Rewriter(exact={x.value: x.read(column + 0, depth + 0) for x in best})(value)
 
     def _is_fixed(self, e: Expr) -> bool:
         static = not symbols_in(*e.indices, *(x.extent for x in e.free))

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Literal, TypeAlias
 
+from fusewright.ir import build
 from fusewright.ir.expr import Expr, find, postorder
 from fusewright.ir.graph import Compute, Node, is_map
 from fusewright.ir.index import IndexLike, Var
@@ -41,6 +42,26 @@ def terms_at(read: Expr, step: IndexLike) -> list[Expr]:
     return [substitute(arg, {**at, node.body.var: step}) for arg in node.body.args]
 
 
+def choice_at(read: Expr) -> Expr | None:
+    """The loaded index by which the contraction that `read` loads from picks its weight."""
+    indices = read.attr.body.indices
+    return read.attr.at(read.indices, build.index(indices[1])) if indices[1:] else None
+
+
+def value_reads(e: Expr, through: Callable[[Node], bool] = is_map) -> list[Expr]:
+    """The loads whose values make `e`, by way of maps. Those that give positions are left out."""
+
+    def inner(x: Expr) -> Sequence[Expr]:
+        return [x.attr.at(x.indices)] if x.op == "load" and through(x.attr) else x.args
+
+    return [x for x in postorder([e], inner) if x.op == "load"]
+
+
+def value_sources(*exprs: Expr) -> list[Node]:
+    found = (x.attr for x in postorder(exprs, lambda e: e.args) if x.op == "load")
+    return list(dict.fromkeys(found))
+
+
 def attention_operands(attend: Expr) -> tuple[Expr, Expr, Expr]:
     """The query, the keys and the values."""
     (dot,) = find("dot", attend.args[0])
@@ -50,6 +71,7 @@ def attention_operands(attend: Expr) -> tuple[Expr, Expr, Expr]:
 def roles(anchor: Compute) -> list[Role]:
     """Each axis of a contraction or an attention, by which operands depend on it."""
     left, right = (arg.free for arg in anchor.body.args)
+    left = left.union(*(choice.free for choice in anchor.body.indices[1:]))
     if anchor.body.op == "attend":
         right |= attention_operands(anchor.body)[1].free
     return [

@@ -34,7 +34,14 @@ def emit_attention(k: KernelBuilder, part: Attention) -> None:
         k.clear(sums, rows.count)
         k.clear(state)
         start, stop = _visible(k, part, rows)
+        ranges = part.row_ranges(batch, rows.start, height)
+        for each in ranges.values():
+            k.value(each)
         with k.loop(ceil_div(stop, KEYS), start // KEYS, barrier=True) as step:
+            if part.seen is not build.TRUE:
+                k.line(
+                    f"if (!{k.value(part.sees_any(ranges, batch, step * KEYS, KEYS))}[0]) continue;"
+                )
             keys = Span.block(part.key, step, KEYS, stop)
             k.clear(scores, rows.count)
             panels.multiply(scores, queries, rows.count, Weight(part.keys), depth, keys)

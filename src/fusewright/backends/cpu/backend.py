@@ -9,6 +9,7 @@ from typing import Any
 
 from fusewright.backends.cpu import pool, toolchain
 from fusewright.backends.cpu.generate import generate, translation_unit
+from fusewright.backends.cpu.matmul import ROWS
 from fusewright.backends.cpu.matvec import COLUMNS, FEW_ROWS
 from fusewright.backends.interface import Kernel, Step
 from fusewright.errors import Error, unknown
@@ -34,7 +35,7 @@ def host_isas() -> list[toolchain.Isa]:
 
 
 class CpuBackend:
-    preferences = Preferences(FEW_ROWS, layout)
+    preferences = Preferences(FEW_ROWS, ROWS, layout)
     multiplies_halves = False
 
     def __init__(self, isa: str | None, threads: int | None):

@@ -9,13 +9,13 @@ import numpy as np
 
 from fusewright.backends.cpu.attention import emit_attention
 from fusewright.backends.cpu.builder import KernelBuilder
-from fusewright.backends.cpu.loops import emit_loop
+from fusewright.backends.cpu.loops import emit_loop, emit_sort
 from fusewright.backends.cpu.matmul import emit_tiled
 from fusewright.backends.cpu.matvec import emit_streamed
 from fusewright.backends.cpu.panels import lies_along_depth
 from fusewright.backends.interface import Kernel
 from fusewright.ir.dtypes import as_dtype, is_float
-from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop
+from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop, Sort
 
 HEADER = "void kernel(char *const *buffers, const i64 *sizes, fw_work *work)"
 
@@ -27,6 +27,8 @@ def generate(spec: KernelSpec, lanes: int) -> Kernel:
             emit_loop(k, part)
         elif isinstance(part, Attention):
             emit_attention(k, part)
+        elif isinstance(part, Sort):
+            emit_sort(k, part)
         elif _streams(part):
             emit_streamed(k, part)
         else:

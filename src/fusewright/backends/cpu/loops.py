@@ -1,11 +1,15 @@
-"""Maps and reductions."""
+"""Maps, reductions and sorts, and the tasks of a matmul that loops may follow."""
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 from fusewright.backends.cpu.builder import KernelBuilder, Span
 from fusewright.ir.expr import find
-from fusewright.ir.index import ONE, ceil_div
-from fusewright.ir.spec import Loop, exprs_in
+from fusewright.ir.index import ONE, Index, ceil_div, total
+from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.spec import Contraction, Loop, Sort, exprs_in
 
 COLUMNS, FOLDED_COLUMNS = 2048, 64
 """The columns of one task, without and with a fold for each."""
@@ -16,5 +20,52 @@ def emit_loop(k: KernelBuilder, part: Loop) -> None:
     blocks = ONE if part.has_row_folds else ceil_div(part.column.extent, size)
     with k.tasks(part.row.extent, blocks) as (row, block):
         span = Span.whole(part.column) if blocks is ONE else Span.block(part.column, block, size)
-        with k.across(span.count, span.end) as (start, lane):
-            k.finish(part.stores, {part.row: row, part.column: span.start + start + lane})
+        _emit_row(k, part, row, span)
+
+
+def _emit_row(k: KernelBuilder, part: Loop, row: Index, span: Span) -> None:
+    with k.across(span.count, span.end) as (start, lane):
+        k.finish(part.stores, {part.row: row, part.column: span.start + start + lane})
+
+
+@contextmanager
+def tiles(
+    k: KernelBuilder, part: Contraction, height: int, width: int, order: str
+) -> Iterator[tuple[Index, Index, Index]]:
+    """The body runs for each (b)atch and block of (r)ows and (c)olumns, last letter fastest."""
+    columns = total(ceil_div(section.column.extent, width) for section in part.sections)
+    counts = {"b": part.batch.extent, "r": ceil_div(part.row.extent, height), "c": columns}
+    shared = part.owner[0] if part.owner else order
+    with k.tasks(*(counts[name] for name in shared)) as numbers:
+        at = dict(zip(shared, numbers, strict=True))
+        with ExitStack() as loops:
+            for name in (name for name in order if name not in shared):
+                at[name] = loops.enter_context(k.loop(counts[name], barrier=True))
+            yield at["b"], at["r"], at["c"]
+        for loop in part.then:
+            by_rows = part.owner == "row"
+            rows = Span.block(loop.row, at["r"], height) if by_rows else Span.whole(loop.row)
+            span = Span.whole(loop.column) if by_rows else Span.block(loop.column, at["c"], width)
+            with k.loop(rows.count, barrier=True) as row:
+                _emit_row(k, loop, rows.start + row, span)
+
+
+def emit_sort(k: KernelBuilder, part: Sort) -> None:
+    items = part.item.extent
+
+    def choice(item: Index) -> str:
+        return k.index(substitute(part.choice, {part.item: item}).indices[0])
+
+    with k.tasks(part.group.extent) as (group,):
+        k.line("i64 below = 0;")
+        with k.loop(items, barrier=True) as item:
+            k.line(f"below += {choice(item)} < {k.index(group)};")
+        first = k.let("below", items + 1)
+        with (
+            k.loop(items, barrier=True) as item,
+            k.block(f"if ({choice(item)} == {k.index(group)})"),
+        ):
+            k.finish([part.placed], {part.item: item, part.place: k.let("below++", items)})
+        at = {part.group: group, part.first: first, part.end: k.let("below", items + 1)}
+        with k.loop(Rewriter(at).index(part.slots), barrier=True) as slot:
+            k.finish(part.tiled, {**at, part.slot: slot})

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile
+from fusewright.backends.cpu.loops import tiles
 from fusewright.backends.cpu.panels import Panels
 from fusewright.ir.expr import find
 from fusewright.ir.index import Index, ceil_div, total
@@ -31,9 +32,10 @@ def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
     most = max(len(section.weights) for section in part.sections)
     sums = [k.tile("sums", dtype, height, width) for _ in range(most)]
     counts = [ceil_div(extent, width) for extent in extents]
-    blocks = ceil_div(part.row.extent, height)
-    with k.tasks(part.batch.extent, total(counts), blocks) as (batch, number, block):
-        rows = Span.block(part.row, block, height)
+    with tiles(k, part, height, width, "bcr") as (batch, block, number):
+        rows = Span.block(part.row, block, height, part.rows_of(batch))
+        if part.filled:
+            k.line(f"if (!{k.index(rows.count)}) continue;")
         for position, section in zip(k.cases(number, counts), part.sections, strict=True):
             columns = Span.block(section.column, position, width)
             section = rewritten(section, Rewriter({part.batch: batch}))

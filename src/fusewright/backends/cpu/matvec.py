@@ -8,6 +8,7 @@ from functools import partial
 from itertools import product
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
+from fusewright.backends.cpu.loops import tiles
 from fusewright.backends.cpu.matmul import emit_epilogue
 from fusewright.backends.cpu.panels import chunk_of, unrolling
 from fusewright.backends.cpu.pool import CACHE_LINE
@@ -15,7 +16,7 @@ from fusewright.ir import build
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import F32, I32
 from fusewright.ir.expr import Expr, find, loaded_atoms
-from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, total, var
+from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, var
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction, Field, Weight, leaves, rewritten
 
@@ -33,7 +34,7 @@ def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
     most = max(len(section.weights) for section in part.sections)
     sums = [k.tile("sums", part.accumulator, stream.height, COLUMNS) for _ in range(most)]
     k.line("i64 staged = -1;")
-    with k.tasks(part.batch.extent, blocks, total(counts)) as (batch, block, number):
+    with tiles(k, part, stream.height, COLUMNS, "brc") as (batch, block, number):
         rows, which = Span.block(part.row, block, stream.height), k.index(batch * blocks + block)
         with k.block(f"if (staged != {which})"):
             k.line(f"staged = {which};")

@@ -33,7 +33,13 @@ def emit_attention(k: KernelBuilder, part: Attention) -> None:
         total, sums = (k.variable(full((height, size), 0, kind)) for size in (1, width))
         # Outside the loops, so that a query which takes one step is computed once.
         across, down = (k.lane(length, part.depth.extent, dim, 2) for dim in (1, 0))
-        with k.loop(ceil_div(stop, count), start // count) as step:
+        ranges = part.row_ranges(batch, row_block * height, height)
+        for each in ranges.values():
+            k.value(each)
+        with (
+            k.loop(ceil_div(stop, count), start // count) as step,
+            k.only_if(part.sees_any(ranges, batch, step * count, count)),
+        ):
             key, key_down = (k.block_of(stop, step, count, dim, 2) for dim in (1, 0))
             dots = k.variable(full((height, count), 0, kind))
             with k.loop(ceil_div(part.depth.extent, length)) as piece:

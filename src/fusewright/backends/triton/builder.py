@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from fusewright.backends.triton.values import Values, element
 from fusewright.ir import build
@@ -43,6 +43,12 @@ class KernelBuilder(Values):
             with self.block(test if len(counts) > 1 else ""):
                 yield self.let(f"tl.cast({self.index(number - first)}, INDEX)", count)
             first += count
+
+    @contextmanager
+    def only_if(self, count: Expr) -> Iterator[None]:
+        """The body runs if a scalar is above zero."""
+        with nullcontext() if count.bounds[0] > 0 else self.block(f"if {self.value(count)} > 0"):
+            yield
 
     def operand(self, e: Expr, dtype: DType, shape: Sequence[int], depth: Index = ZERO) -> str:
         """A whole tile of a factor, which is zero past the end of `depth`."""

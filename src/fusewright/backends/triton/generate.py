@@ -7,13 +7,13 @@ import re
 from fusewright.backends.interface import Kernel
 from fusewright.backends.triton.attention import emit_attention
 from fusewright.backends.triton.builder import KernelBuilder
-from fusewright.backends.triton.loops import emit_loop
+from fusewright.backends.triton.loops import emit_loop, emit_sort
 from fusewright.backends.triton.matmul import emit_tiled
 from fusewright.backends.triton.matvec import emit_streamed
 from fusewright.ir.layout import Digit, Layout, Preferences
-from fusewright.ir.spec import Attention, KernelSpec, Loop
+from fusewright.ir.spec import Attention, KernelSpec, Loop, Sort
 
-FEW_ROWS = 16
+FEW_ROWS, SORTED_ROWS = 16, 64
 
 
 def layout(columns: int, depth: int, per_word: int) -> Layout:
@@ -24,7 +24,7 @@ def layout(columns: int, depth: int, per_word: int) -> Layout:
     return Layout(digits, (Digit("depth", words, per_word),))
 
 
-PREFERENCES = Preferences(FEW_ROWS, layout)
+PREFERENCES = Preferences(FEW_ROWS, SORTED_ROWS, layout)
 
 
 def generate(spec: KernelSpec) -> Kernel:
@@ -34,6 +34,8 @@ def generate(spec: KernelSpec) -> Kernel:
             emit_loop(k, part)
         elif isinstance(part, Attention):
             emit_attention(k, part)
+        elif isinstance(part, Sort):
+            emit_sort(k, part)
         elif part.regime == "one":
             emit_streamed(k, part)
         else:

@@ -1,12 +1,17 @@
-"""Maps and reductions."""
+"""Maps, reductions and sorts, and the programs of a matmul that loops may follow."""
 
 from __future__ import annotations
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.values import fitted
 from fusewright.ir.expr import find
-from fusewright.ir.index import ONE, ceil_div
-from fusewright.ir.spec import Loop, exprs_in
+from fusewright.ir.index import ONE, Index, ceil_div, total
+from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.spec import Contraction, Loop, Sort, exprs_in
 
 TILE, FOLDED_TILE = 1024, 64
 """The results of one program, without and with a fold for each."""
@@ -25,3 +30,60 @@ def emit_loop(k: KernelBuilder, part: Loop) -> None:
         with k.loop(own) as step:
             column = k.block_of(columns, first + step, width, 1, 2)
             k.finish(part.stores, {part.row: row, part.column: column})
+
+
+@contextmanager
+def tiles(
+    k: KernelBuilder, part: Contraction, height: int, widths: Sequence[int], order: str
+) -> Iterator[tuple[Index, Index, Index]]:
+    """The body runs for each (b)atch and block of (r)ows and (c)olumns, last letter fastest."""
+    pairs = zip(part.sections, widths, strict=True)
+    columns = total(ceil_div(section.column.extent, width) for section, width in pairs)
+    counts = {"b": part.batch.extent, "r": ceil_div(part.row.extent, height), "c": columns}
+    shared = part.owner[0] if part.owner else order
+    with k.tasks(*(counts[name] for name in shared)) as numbers:
+        at = dict(zip(shared, numbers, strict=True))
+        with k.block(""), ExitStack() as loops:
+            for name in (name for name in order if name not in shared):
+                at[name] = loops.enter_context(k.loop(counts[name]))
+            yield at["b"], at["r"], at["c"]
+        for loop in part.then:
+            k.line("tl.debug_barrier()")
+            by_rows = part.owner == "row"
+            own, other = (loop.row, loop.column) if by_rows else (loop.column, loop.row)
+            size = height if by_rows else widths[0]
+            length = fitted(FOLDED_TILE // size, other.extent) if by_rows else 1
+            with k.block(""):
+                mine = k.block_of(own.extent, at[shared], size, int(not by_rows), 2)
+                with k.loop(ceil_div(other.extent, length)) as step:
+                    k.finish(
+                        loop.stores,
+                        {own: mine, other: k.block_of(other.extent, step, length, int(by_rows), 2)},
+                    )
+
+
+def emit_sort(k: KernelBuilder, part: Sort) -> None:
+    items = part.item.extent
+    size = fitted(TILE, items, 2)
+
+    def blocks(relation: str) -> Iterator[tuple[Index, str]]:
+        """Each block of items, and which of them stand in that relation to this group."""
+        with k.block(""), k.loop(ceil_div(items, size)) as step:
+            item = k.block_of(items, step, size, 0, 1)
+            choice = k.index(substitute(part.choice, {part.item: item}).indices[0])
+            holds = k.variable(
+                " & ".join([f"({choice} {relation} {k.index(group)})", *k.mask(item)])
+            )
+            yield item, holds
+            k.line(f"{below} += tl.sum({holds}.to(INDEX))")
+
+    with k.tasks(part.group.extent) as (group,):
+        below = k.variable("tl.zeros((), INDEX)")
+        deque(blocks("<"), 0)
+        first = k.let(f"{below} + 0", items + 1)
+        for item, mine in blocks("=="):
+            place = k.scattered(f"{below} + tl.cumsum({mine}.to(INDEX), 0) - 1", items, size, mine)
+            k.finish([part.placed], {part.item: item, part.place: place})
+        at = {part.group: group, part.first: first, part.end: k.let(f"{below} + 0", items + 1)}
+        with k.loop(Rewriter(at).index(part.slots)) as slot:
+            k.finish(part.tiled, {**at, part.slot: slot})

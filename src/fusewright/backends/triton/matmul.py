@@ -9,9 +9,10 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusewright.backends.triton.builder import KernelBuilder
+from fusewright.backends.triton.loops import tiles
 from fusewright.backends.triton.planes import Planes
 from fusewright.backends.triton.values import fitted, full, power_of_two, register
-from fusewright.ir import dtypes
+from fusewright.ir import build, dtypes
 from fusewright.ir.index import ZERO, Index, Var, ceil_div, total
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Contraction, Section, Weight
@@ -48,11 +49,16 @@ def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
     tile = _tiling(part)
     k.warps, k.stages = 8 if tile.rows * tile.columns >= 128 * 128 else 4, 3
     counts = [ceil_div(section.column.extent, tile.columns) for section in part.sections]
-    blocks = ceil_div(part.row.extent, tile.rows)
-    with k.tasks(part.batch.extent, total(counts), blocks) as (batch, number, row_block):
-        at = {part.batch: batch, part.row: k.block_of(part.row.extent, row_block, tile.rows, 1, 2)}
-        for block, section in zip(k.cases(number, counts), part.sections, strict=True):
-            _emit_section(k, part, section, tile, at, block)
+    with tiles(k, part, tile.rows, [tile.columns] * len(counts), "bcr") as (
+        batch,
+        row_block,
+        number,
+    ):
+        rows = part.rows_of(batch)
+        with k.only_if(build.index(rows - row_block * tile.rows if part.filled else 1)):
+            at = {part.batch: batch, part.row: k.block_of(rows, row_block, tile.rows, 1, 2)}
+            for block, section in zip(k.cases(number, counts), part.sections, strict=True):
+                _emit_section(k, part, section, tile, at, block)
 
 
 def _emit_section(

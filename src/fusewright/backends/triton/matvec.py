@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from fusewright.backends.triton.builder import KernelBuilder
+from fusewright.backends.triton.loops import tiles
 from fusewright.backends.triton.planes import Planes
 from fusewright.backends.triton.values import fitted, full, register
 from fusewright.ir import build
@@ -25,7 +26,7 @@ SUBNORMAL_GAIN = 2.0**49
 def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
     widths = [_width(part, section) for section in part.sections]
     counts = [ceil_div(x.column.extent, n) for x, n in zip(part.sections, widths, strict=True)]
-    with k.tasks(part.batch.extent, part.row.extent, total(counts)) as (batch, row, number):
+    with tiles(k, part, 1, widths, "brc") as (batch, row, number):
         for block, section, width in zip(
             k.cases(number, counts), part.sections, widths, strict=True
         ):

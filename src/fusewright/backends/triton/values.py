@@ -99,6 +99,12 @@ class Values(Code):
         self.lanes[new] = Lane(rank, dim, size, mask)
         return as_index(new)
 
+    def scattered(self, text: str, extent: Index, size: int, mask: str) -> Index:
+        """A row of `size` computed indices, of which only those in `mask` hold data."""
+        index = self.let(text, extent)
+        self.lanes.update(dict.fromkeys(index.free, Lane(1, 0, size, mask)))
+        return index
+
     def block_of(self, extent: Index, number: Index, size: int, dim: int, rank: int) -> Index:
         """The positions in one block of an axis."""
         return number * size + self.lane(size, extent - number * size, dim, rank)
