@@ -31,7 +31,9 @@ def in_todays_spelling(text):
 
     def literal_sizes(found):
         sizes, static = found[2].split(", "), found[4].split("x")
-        mixed = (known if known != "?" else size for size, known in zip(sizes, static, strict=False))
+        mixed = (
+            known if known != "?" else size for size, known in zip(sizes, static, strict=False)
+        )
         return f"{found[1]}{', '.join(mixed)}{found[3]}{found[4]}"
 
     text = re.sub(r"(output_shape \[)(.*?)(\] : \S+ into tensor<)([^>]*)", literal_sizes, text)
@@ -54,7 +56,9 @@ def peers(work, config):
     text = in_todays_spelling(work.path.read_text())
     for extra in ([], ["--iree-opt-data-tiling"]):
         try:
-            binary = iree.compiler.compile_str(text, target_backends=["llvm-cpu"], extra_args=FLAGS + extra)
+            binary = iree.compiler.compile_str(
+                text, target_backends=["llvm-cpu"], extra_args=FLAGS + extra
+            )
         except iree.compiler.CompilerToolError:
             continue
         context = iree.runtime.SystemContext(config=config)
@@ -82,13 +86,18 @@ def main(folder=Path(__file__).parents[1] / "examples" / "mlir", *names):
             want = work.reference(*args)
             assert error(exe(*args), want) <= work.tolerance
             # IREE's arguments are put on its device first, so that no copy is timed.
-            placed = [x if isinstance(x, int) else iree.runtime.asdevicearray(config.device, x) for x in args]
+            placed = [
+                x if isinstance(x, int) else iree.runtime.asdevicearray(config.device, x)
+                for x in args
+            ]
             right = [x for x in builds if error(x(*placed).to_host(), want) <= work.tolerance]
             rivals, times = [(exe, args), *((build, placed) for build in right)], []
             while len(times) < 3 or np.sum(times) < SECONDS:
                 times.append([seconds(*rival) for rival in rivals])
             ours, *theirs = (1e3 * statistics.median(each) for each in zip(*times, strict=True))
-            peer = f"{min(theirs):10.2f} ms{min(theirs) / ours:8.1f}" if theirs else f"{'fails':>13}"
+            peer = (
+                f"{min(theirs):10.2f} ms{min(theirs) / ours:8.1f}" if theirs else f"{'fails':>13}"
+            )
             print(f"{name:24}{sizes['seq']:7}{ours:10.2f} ms{peer}", flush=True)
 
 

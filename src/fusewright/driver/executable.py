@@ -77,8 +77,9 @@ class Executable:
     def explain(self, *args: Any) -> Report:
         """The plan for arguments of these shapes. Specs will do, and none if sizes are static."""
         signature = self._plan.signature
-        static = [tuple(size.constant for size in x.extents) for x in signature.parameters]
-        shapes = signature.measure(signature.accept(args)) if args else static
+        static = [x.extents for x in signature.parameters]
+        given: Sequence[Any] = signature.measure(signature.accept(args)) if args else static
+        shapes = [tuple(getattr(size, "constant", size) for size in shape) for shape in given]
         if any(None in shape for shape in shapes):
             raise Error("the plan depends on sizes", hint="pass explain the arguments of a call")
         return report(signature.name, self.target, self._for_shapes(*shapes), self._built.kernels)

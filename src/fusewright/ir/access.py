@@ -6,7 +6,7 @@ import math
 from functools import lru_cache
 
 from fusewright.ir.expr import Expr, find, walk
-from fusewright.ir.index import ONE, Div, Index, Var, var
+from fusewright.ir.index import Div, Index, Var, var
 from fusewright.ir.rewrite import Rewriter
 
 
@@ -34,13 +34,29 @@ def period(e: Expr, along: Var) -> int:
     return math.gcd(*(index_period(x, along) for each in walk(e) for x in each.indices))
 
 
-def runs_along(e: Expr, along: Var) -> bool:
-    """Whether the load that varies most reads neighbouring elements as `along` grows."""
+def step_along(e: Expr, along: Var) -> float:
+    """How many elements apart the load that varies most reads, as `along` grows."""
     loads = [load for load in find("load", e) if along in load.free]
     if not loads:
-        return False
+        return math.inf
     busiest = min(loads, key=lambda load: (-len(load.free), period(load, along)))
     step = period(busiest, along)
     lane = var("lane", 2)
     neighbours = Rewriter({along: (var("pair", 1 << 20) * 2 + lane) * step})
-    return neighbours.index(busiest.indices[-1]).stride(lane) is ONE
+    stride = neighbours.index(busiest.indices[-1]).stride(lane)
+    return abs(stride.constant) if stride and stride.constant else math.inf
+
+
+def runs_along(e: Expr, along: Var) -> bool:
+    return step_along(e, along) == 1
+
+
+@lru_cache(maxsize=1 << 12)
+def spread(x: Index, lane: Var) -> tuple[int, ...] | None:
+    """How far `x` lies from its first value at each step of `lane`, if those are constants."""
+    first, distances = Rewriter({lane: 0}).index(x), []
+    for step in range(lane.high + 1):
+        if (distance := (Rewriter({lane: step}).index(x) - first).constant) is None:
+            return None
+        distances.append(distance)
+    return tuple(distances)

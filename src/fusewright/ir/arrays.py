@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -48,7 +49,13 @@ def like(result: Any, args: Iterable[Any]) -> Any:
 
 
 def dtype_name(value: Any) -> str:
-    return str(value.dtype).removeprefix("torch.")
+    return _name(value.dtype)
+
+
+@cache
+def _name(dtype: Any) -> str:
+    """NumPy takes microseconds to spell one."""
+    return str(dtype).removeprefix("torch.")
 
 
 def reinterpret(array: Any, name: str) -> Any:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
 from fusewright.errors import Error, Location
-from fusewright.ir import dtypes
 from fusewright.ir.arrays import dtype_name, reinterpret
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import Index, Symbol
@@ -32,6 +32,12 @@ def symbols_in(*indices: Index) -> list[Symbol]:
 
 def format_sizes(sizes: Mapping[Symbol, int]) -> str:
     return ", ".join(f"{symbol.name} = {value * symbol.step}" for symbol, value in sizes.items())
+
+
+@cache
+def _limits(name: str) -> tuple[int, int]:
+    info = ml_dtypes.iinfo(np.dtype(name)) if name != "bool" else None
+    return (info.min, info.max) if info else (0, 1)
 
 
 class Check(NamedTuple):
@@ -62,7 +68,7 @@ class Parameter(NamedTuple):
 
     @property
     def outer_shape(self) -> Shape:
-        return self.shape[:-1] if self.outer_dtype.kind == "c" else self.shape
+        return self.shape[:-1] if self.faces and "complex" in self.faces[0] else self.shape
 
     @property
     def outer_type(self) -> str:
@@ -76,7 +82,7 @@ class Parameter(NamedTuple):
     def measure(self, accepted: Any) -> tuple[int, ...]:
         """The values of `extents`."""
         if self.size is None:
-            return tuple(getattr(size, "constant", size) for size in accepted.shape)
+            return tuple(accepted.shape)
         if not hasattr(accepted, "item"):
             raise self.mismatch("argument", "a spec", "it is a size, so pass its value")
         return (int(accepted.item()),)
@@ -89,23 +95,22 @@ class Parameter(NamedTuple):
             value = np.asarray(value)
         if not hasattr(value, "dtype") or not hasattr(value, "shape"):
             raise self.mismatch(role, f"a {type(value).__name__}", "pass a NumPy or torch array")
-        same = value.dtype is self.dtype or dtype_name(value) == self.dtype.name
+        same = value.dtype is self.dtype or dtype_name(value) == dtype_name(self)
         if not (dtype_name(value) in self.faces if self.faces else same):
             hint = f"convert it to {self.outer_dtype.name}"
             raise self.mismatch(role, f"dtype {value.dtype}", hint)
         if len(value.shape) != len(self.outer_shape):
             raise self.mismatch(role, f"shape {tuple(value.shape)}")
-        return value if same or not hasattr(value, "view") else reinterpret(value, self.dtype.name)
+        return value if same or not hasattr(value, "view") else reinterpret(value, dtype_name(self))
 
     def _scalar(self, value: Any) -> Any:
-        for dtype in [np.dtype(face) for face in self.faces] or [self.dtype]:
-            if "int" in dtype.name or dtype == dtypes.BOOL:
-                info = ml_dtypes.iinfo(dtype) if "int" in dtype.name else None
-                low, high = (info.min, info.max) if info else (0, 1)
-                if isinstance(value, int) and low <= value <= high:
-                    return np.asarray(value).astype(dtype)
-            elif dtype.kind == "c" or not isinstance(value, complex):
-                return np.asarray(value).astype(dtype)
+        for name in self.faces or [dtype_name(self)]:
+            if "int" in name or name == "bool":
+                fits = isinstance(value, int) and _limits(name)[0] <= value <= _limits(name)[1]
+            else:
+                fits = "complex" in name or not isinstance(value, complex)
+            if fits:
+                return np.asarray(value).astype(name)
         raise self.mismatch("argument", repr(value))
 
     def require_solved(self, sizes: Sizes) -> None:

@@ -13,6 +13,7 @@ from fusewright.ir import build
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import (
+    ONE,
     ZERO,
     Index,
     IndexLike,
@@ -73,11 +74,20 @@ class KernelBuilder(Values):
             self.line(f"const i64 s{i} = sizes[{i}];")
         self.line("i64 task = next_task(work);")
 
-    def tile(self, role: str, dtype: DType, rows: IndexLike, stride: IndexLike) -> Tile:
+    def tile(
+        self,
+        role: str,
+        dtype: DType,
+        rows: IndexLike,
+        stride: IndexLike,
+        copy: Index = ZERO,
+        copies: Index = ONE,
+    ) -> Tile:
         tile = Tile(Buffer(self.name(f"_{role}"), dtype), as_index(rows), as_index(stride))
-        start = self.index(self.scratch_bytes)
+        size = round_up(tile.rows * tile.stride * dtype.itemsize, CACHE_LINE)
+        start = self.index(self.scratch_bytes + copy * size)
         self.line(f"{element(dtype)} *{tile.buffer} = (void *)(work->scratch + {start});")
-        self.scratch_bytes += round_up(tile.rows * tile.stride * dtype.itemsize, CACHE_LINE)
+        self.scratch_bytes += copies * size
         return tile
 
     def clear(self, tile: Tile, rows: Index | None = None) -> None:

@@ -12,10 +12,9 @@ from fusewright.backends.cpu.builder import KernelBuilder
 from fusewright.backends.cpu.loops import emit_loop, emit_sort
 from fusewright.backends.cpu.matmul import emit_tiled
 from fusewright.backends.cpu.matvec import emit_streamed
-from fusewright.backends.cpu.panels import lies_along_depth
 from fusewright.backends.interface import Kernel
 from fusewright.ir.dtypes import as_dtype, is_float
-from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop, Sort
+from fusewright.ir.spec import Attention, KernelSpec, Loop, Sort
 
 HEADER = "void kernel(char *const *buffers, const i64 *sizes, fw_work *work)"
 
@@ -29,21 +28,12 @@ def generate(spec: KernelSpec, lanes: int) -> Kernel:
             emit_attention(k, part)
         elif isinstance(part, Sort):
             emit_sort(k, part)
-        elif _streams(part):
+        elif part.regime != "many":
             emit_streamed(k, part)
         else:
             emit_tiled(k, part)
     source = "\n".join([f"{HEADER} {{", *(f"    {line}" for line in k.lines), "}", ""])
     return Kernel.of(spec, source, k.task_count, scratch=k.scratch_bytes)
-
-
-def _streams(part: Contraction) -> bool:
-    transposed = (
-        lies_along_depth(weight, section.column, part.depth)
-        for section in part.sections
-        for weight in section.weights
-    )
-    return part.regime != "many" and not any(transposed)
 
 
 def translation_unit(sources: Sequence[str], lanes: int) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile
 from fusewright.backends.cpu.loops import tiles
 from fusewright.backends.cpu.panels import Panels
-from fusewright.ir.expr import find
 from fusewright.ir.index import Index, ceil_div, total
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction, Section, rewritten
@@ -22,10 +21,7 @@ def _fitted(size: int, extent: Index, multiple: int) -> int:
 
 def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
     dtype, extents = part.accumulator, [section.column.extent for section in part.sections]
-    height = _fitted(ROWS if part.regime == "many" else 8, part.row.extent, 1)
-    # A prologue's folds run for each step of depth, so it takes the depth in one.
-    longest = part.depth.extent.high + 31 & -32 if find("fold", part.activation) else DEPTH
-    length = _fitted(longest, part.depth.extent, 32)
+    height, length = _fitted(ROWS, part.row.extent, 1), _fitted(DEPTH, part.depth.extent, 32)
     # Narrow matrices get narrow tasks, so that there are enough for every worker.
     width = _fitted(128 if total(extents).typical >= 2048 else 64, total(extents), 32)
     left, panels = k.tile("left", dtype, height, length), Panels(k, dtype, length)

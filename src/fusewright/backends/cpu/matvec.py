@@ -1,8 +1,11 @@
-"""Contractions with one row or a few: weights stream through registers, a lane to a column."""
+"""Contractions with one row or a few: weights stream through registers, never into memory.
+
+A lane owns a column. Where a weight lies along the depth, lanes follow that and are summed last.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
@@ -10,34 +13,42 @@ from itertools import product
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
 from fusewright.backends.cpu.loops import tiles
 from fusewright.backends.cpu.matmul import emit_epilogue
-from fusewright.backends.cpu.panels import chunk_of, unrolling
+from fusewright.backends.cpu.panels import chunk_of, lies_along_depth, unrolling
 from fusewright.backends.cpu.pool import CACHE_LINE
+from fusewright.backends.cpu.values import register, splat
 from fusewright.ir import build
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import F32, I32
 from fusewright.ir.expr import Expr, find, loaded_atoms
-from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, var
+from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, clamp, var
 from fusewright.ir.rewrite import Rewriter, substitute
-from fusewright.ir.spec import Contraction, Field, Weight, leaves, rewritten
+from fusewright.ir.spec import Contraction, Field, Weight, rewritten
 
 COLUMNS = 32
 FEW_ROWS = 8
 CHAINS = 8
 """Independent sums that hide the latency of a multiply-add."""
 CHUNKS_AHEAD = 4
+MOST_STAGED = 16
 
 
 def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
-    stream = _Stream(k, part)
+    together = min(1 if part.regime == "one" else 4, max(part.row.extent.high, 1))
+    height = 1 if part.regime == "one" else -(-FEW_ROWS // together) * together
     counts = [ceil_div(section.column.extent, COLUMNS) for section in part.sections]
-    blocks = ceil_div(part.row.extent, stream.height)
+    blocks = ceil_div(part.row.extent, height)
     most = max(len(section.weights) for section in part.sections)
-    sums = [k.tile("sums", part.accumulator, stream.height, COLUMNS) for _ in range(most)]
-    k.line("i64 staged = -1;")
-    with tiles(k, part, stream.height, COLUMNS, "brc") as (batch, block, number):
-        rows, which = Span.block(part.row, block, stream.height), k.index(batch * blocks + block)
-        with k.block(f"if (staged != {which})"):
-            k.line(f"staged = {which};")
+    sums = [k.tile("sums", part.accumulator, height, COLUMNS) for _ in range(most)]
+    # Batches that choose their weights take turns on each block of columns: some share memory.
+    takes_turns = part.choice is not None and part.row.extent is ONE
+    copies = clamp(part.batch.extent, MOST_STAGED) if takes_turns else ONE
+    k.line(f"i64 staged[{MOST_STAGED}] = {{0}};")
+    with tiles(k, part, height, COLUMNS, "crb" if takes_turns else "brc") as (batch, block, number):
+        copy = batch % MOST_STAGED if takes_turns else ZERO
+        stream = _Stream(k, part, together, partial(k.tile, rows=height, copy=copy, copies=copies))
+        rows, which = Span.block(part.row, block, height), k.index(batch * blocks + block + 1)
+        with k.block(f"if (staged[{k.index(copy)}] != {which})"):
+            k.line(f"staged[{k.index(copy)}] = {which};")
             stream.stage(substitute(part.activation, {part.batch: batch}), rows)
         for position, section in zip(k.cases(number, counts), part.sections, strict=True):
             columns = Span.block(section.column, position, COLUMNS)
@@ -55,13 +66,17 @@ def _field_in_place(weight: Weight, depth: Var) -> Field | None:
 
 
 class _Stream:
-    def __init__(self, k: KernelBuilder, part: Contraction):
-        self.k, self.depth, self.dtype = k, part.depth, part.accumulator
-        self.height = 1 if part.regime == "one" else FEW_ROWS
-        self.together = min(self.height, 4, max(part.row.extent.high, 1))
-        self.height = -(-self.height // self.together) * self.together
-        tile = partial(k.tile, dtype=self.dtype, rows=self.height)
-        length, weights = round_up(part.depth.extent, k.lanes), list(leaves(part, Weight))
+    def __init__(
+        self, k: KernelBuilder, part: Contraction, together: int, new_tile: Callable[..., Tile]
+    ):
+        self.k, self.depth, self.dtype, self.together = k, part.depth, part.accumulator, together
+        tile, length = partial(new_tile, dtype=self.dtype), round_up(part.depth.extent, k.lanes)
+        pairs = (
+            (weight, section.column) for section in part.sections for weight in section.weights
+        )
+        weights = [
+            weight for weight, column in pairs if not lies_along_depth(weight, column, part.depth)
+        ]
         fields = filter(None, (_field_in_place(weight, part.depth) for weight in weights))
         offset = (x for x in weights if x.affine and x.affine.offset.value != 0)
         self.plain = tile("plain", stride=length)
@@ -77,11 +92,11 @@ class _Stream:
     def stage(self, activation: Expr, rows: Span) -> None:
         """Once for each worker: the activations, and what each way of decoding needs of them."""
         k, depth = self.k, self.depth
-        if self.height > 1:
+        if self.together > 1:
             for tile in (self.plain, *self.shifted.values(), *self.totals.values()):
                 k.clear(tile)
         k.stage(self.plain, activation, rows, Span.whole(depth))
-        local = replace(rows, var=var("row", self.height), start=ZERO)
+        local = replace(rows, var=var("row", self.plain.rows), start=ZERO)
         for (shift, bits), tile in self.shifted.items():
             exponent = op("shl", build.index(127 - shift, I32), 23)
             below_sign = op("lt", build.index(shift + bits, I32), 32)
@@ -101,6 +116,9 @@ class _Stream:
         width = vectors * k.lanes
         with k.loop(ceil_div(rows.count, self.together), barrier=True) as number:
             these = [number * self.together + i for i in range(self.together)]
+            if lies_along_depth(weight, columns.var, self.depth):
+                self._dots(result, weight, these, columns)
+                return
             ragged = columns.end % COLUMNS is not ZERO
             if columns.end.high >= COLUMNS:
                 test = f"if ({k.index(columns.count)} == {COLUMNS})" if ragged else ""
@@ -113,6 +131,24 @@ class _Stream:
                     k.across(columns.count, columns.end) as (start, lane),
                 ):
                     self._sum(result, weight, these, columns, [start + lane])
+
+    def _dots(self, result: Tile, weight: Weight, rows: Sequence[Index], columns: Span) -> None:
+        k, count = self.k, 4 if self.together == 1 or self.k.lanes == 16 else 2
+        with k.loop(ceil_div(columns.count, count), barrier=True) as number:
+            these = [number * count + i for i in range(count)]
+            totals = {cell: k.variable(self.dtype, "{0}") for cell in product(these, rows)}
+            with k.across(self.depth.extent) as (start, lane):
+                for (column, row), name in totals.items():
+                    real = (
+                        column if columns.end % count is ZERO else clamp(column, columns.count - 1)
+                    )
+                    at = {columns.var: columns.start + real, self.depth: start + lane}
+                    term = k.value(
+                        op("mul", substitute(weight.value, at), self.plain(row, start + lane))
+                    )
+                    k.line(f"{name} += {k.padded(term, self.dtype, lane, splat(0, self.dtype))};")
+            for (column, row), name in totals.items():
+                k.store(result(row, column), f"sum_lanes_{register(self.dtype)}({name})")
 
     def _sum(
         self,

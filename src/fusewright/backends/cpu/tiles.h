@@ -1,7 +1,5 @@
 /* Arithmetic on tiles in a worker's scratch. Included once for each accumulator type T.
  * A panel is a matrix two vectors wide. */
-#define PASTE(a, b) a##b
-#define JOIN(a, b) PASTE(a, b)
 #define OF(name) JOIN(name##_, T)
 #define V JOIN(v, T)
 
@@ -34,18 +32,13 @@ static __attribute__((noinline)) void OF(multiply)(T *c, i64 c_stride, const T *
     TAKE(TILE_ROWS) TAKE(4) TAKE(3) TAKE(2) TAKE(1)
 }
 
-#ifdef __clang__
-#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
-#else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (OF(mask)){__VA_ARGS__})
-#endif
 #define LOW(l, s) ((l) & (s) ? W + (l) - (s) : (l))
 #define HIGH(l, s) ((l) & (s) ? W + (l) : (l) + (s))
 #define SWAP_BLOCKS(s)                                                                           \
     UNROLL for (int i = 0; i < W; i++) if (!(i & s)) {                                           \
         V a = rows[i], b = rows[i | s];                                                          \
-        rows[i] = SHUFFLE(a, b, LANES(LOW, s));                                                  \
-        rows[i | s] = SHUFFLE(a, b, LANES(HIGH, s));                                             \
+        rows[i] = SHUFFLE(T, a, b, LANES(LOW, s));                                               \
+        rows[i | s] = SHUFFLE(T, a, b, LANES(HIGH, s));                                          \
     }
 
 /* Writes the transpose of a square of W vectors into one half of a panel. */

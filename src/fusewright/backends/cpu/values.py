@@ -13,6 +13,7 @@ from functools import partial
 
 from fusewright.backends.code import Code
 from fusewright.ir import build, dtypes, scalar_ops
+from fusewright.ir.access import spread
 from fusewright.ir.dtypes import BOOL, I32, I64, DType
 from fusewright.ir.expr import Expr, loaded_atoms, may_wrap, postorder
 from fusewright.ir.index import (
@@ -99,6 +100,13 @@ class Values(Code):
         self.line(f"v{register(dtype)} {name} = {text};")
         return name
 
+    def padded(self, text: str, dtype: DType, lane: Index, padding: str) -> str:
+        """A vector with `padding` in the lanes past the end of the data."""
+        if (each := self.lane_of(lane)) is None or each is self._full:
+            return text
+        alive = f"IOTA(vi32) < (i32)({self.index(self._live[each])})"
+        return self.variable(dtype, f"select_{register(dtype)}({alive}, {text}, {padding})")
+
     def index(self, x: IndexLike) -> str:
         return as_index(x).format(self._atom)
 
@@ -179,7 +187,12 @@ class Values(Code):
         live = self.index(self._live[lane])
         if x.stride(lane) is ONE:
             return f"load_{kind}({self.address(e)}, {live})"
-        return f"EACH_LANE({kind}, {lane}, {live}, {e.attr}[{self.index(x)}])"
+        gathered = f"EACH_LANE({kind}, {lane}, {live}, {e.attr}[{self.index(x)}])"
+        distances = spread(x, lane) if lane.high + 1 == self.lanes else None
+        shuffled = distances and _shuffled(e.dtype, self.address(e), distances)
+        if not shuffled or lane is self._full:
+            return shuffled or gathered
+        return f"{live} == W ? {shuffled} : {gathered}"
 
     def _count(self, e: Expr) -> str:
         kind, lane, (x,) = register(e.dtype), self.lane_of(e), e.indices
@@ -203,9 +216,7 @@ class Values(Code):
         earlier = self.variable(dtype, start) if long else ""
         with self._steps(extent, serial) as (first, lane):
             term = self.value(substitute(body, {e.var: first + lane}))
-            if (each := self.lane_of(lane)) and each is not self._full:
-                alive = f"IOTA(vi32) < (i32)({self.index(self._live[each])})"
-                term = self.variable(dtype, f"select_{name}({alive}, {term}, {start})")
+            term = self.padded(term, dtype, lane, start)
             if kind == "argmax":
                 here = self.value(build.index(first + lane, position))
                 wins = self.variable(BOOL, f"beats_{name}({term}, {total})")
@@ -232,6 +243,27 @@ class Values(Code):
         else:
             with self.across(extent) as vector:
                 yield vector
+
+
+def _shuffled(dtype: DType, address: str, distances: Sequence[int]) -> str | None:
+    """Elements that lie close together, picked from a few whole vectors that reach no further."""
+    lanes, low, high = len(distances), min(distances), max(distances)
+    width, starts = min(high - low + 1, lanes), list[int]()
+    for distance in sorted(distances):
+        if not starts or distance >= starts[-1] + width:
+            starts.append(min(distance, high + 1 - width))
+    if len(starts) > lanes // 2:
+        return None
+    loads = [f"load_{element(dtype)}({address} + {start}, {width})" for start in starts]
+    text, picks = loads[0], [min(x - low, width - 1) for x in distances]
+    for start, load in list(zip(starts, loads, strict=True))[len(starts) > 1 :]:
+        picks = [
+            lanes + x - start if 0 <= x - start < width else old
+            for x, old in zip(distances, picks, strict=True)
+        ]
+        text = f"SHUFFLE({register(dtype)}, {text}, {load}, {', '.join(map(str, picks))})"
+        picks = list(range(lanes))
+    return text
 
 
 def _operation(e: Expr, *args: str) -> str:

@@ -34,6 +34,16 @@ typedef double f64;
 #define NUMBER(l, x) (l)
 #define IOTA(V) ((V){LANES(NUMBER, 0)})
 
+#define PASTE(a, b) a##b
+#define JOIN(a, b) PASTE(a, b)
+
+/* Lanes of two vectors of T, by constant numbers. The second vector's count from W. */
+#ifdef __clang__
+#define SHUFFLE(T, a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(T, a, b, ...) __builtin_shuffle(a, b, (JOIN(mask_, T)){__VA_ARGS__})
+#endif
+
 #define IN_MEMORY(X) typedef X m##X __attribute__((vector_size(W * sizeof(X))));
 IN_MEMORY(b8) IN_MEMORY(i8) IN_MEMORY(u8) IN_MEMORY(i16) IN_MEMORY(u16) IN_MEMORY(f16)
 IN_MEMORY(bf16) IN_MEMORY(i32) IN_MEMORY(u32) IN_MEMORY(f32) IN_MEMORY(i64) IN_MEMORY(u64)
@@ -124,11 +134,14 @@ INLINE mf16 narrow_f16(vf32 x) {
 #endif
 
 /* Only the first `live` lanes touch memory. */
+#define FIRST(l, p) ((l) < live ? p[l] : 0)
 #define ACCESS(X, V)                                                                             \
     INLINE V splat_##X(X x) { return widen_##X((m##X){LANES(SAME, x)}); }                        \
     INLINE V load_##X(const X *p, i64 live) {                                                    \
         m##X all;                                                                                \
         if (__builtin_expect(live == W, 1)) __builtin_memcpy(&all, p, sizeof all);               \
+        else if (__builtin_constant_p(live)) /* A copy would go through the stack, and stall. */ \
+            all = (m##X){LANES(FIRST, p)};                                                       \
         else { m##X some = {0}; __builtin_memcpy(&some, p, live * sizeof(X)); all = some; }      \
         return widen_##X(all);                                                                   \
     }                                                                                            \
