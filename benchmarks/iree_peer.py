@@ -1,7 +1,7 @@
 """Times MLIR programs beside IREE on this CPU, in turn, with every weight an argument.
 
     pip install -e '.[iree]'
-    python benchmarks/iree_peer.py [FOLDER] [NAME ...]
+    python benchmarks/iree_peer.py [FOLDER] [NAME[:TOKENS] ...]
 
 FOLDER holds the programs and a `workloads.py` with their inputs and references. It defaults to
 `examples/mlir`. IREE gets the better of its builds with and without data tiling.
@@ -78,10 +78,13 @@ def main(folder=Path(__file__).parents[1] / "examples" / "mlir", *names):
     config, error = iree.runtime.Config("local-task"), workloads["relative_error"]
     print(f"{'':24}{'tokens':>7}{'fusewright':>13}{'IREE':>13}{'ratio':>8}")
     for name in names or workloads["WORKLOADS"]:
+        name, _, tokens = name.partition(":")
         work = workloads["WORKLOADS"][name]
         exe = fw.compile(fw.load_mlir(work.path, entry=work.entry), target="cpu", strict=True)
         builds = list(peers(work, config))
-        for sizes in ({**work.full, "seq": 1}, work.full):
+        for sizes in ({**work.full, "seq": n} for n in (1, int(tokens or work.full["seq"]))):
+            if sizes["seq"] == 1 and "batch" in sizes:
+                sizes["batch"] = 1
             args = work.inputs(np.random.default_rng(0), **sizes)
             want = work.reference(*args)
             assert error(exe(*args), want) <= work.tolerance
@@ -92,7 +95,7 @@ def main(folder=Path(__file__).parents[1] / "examples" / "mlir", *names):
             ]
             right = [x for x in builds if error(x(*placed).to_host(), want) <= work.tolerance]
             rivals, times = [(exe, args), *((build, placed) for build in right)], []
-            while len(times) < 3 or np.sum(times) < SECONDS:
+            while np.sum(times) < SECONDS or (len(times) < 3 and np.sum(times) < 10 * SECONDS):
                 times.append([seconds(*rival) for rival in rivals])
             ours, *theirs = (1e3 * statistics.median(each) for each in zip(*times, strict=True))
             peer = (

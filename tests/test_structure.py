@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "driver": {"ir", "tensor", "formats", "passes", "backends"},
     "engine": {"ir", "tensor", "formats", "models", "backends", "driver"},
     "bench": {"ir", "tensor", "formats", "backends", "driver", "engine"},
-    "cli": {"engine", "bench"},
+    "cli": {"ir", "frontends", "driver", "engine", "bench"},
 }
 
 

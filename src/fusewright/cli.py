@@ -1,17 +1,25 @@
 """The `fusewright` command. Results go to stdout, and everything else to stderr."""
 
 import json
+import os
 import sys
+import warnings
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
+from fusewright import progress
+from fusewright.driver import files, samples
+from fusewright.driver.compile import compile
 from fusewright.engine.load import load_model
 from fusewright.engine.model import MAX_TOKENS
 from fusewright.errors import Error
+from fusewright.frontends.mlir.load import load_mlir
+from fusewright.ir.graph import Program
+from fusewright.ir.signature import format_type
 
 app = typer.Typer(
     help="A tensor compiler for quantized language models.",
@@ -26,6 +34,16 @@ Target = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 MaxSeqLen = Annotated[int | None, typer.Option(help="The most tokens in prompt and continuation.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: one for each core.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.")]
+Entry = Annotated[str | None, typer.Option(help="The function, if several are public.")]
+Strict = Annotated[bool, typer.Option("--strict", help="Fail where the promise would break.")]
+Inputs = Annotated[
+    list[str] | None,
+    typer.Argument(help="Numbers and .npy, .npz or .safetensors files, in order or as NAME=INPUT."),
+]
+Size = Annotated[
+    list[str] | None,
+    typer.Option(help="N for every open size, x.1=N for one, or x=1x8x64 for a shape. Repeatable."),
+]
 Json = Annotated[bool, typer.Option("--json", help="Give the result as JSON.")]
 
 
@@ -71,21 +89,92 @@ def generate(
 
 
 @app.command()
+def run(
+    file: Annotated[Path, typer.Argument(help="A file of linalg MLIR.")],
+    inputs: Inputs = None,
+    size: Size = None,
+    random: Annotated[bool, typer.Option("--random", help="Make up the inputs not given.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="For random inputs.")] = 0,
+    entry: Entry = None,
+    target: Target = "auto",
+    strict: Strict = False,
+    threads: Threads = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .npy, .npz or .safetensors file.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run an MLIR program. Given no inputs, it gets random ones."""
+    program = load_mlir(file, entry=entry)
+    if output and not as_json:
+        files.check_destination(output, len(program.results))
+    given = files.read_arguments(program.parameters, inputs or [])
+    missing = [x.name for x in program.parameters if x.name not in given and x.size is None]
+    if missing and inputs and not random:
+        raise Error(f"no input is given for {', '.join(missing)}", hint="add them, or --random")
+    sizes = samples.choose_sizes(program, _accepted(program, given), size or [])
+    with progress.stage("Compiling"):
+        executable = compile(program, target=target, strict=strict, threads=threads)
+    args = [
+        given[x.name] if x.name in given else samples.random_argument(program, i, sizes, seed)
+        for i, x in enumerate(program.parameters)
+    ]
+    returned = executable(*args)
+    results = {
+        f"result{i}": x for i, x in enumerate(returned if program.returns_tuple else [returned])
+    }
+    if as_json:
+        _emit([json.dumps({name: files.as_json(x) for name, x in results.items()})], output)
+    elif output:
+        files.write_results(output, results)
+    else:
+        _emit(
+            ["\n".join(f"{n}: {format_type(x.shape, x.dtype)}\n{x}" for n, x in results.items())],
+            None,
+        )
+
+
+def _accepted(program: Program, given: dict[str, Any]) -> dict[str, Any]:
+    return {x.name: x.accept(given[x.name]) for x in program.parameters if x.name in given}
+
+
+@app.command()
 def explain(
-    model: ModelName,
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL_OR_FILE", help="A model, or an MLIR file.")
+    ],
+    inputs: Inputs = None,
+    size: Size = None,
+    entry: Entry = None,
+    strict: Strict = False,
     quantization: Quantization = None,
     target: Target = "auto",
     max_seq_len: MaxSeqLen = None,
-    tokens: Annotated[int, typer.Option(help="Tokens in the step. 1 is a decode step.")] = 1,
+    tokens: Annotated[int | None, typer.Option(help="Tokens in the step. Default: 1.")] = None,
     code: Annotated[bool, typer.Option("--code", help="Also show the generated code.")] = False,
     threads: Threads = None,
     output: Output = None,
     as_json: Json = False,
 ) -> None:
-    """Show the kernels of one step: what each fuses, and why it ends where it does."""
-    report = load_model(
-        model, quantization=quantization, target=target, max_seq_len=max_seq_len, threads=threads
-    ).explain(tokens)
+    """Show the kernels of a program or a model's step: what each fuses, and why it ends."""
+    if model.lower().endswith(".mlir") or os.path.isfile(model):
+        _refuse("a model", quantization=quantization, max_seq_len=max_seq_len)
+        program = load_mlir(model, entry=entry)
+        given = _accepted(program, files.read_arguments(program.parameters, inputs or []))
+        requests = [*([] if tokens is None else [str(tokens)]), *(size or [])]
+        sizes = samples.choose_sizes(program, given, requests)
+        with progress.stage("Compiling"):
+            executable = compile(program, target=target, strict=strict, threads=threads)
+        report = executable.explain(*(samples.placeholder(x, sizes) for x in program.parameters))
+    else:
+        _refuse("an MLIR file", inputs=inputs, size=size, entry=entry)
+        report = load_model(
+            model,
+            quantization=quantization,
+            target=target,
+            max_seq_len=max_seq_len,
+            threads=threads,
+        ).explain(1 if tokens is None else tokens)
     listings = dict.fromkeys(f"\n\n{x.spec}\n\n{x.code}" for x in report.kernels if code)
     _emit([json.dumps(report.as_dict())] if as_json else [str(report), *listings], output)
 
@@ -101,10 +190,16 @@ def bench(
     as_json: Json = False,
 ) -> None:
     """Time generated kernels beside their peers, in turn."""
-    from fusewright.bench.suite import run
+    from fusewright.bench import suite
 
-    results = run(model, only, quantization, target, threads)
+    results = suite.run(model, only, quantization, target, threads)
     _emit([json.dumps(results.as_dict()) if as_json else str(results)], output)
+
+
+def _refuse(kind: str, **options: object) -> None:
+    for name, value in options.items():
+        if value:
+            raise Error(f"`{name.replace('_', '-')}` is only for {kind}")
 
 
 def _emit(pieces: Iterable[str], output: Path | None) -> None:
@@ -121,7 +216,10 @@ def _emit(pieces: Iterable[str], output: Path | None) -> None:
 
 
 def main() -> None:
+    warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="fusewright")
     except Error as error:
         sys.exit(f"error: {error}")
+    except MemoryError as error:
+        sys.exit(f"error: out of memory. {error}")

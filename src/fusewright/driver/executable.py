@@ -56,8 +56,13 @@ class Executable:
     def target(self) -> str:
         return self._backend.name
 
-    def __call__(self, *args: Any, out: Any = None) -> Any:
+    def __call__(self, *args: Any, out: Any = None, **named: Any) -> Any:
         """The results, as the kind of array that was passed, or written into `out`."""
+        if named:
+            rest = [parameter.name for parameter in self._plan.signature.parameters[len(args) :]]
+            if wrong := [name for name in named if name not in rest]:
+                raise Error(f"`{wrong[0]}` is no argument that is still to be given")
+            args += tuple(named[name] for name in rest if name in named)
         arrays = self._plan.signature.accept(args)
         planned = self._for_shapes(*self._plan.signature.measure(arrays))
         outs = self._accept_outs(out, planned)
@@ -78,7 +83,9 @@ class Executable:
         """The plan for arguments of these shapes. Specs will do, and none if sizes are static."""
         signature = self._plan.signature
         static = [x.extents for x in signature.parameters]
-        given: Sequence[Any] = signature.measure(signature.accept(args)) if args else static
+        given: Sequence[Any] = (
+            signature.measure(signature.accept(args, specs=True)) if args else static
+        )
         shapes = [tuple(getattr(size, "constant", size) for size in shape) for shape in given]
         if any(None in shape for shape in shapes):
             raise Error("the plan depends on sizes", hint="pass explain the arguments of a call")

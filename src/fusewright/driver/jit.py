@@ -66,6 +66,10 @@ def jit(
     activations: str | None = None,
 ) -> Any:
     """A decorator, bare or with `fw.compile`'s options. New shapes compile again."""
+    if fn is not None and not callable(fn):
+        raise Error(
+            f"jit takes a function, but got {fn!r}", hint='name options, as in target="cpu"'
+        )
     options = {"target": target, "donate": donate, "strict": strict, "threads": threads}
     wrap = functools.partial(Jitted, options={**options, "activations": activations})
     return wrap if fn is None else wrap(fn)

@@ -22,6 +22,8 @@ def quantize(weight: Any, format: str, /, *, target: str = "cpu") -> tuple[Any, 
         raise Error(f"quantize takes a matrix of floats, but got {described}")
     if isinstance(weight, Tensor):
         return chosen.encode(weight)
+    if isinstance(weight, Spec):
+        raise Error("quantize takes an array, but got a spec")
     # A checkpoint's matrices are the transpose, and are read as they lie.
     turned = not is_contiguous(weight) and is_contiguous(weight.T)
     source = weight.T if turned else weight

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Iterable
 from functools import partial
+from numbers import Integral
 from typing import Any
 
 from fusewright import progress
@@ -45,7 +46,7 @@ def load_model(
     """
     format = None if quantization is None else format_named(quantization)
     check_activations(activations)
-    if max_seq_len is not None and (type(max_seq_len) is not int or max_seq_len < 1):
+    if max_seq_len is not None and (not isinstance(max_seq_len, Integral) or max_seq_len < 1):
         raise Error(f"max_seq_len must be a positive integer, but got {max_seq_len!r}")
     backend, checkpoint = backend_for(target, threads), find(model)
     config = Settings(checkpoint.config, checkpoint.config_path)
@@ -56,7 +57,7 @@ def load_model(
         raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
     make = partial(_build, checkpoint, network, format, backend)
     executable = cached((checkpoint.identity, format and format.name), backend, make)
-    length = max_seq_len or min(network.longest, DEFAULT_SEQ_LEN)
+    length = int(max_seq_len or min(network.longest, DEFAULT_SEQ_LEN))
     return Model(executable, checkpoint, network.vocabulary, length)
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from fusewright.errors import unknown
+from fusewright.errors import Error, unknown
 from fusewright.formats import q4f16_0
 from fusewright.tensor.arrange import asarray
 from fusewright.tensor.core import Tensor
+from fusewright.tensor.nodes import user_line
 
 
 class Format(NamedTuple):
@@ -34,4 +36,8 @@ def dequantize(parts: Any, format: str, /) -> Tensor:
 
     The depth is padded to whole groups: slice a ragged one, as in `fw.dequantize(...)[:depth]`.
     """
-    return format_named(format).decode(*map(asarray, parts))
+    chosen = format_named(format)
+    names = list(inspect.signature(chosen.decode).parameters)
+    if not isinstance(parts, tuple | list) or len(parts) != len(names):
+        raise Error(f"dequantize takes ({', '.join(names)}) for {chosen.name}", at=user_line())
+    return chosen.decode(*map(asarray, parts))

@@ -22,6 +22,12 @@ def is_torch(value: Any) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def has_data(value: Any) -> bool:
+    if not is_torch(value):
+        return hasattr(value, "__dlpack__")
+    return not value.is_meta and value.layout == sys.modules["torch"].strided
+
+
 def to_numpy(value: Any) -> Array:
     """A NumPy array, which shares the memory of a tensor that is on the host."""
     if not is_torch(value):
@@ -76,4 +82,6 @@ def is_contiguous(array: Any) -> bool:
 
 
 def is_writable(array: Any) -> bool:
-    return is_torch(array) or (isinstance(array, np.ndarray) and array.flags.writeable)
+    if is_torch(array):
+        return all(step or size < 2 for size, step in zip(array.shape, array.stride(), strict=True))
+    return isinstance(array, np.ndarray) and array.flags.writeable

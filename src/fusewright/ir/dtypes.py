@@ -83,5 +83,4 @@ def promote(a: DType, b: DType) -> DType:
         return a if is_float(a) else b
     if is_float(a):
         return F64 if F64 in (a, b) else F32
-    result = np.promote_types(a, b)
-    return I64 if is_float(result) else result
+    return np.promote_types(a, b)

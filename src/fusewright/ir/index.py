@@ -13,6 +13,8 @@ from functools import cached_property, lru_cache
 from typing import Any, ClassVar, Self, TypeAlias
 from weakref import WeakValueDictionary
 
+from fusewright.errors import Error
+
 LARGEST_SIZE = 2**31 - 1
 
 _serial = itertools.count()
@@ -77,6 +79,12 @@ class Arithmetic:
 
     def __neg__(self) -> Index:
         return self * -1
+
+    def __float__(self, *_: object) -> float:
+        hint = "make it a tensor first, as in fw.sqrt(fw.asarray(size, 'float32'))"
+        raise Error(f"the size `{self}` has no value while it is traced", hint=hint)
+
+    __pow__ = __rpow__ = __float__
 
 
 IndexLike: TypeAlias = Arithmetic | int

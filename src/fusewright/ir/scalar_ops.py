@@ -35,7 +35,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "div": np.divide,  # floats only
     "pow": np.power,  # floats only
     "quot": _quotient,  # integers, toward zero; never given a divisor that traps
-    "rem": np.fmod,  # integers, likewise
+    "rem": np.fmod,  # integers, likewise, and float64
     "min": np.minimum,  # a NaN wins
     "max": np.maximum,
     "and": np.bitwise_and,

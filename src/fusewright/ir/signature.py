@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from fusewright.errors import Error, Location
-from fusewright.ir.arrays import dtype_name, reinterpret
+from fusewright.ir.arrays import dtype_name, has_data, reinterpret
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import Index, Symbol
 
@@ -87,14 +87,20 @@ class Parameter(NamedTuple):
             raise self.mismatch("argument", "a spec", "it is a size, so pass its value")
         return (int(accepted.item()),)
 
-    def accept(self, value: Any, role: str = "argument") -> Any:
+    def accept(self, value: Any, role: str = "argument", specs: bool = False) -> Any:
         """`value` as an array or a torch tensor of the right type and rank."""
         if type(value) in (bool, int, float, complex) and not self.outer_shape:
             value = self._scalar(value)
         if isinstance(value, np.generic):
             value = np.asarray(value)
-        if not hasattr(value, "dtype") or not hasattr(value, "shape"):
-            raise self.mismatch(role, f"a {type(value).__name__}", "pass a NumPy or torch array")
+        if (
+            not hasattr(value, "dtype")
+            or not hasattr(value, "shape")
+            or not (specs or has_data(value))
+        ):
+            raise self.mismatch(
+                role, f"a {type(value).__name__}", "pass a dense NumPy or torch array"
+            )
         same = value.dtype is self.dtype or dtype_name(value) == dtype_name(self)
         if not (dtype_name(value) in self.faces if self.faces else same):
             hint = f"convert it to {self.outer_dtype.name}"
@@ -132,12 +138,12 @@ class Signature:
     fixed: tuple[tuple[Symbol, int], ...] = ()
     """Sizes that bound arguments have settled."""
 
-    def accept(self, args: Sequence[Any]) -> list[Any]:
+    def accept(self, args: Sequence[Any], specs: bool = False) -> list[Any]:
         if len(args) != len(self.parameters):
             names = ", ".join(parameter.name for parameter in self.parameters)
             count = len(self.parameters)
             raise Error(f"`{self.name}` takes {count} arguments ({names}), but got {len(args)}")
-        return [p.accept(arg) for p, arg in zip(self.parameters, args, strict=True)]
+        return [p.accept(arg, specs=specs) for p, arg in zip(self.parameters, args, strict=True)]
 
     def measure(self, accepted: Sequence[Any]) -> list[tuple[int, ...]]:
         return [p.measure(x) for p, x in zip(self.parameters, accepted, strict=True)]

@@ -109,10 +109,10 @@ def find(model: str | os.PathLike[str]) -> Checkpoint:
     """A folder, or a model on the Hugging Face hub, which is downloaded if it is not here."""
     if not isinstance(model, str | os.PathLike) or not str(model).strip():
         raise Error(f"the model must be a hub name or a folder, but got {model!r}")
-    path = Path(model).expanduser()
-    if path.is_dir():
+    path = Path(os.path.expanduser(model))
+    if os.path.isdir(path):
         return Checkpoint(path)
-    if path.exists():
+    if os.path.exists(path):
         raise Error(f"{path} is a file", hint="name the folder that holds it and its config.json")
     if not isinstance(model, str) or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", model):
         raise Error(

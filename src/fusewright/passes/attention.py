@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -50,12 +52,44 @@ def _weighted_sum(node: Compute) -> tuple[Var, Expr, Expr] | None:
     if term.op != "mul":
         return None
     key = var("j", node.body.var.extent)
-    for weights, value in (term.args, term.args[::-1]):
-        if ratio := _as_ratio(weights):
-            above, below, value = (substitute(x, {node.body.var: key}) for x in (*ratio, value))
-            if score := _softmax_input(above, below, key):
-                return key, score, value
+    factors = [substitute(x, {node.body.var: key}) for x in term.args]
+    for weights, value in (factors, factors[::-1]):
+        while not (score := _normalized(weights, key)) and (pair := _rescaled(weights, value)):
+            weights, value = pair
+        if score:
+            return key, score, value
     return None
+
+
+def _rescaled(weights: Expr, value: Expr) -> tuple[Expr, Expr] | None:
+    """Move a factor that is the same for all rows from the weights to the values."""
+    product = opened(weights)
+    pairs = {"mul": [product.args, product.args[::-1]], "div": [product.args]}.get(product.op, [])
+    for rest, factor in pairs:
+        if factor.free <= value.free and rest.free == product.free != factor.free:
+            return rest, build.op(product.op, value, build.cast(factor, value.dtype))
+    return None
+
+
+def _normalized(weights: Expr, key: Var) -> Expr | None:
+    """The score, if `weights` is its softmax: a ratio, or the power of a logarithm's difference."""
+    if ratio := _as_ratio(weights):
+        return _softmax_input(*ratio, key)
+    terms = _terms(power.args[0]) if (power := opened(weights)).op == "exp" else []
+    for sign, term in terms:
+        if sign < 0 and term.op == "log" and (summed := _summed(term.args[0], key)):
+            rest = Counter(terms) - Counter([(sign, term)])
+            if (inner := opened(summed)).op == "exp" and Counter(_terms(inner.args[0])) == rest:
+                return _unshifted(inner.args[0], key)
+    return None
+
+
+def _terms(e: Expr, sign: int = 1, depth: int = 3) -> list[tuple[int, Expr]]:
+    e = opened(e)
+    if e.op not in ("add", "sub") or not depth:
+        return [(sign, e)]
+    after = sign if e.op == "add" else -sign
+    return _terms(e.args[0], sign, depth - 1) + _terms(e.args[1], after, depth - 1)
 
 
 def _divided_sum(node: Compute) -> tuple[Var, Expr, Expr] | None:
@@ -95,13 +129,26 @@ def _summed(e: Expr, key: Var) -> Expr | None:
 
 def _softmax_input(above: Expr, below: Expr, key: Var) -> Expr | None:
     power, summed = opened(above), _summed(below, key)
-    if power.op != "exp" or summed is None or opened(summed) is not power:
+    if summed is None or opened(summed) is not power:
         return None
-    shifted = opened(power.args[0])
-    # Whatever is the same for all keys cancels, so it need not be proved to be the maximum.
-    if shifted.op == "sub" and key not in shifted.args[1].free:
-        return shifted.args[0]
-    return power.args[0]
+    if power.op == "pow" and (power.args[0].value or 0) > 0:
+        return build.op("mul", _unshifted(power.args[1], key), math.log(power.args[0].value))
+    return _unshifted(power.args[0], key) if power.op == "exp" else None
+
+
+def _unshifted(exponent: Expr, key: Var) -> Expr:
+    """Whatever is the same for all keys cancels, so it need not be proved to be the maximum."""
+    e = opened(exponent)
+    if e.op == "sub" and key not in e.args[1].free:
+        return e.args[0]
+    if e.op in ("mul", "div") and key not in e.args[1].free:
+        inner = _unshifted(e.args[0], key)
+        return (
+            exponent
+            if inner is e.args[0]
+            else build.op(e.op, inner, build.cast(e.args[1], inner.dtype))
+        )
+    return exponent
 
 
 def _open_dot(score: Expr, key: Var) -> Expr | None:

@@ -15,11 +15,12 @@ from fusewright.ir.rewrite import substitute
 from fusewright.passes.structure import (
     choice_at,
     is_dot,
+    is_fold,
     roles,
-    sources,
     terms_at,
     upstream,
     value_reads,
+    value_sources,
 )
 
 MOST_FACTORS = 16
@@ -31,7 +32,7 @@ class Provenance(NamedTuple):
 
     bound: bool
     plain: bool
-    """Made by maps alone."""
+    """Made with no matmul."""
     decoded: bool
     """Plain, and made from integers."""
 
@@ -59,15 +60,15 @@ class Contractions:
         own = [axis for axis in node.axes if axis in side.free - other.free]
         static = all(axis.extent.constant is not None for axis in own)
         last = bool(own) and own[-1] is [axis for axis in node.axes if axis in node.body.free][-1]
-        return bool(own), *self._provenance(sources(side)), static, last
+        return bool(own), *self._provenance(value_sources(side)), static, last
 
     def _provenance(self, nodes: Sequence[Node]) -> Provenance:
         known = self._known
-        for node in upstream(nodes, lambda x: is_map(x) and x not in known):
+        for node in upstream(nodes, lambda x: (is_map(x) or is_fold(x)) and x not in known):
             if node in known:
                 continue
-            if is_map(node):
-                known[node] = self._provenance(node.inputs)
+            if is_map(node) or is_fold(node):
+                known[node] = self._provenance(value_sources(*node.exprs))
             else:
                 leaf = not node.exprs
                 decoded = leaf and not dtypes.is_float(node.dtype)

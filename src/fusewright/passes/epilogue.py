@@ -81,7 +81,10 @@ def place(pieces: Sequence[Piece], anchors: Collection[Node]) -> Placement:
     tiled = [_assign_roles(piece, anchors) for piece in pieces if piece not in others]
     if len({piece.axes[:2] for piece in tiled}) > 1:
         raise DoesNotFit("its readers need different rows of it")
-    sections = _merge(_align(tiled, anchors), anchors)
+    # Counting or cutting anew can show that a choice never falls on an accumulator.
+    aligned = _align([piece for piece in tiled if piece.reads(anchors)], anchors)
+    others += (piece for piece in dict.fromkeys([*tiled, *aligned]) if not piece.reads(anchors))
+    sections = _merge([piece for piece in aligned if piece.reads(anchors)], anchors)
     work: Counter[Node] = Counter()
     for section in sections:
         for read in section.reads(anchors):

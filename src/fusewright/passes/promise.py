@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fusewright.errors import Location, human_bytes
 from fusewright.ir.expr import loaded_atoms, postorder
 from fusewright.ir.graph import Compute, Input, Node, Update, is_map, opened
+from fusewright.ir.index import at_most
 from fusewright.ir.signature import format_type
 from fusewright.passes.fuse import Fused
 from fusewright.passes.structure import (
@@ -91,11 +92,15 @@ def _scores(anchor: Compute, stored: dict[Node, str]) -> Iterator[tuple[Node, st
     if not is_dot(anchor):
         operands = sources(*attention_operands(anchor.body))
         extras = [x for x in sources(anchor.body.args[0]) if x not in operands]
-        for node in products_behind(extras, rows * keys.typical):
-            yield node, "attention scores", "a score function can hold only one matmul"
+        folded = [y for x in upstream(extras, inlined) if is_fold(x) for y in x.inputs]
+        for node in products_behind([*extras, *folded], rows * keys.typical):
+            yield node, "attention scores", "a score function holds a second matmul or a reduction"
         return
     for fold in (x for x in upstream(anchor.inputs, inlined) if is_fold(x, "sum")):
-        if fold.exprs[0].var.extent is keys and opened(fold.exprs[0].args[0]).op == "exp":
+        if at_most(keys, fold.exprs[0].var.extent) and opened(fold.exprs[0].args[0]).op in (
+            "exp",
+            "pow",
+        ):
             for node in products_behind(fold.inputs, keys.typical):
                 yield node, "attention scores", "the softmax is not a factor of the next matmul"
 

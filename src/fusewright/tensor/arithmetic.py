@@ -43,12 +43,23 @@ def value_of(tracing: Op, x: Operand, dtype: DType, indices: Sequence[Index]) ->
     return const(x, dtype)
 
 
+def float_remainder(a: Expr, b: Expr) -> Expr:
+    """C's `fmod`. A GPU's is exact only while the quotient has bits to spare, so it is widened."""
+    rest = build.cast(op("rem", build.cast(a, dtypes.F64), build.cast(b, dtypes.F64)), a.dtype)
+    return select(op("lt", op("abs", a), op("abs", b)), a, rest)
+
+
 def _divide_whole(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """Python's `divmod`, with NumPy's zeros for a zero divisor."""
     zero, one = const(0, a.dtype), const(1, a.dtype)
     if dtypes.is_float(a.dtype):
-        quotient = op("floor", op("div", a, b))
-        return quotient, op("sub", a, op("mul", quotient, b))
+        rest = float_remainder(a, b)
+        too_high = select(op("lt", b, 0), op("lt", zero, rest), op("lt", rest, 0))
+        quotient = op(
+            "sub", op("rint", op("div", op("sub", a, rest), b)), select(too_high, one, zero)
+        )
+        quotient = select(op("eq", b, 0), op("div", a, b), quotient)
+        return quotient, select(too_high, op("add", rest, b), rest)
     by_zero = op("eq", b, 0)
     by_minus_one = op("eq", b, -1) if a.dtype.kind == "i" else build.FALSE
     safe = select(op("or", by_zero, by_minus_one), one, b)

@@ -142,7 +142,11 @@ def _slice(tracing: Op, item: slice, size: Index) -> tuple[Index, Callable[[Inde
 
     def bound(given: Any, default: Index) -> Index:
         value = default if given is None else tracing.size(given)
-        return value + size if given is not None and at_most(value, -1) else value
+        if given is None or at_most(0, value) or at_most(size, value + 1):
+            return value
+        return value + size * clamp(
+            -value, 1
+        )  # Whether it counts from the end may depend on sizes.
 
     if step > 0:
         start, stop = clamp(bound(item.start, as_index(0))), bound(item.stop, size)
@@ -159,7 +163,7 @@ def _window(tracing: Op, item: slice, size: Index) -> tuple[Index, Callable[[Ind
     if start and stop and not start.shape and item.step is None:
         (base, ahead), (other, further) = _less_sizes(start), _less_sizes(stop)
         if base is other:
-            first = build.cast(start[()], dtypes.I64)
+            first = _from_start(build.cast(start[()], dtypes.I64), size)
             length = clamp(further - ahead)
             return length, lambda i: tracing.position(build.op("add", first, build.index(i)), size)
     hint = "write x[start : start + length], or x[start + fw.arange(length)]"

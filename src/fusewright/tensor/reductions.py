@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
+import numpy as np
+
 from fusewright.ir import dtypes
-from fusewright.ir.index import as_index, product
+from fusewright.ir.index import as_index, clamp, product
 from fusewright.tensor import folds, ranking
 from fusewright.tensor.arrange import asarray
 from fusewright.tensor.core import Axes, Tensor
@@ -53,7 +55,7 @@ def var(x: Any, /, axis: Axes = None, *, correction: int = 0, keepdims: bool = F
     wide, dtype = _widen(x)
     count = product(wide.shape[i] for i in Op("var").axes(axis, wide.ndim))
     spread = square(wide - wide.mean(axis, keepdims=True)).sum(axis, keepdims=keepdims)
-    return (spread / (count - correction)).astype(dtype)
+    return (spread / clamp(count - correction)).astype(dtype)
 
 
 def std(x: Any, /, axis: Axes = None, *, correction: int = 0, keepdims: bool = False) -> Tensor:
@@ -81,7 +83,7 @@ def topk(x: Any, /, k: int, axis: int = -1) -> tuple[Tensor, Tensor]:
     tracing = Op("topk")
     node = tracing.node(x)
     axis = tracing.axis(axis, len(node.shape))
-    if not isinstance(k, int) or not 1 <= k <= ranking.MOST_PASSES:
+    if not isinstance(k, int | np.integer) or not 1 <= k <= ranking.MOST_PASSES:
         raise tracing.error(f"k must be from 1 to {ranking.MOST_PASSES}, but got {k!r}")
     tracing.at_most(as_index(k), node.shape[axis], f"shape {node.shape} has fewer than {k} values")
     positions = ranking.largest(tracing, node, k, axis)

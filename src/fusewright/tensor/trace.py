@@ -75,6 +75,10 @@ def trace_parameters(name: str, fn: Callable[..., Any], given: Sequence[Paramete
     several = isinstance(returned, tuple | list)
     if returned is None or (several and not returned):
         raise Error(f"`{name}` returns nothing", hint="return a tensor or a tuple of tensors")
+    for result in returned if several else [returned]:
+        if isinstance(result, dict | tuple | str | None):
+            got = f"`{name}` returns a {type(result).__name__} among its results"
+            raise Error(got, hint="return a tensor or a flat tuple of tensors")
     program = Program(
         name,
         parameters,

@@ -12,6 +12,9 @@ SCALAR(rint, f64, __builtin_rint)
 static inline vf64 pow_f64(vf64 x, vf64 y) {
     return EACH_LANE(f64, l, W, __builtin_pow(x[l], y[l]));
 }
+static inline vf64 rem_f64(vf64 x, vf64 y) {
+    return EACH_LANE(f64, l, W, __builtin_fmod(x[l], y[l]));
+}
 static inline vf32 pow_f32(vf32 x, vf32 y) {
     return EACH_LANE(f32, l, W, __builtin_powf(x[l], y[l]));
 }

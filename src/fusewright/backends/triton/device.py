@@ -78,11 +78,13 @@ def dot(a, b, sums):
 
 @triton.jit
 def max(a, b):
+    a, b = tl.broadcast(a, b)
     return tl.where((a > b) | (a != a), a, b)
 
 
 @triton.jit
 def min(a, b):
+    a, b = tl.broadcast(a, b)
     return tl.where((a < b) | (a != a), a, b)
 
 
@@ -170,6 +172,7 @@ def tanh(x):
 
 @triton.jit
 def pow(x, y):
+    x, y = tl.broadcast(x, y)
     size = tl.exp(tl.log(tl.abs(x).to(tl.float64)) * y.to(tl.float64)).to(x.dtype)
     size = tl.where((y == 0) | (tl.abs(x) == 1), 1, size)
     whole = tl.floor(y) == y

@@ -25,6 +25,7 @@ from fusewright.frontends.mlir.types import I1, Scalar
 from fusewright.ir import build, dtypes
 from fusewright.ir.build import cast, op, select
 from fusewright.ir.expr import Expr
+from fusewright.tensor.arithmetic import float_remainder
 
 ops = Dialect("arith")
 
@@ -87,17 +88,6 @@ def _ignoring_nan(name: str, a: Expr, b: Expr) -> Expr:
     return select(op("ne", a, a), b, select(op("ne", b, b), a, op(name, a, b)))
 
 
-def truncated(x: Expr) -> Expr:
-    size = op("floor", op("abs", x))
-    return select(op("lt", x, 0), op("neg", size), size)
-
-
-def _float_remainder(a: Expr, b: Expr) -> Expr:
-    x, y = cast(a, dtypes.F64), cast(b, dtypes.F64)
-    rest = op("sub", x, op("mul", truncated(op("div", x, y)), y))
-    return select(op("lt", op("abs", a), op("abs", b)), a, cast(rest, a.dtype))
-
-
 for _name in ("add", "sub", "mul"):
     ops.elementwise(f"{_name}i", BINARY, "integers", partial(_modular, _name))
 for _name in ("and", "or", "xor"):
@@ -122,7 +112,7 @@ for _name in ("add", "sub", "mul", "div"):
 for _name in ("min", "max"):
     ops.elementwise(f"{_name}imumf {_name}f", BINARY, "floats", real(partial(op, _name)))
     ops.elementwise(f"{_name}numf", BINARY, "floats", real(partial(_ignoring_nan, _name)))
-ops.elementwise("remf", BINARY, "floats", real(_float_remainder))
+ops.elementwise("remf", BINARY, "floats", real(float_remainder))
 ops.elementwise("negf", UNARY, "floats", real(partial(op, "neg")))
 
 

@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable
 from functools import partial
 
-from fusewright.frontends.mlir.dialects.arith import BINARY, UNARY, truncated
+from fusewright.frontends.mlir.dialects.arith import BINARY, UNARY
 from fusewright.frontends.mlir.numbers import Number, held
 from fusewright.frontends.mlir.table import Dialect
 from fusewright.frontends.mlir.types import Scalar
@@ -35,6 +35,11 @@ def _expm1(x: Expr) -> Expr:
     half = op("tanh", op("mul", x, 0.5))
     near = op("div", op("mul", half, 2), op("sub", const(1, x.dtype), half))
     return select(op("lt", op("abs", x), 1), near, op("sub", op("exp", x), 1))
+
+
+def truncated(x: Expr) -> Expr:
+    size = op("floor", op("abs", x))
+    return select(op("lt", x, 0), op("neg", size), size)
 
 
 def _round(x: Expr) -> Expr:

@@ -1,0 +1,114 @@
+"""A program's arguments from .npy, .npz and safetensors files, and its results to them."""
+
+from __future__ import annotations
+
+import ast
+import tempfile
+import zipfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from safetensors import SafetensorError
+
+from fusewright.errors import Error, unknown
+from fusewright.ir.dtypes import Array
+from fusewright.ir.signature import Parameter
+
+SUFFIXES = (".npy", ".npz", ".safetensors")
+
+
+def read_arguments(parameters: Sequence[Parameter], inputs: Sequence[str]) -> dict[str, Any]:
+    """Each input is a file or a number, after `NAME=` if it is not simply the next argument."""
+    known = {parameter.name: parameter for parameter in parameters}
+    found = [(source, *each) for source in inputs for each in _contents(source, known)]
+    named = [name for _, name, _ in found if name]
+    rest = (name for name in known if name not in named)
+    given: dict[str, Any] = {}
+    for source, name, value in found:
+        if (name := name or next(rest, None)) is None:
+            raise Error(
+                f"{source} is one input too many", hint=f"the arguments are {', '.join(known)}"
+            )
+        if name not in known or name in given:
+            twice = Error(f"{source} gives `{name}` a second time")
+            raise twice if name in given else unknown(f"argument in {source},", name, known)
+        parameter = known[name]
+        if isinstance(value, np.ndarray):
+            # These files have no name for bfloat16 and its kind, and hold them as bare bytes.
+            bare = value.dtype.kind == "V" and value.itemsize == parameter.outer_dtype.itemsize
+            value = (
+                value.view(parameter.outer_dtype)
+                if bare
+                else value.astype(value.dtype.newbyteorder("="), copy=False)
+            )
+        try:
+            parameter.accept(value)
+        except Error as error:
+            raise Error(f"{source}: {error}") from None
+        given[name] = value
+    return given
+
+
+def _contents(source: str, known: dict[str, Parameter]) -> Iterator[tuple[str | None, Any]]:
+    name, equals, text = (part.strip() for part in source.partition("="))
+    if not equals or Path(source).exists():
+        name, text = "", source
+    path, label = Path(text), name.removeprefix("%") or None
+    if (suffix := path.suffix.lower()) not in SUFFIXES:
+        yield label, _number(text)
+        return
+    try:
+        data = safetensors.numpy.load_file(path) if suffix == SUFFIXES[2] else np.load(path)
+        arrays = {"": data} if isinstance(data, np.ndarray) else dict(data)
+    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, SafetensorError) as error:
+        raise Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+    for key, array in arrays.items():
+        unnamed = key not in known and key.removeprefix("arr_").strip("0123456789") == ""
+        yield label or (None if unnamed and suffix != SUFFIXES[2] else key), array
+
+
+def _number(text: str) -> Any:
+    try:
+        value = ast.literal_eval(text.strip().capitalize())
+    except (ValueError, SyntaxError):
+        value = None
+    if not isinstance(value, int | float | complex):
+        raise Error(f"the input {text!r} is no number, and ends in none of {', '.join(SUFFIXES)}")
+    return value
+
+
+def as_json(array: Array) -> dict[str, Any]:
+    """A complex number is a pair, and a float that JSON lacks is a string such as "nan"."""
+    values = np.stack([array.real, array.imag], -1) if array.dtype.kind == "c" else array
+    if "int" not in values.dtype.name and values.dtype.kind != "b":
+        values = values.astype(np.float64)
+        values = np.where(np.isfinite(values), values.astype(object), values.astype(str))
+    return {"dtype": array.dtype.name, "shape": array.shape, "values": values.tolist()}
+
+
+def check_destination(path: Path, count: int) -> None:
+    """Before any work is done that would then be lost."""
+    if (suffix := path.suffix.lower()) not in SUFFIXES:
+        raise Error(f"{path} must end in one of {', '.join(SUFFIXES)}", hint="or pass --json")
+    if suffix == ".npy" and count > 1:
+        raise Error(f"{path} can hold one result, but there are {count}", hint="write to .npz")
+    if not path.parent.is_dir():
+        raise Error(f"cannot write {path}: there is no folder {path.parent}")
+
+
+def write_results(path: Path, results: dict[str, Array]) -> None:
+    try:
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
+            partial = Path(folder, f"results{path.suffix.lower()}")
+            if partial.suffix == ".npy":
+                np.save(partial, next(iter(results.values())))
+            elif partial.suffix == ".npz":
+                np.savez(partial, **results)  # type: ignore[arg-type]
+            else:
+                safetensors.numpy.save_file(results, partial)
+            partial.replace(path)
+    except (OSError, SafetensorError) as error:
+        raise Error(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
