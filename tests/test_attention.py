@@ -103,3 +103,65 @@ def test_a_softmax_spelled_by_hand_fuses(divides, target):
     executable = fw.compile(fw.trace(attend, *args), target=target, strict=True)
     assert_close(executable(*args), softmax(wide(q) @ wide(k).T) @ wide(v))
     assert executable.explain().launches == 1
+
+
+BY_HAND = {
+    "scaled after the shift": lambda s, v: (
+        _normalized(fw.exp((2 * s - (2 * s).max(1)[:, None]) / 2)) @ v
+    ),
+    "base two": lambda s, v: _normalized(2 ** ((s - s.max(1)[:, None]) * np.log2(np.e).item())) @ v,
+    "logarithm": lambda s, v: fw.exp(s - fw.log(fw.exp(s).sum(1))[:, None]) @ v,
+    "scaled weights": lambda s, v: (fw.softmax(s) * 0.5) @ (v * 2),
+}
+
+
+def _normalized(weights):
+    return weights / weights.sum(1, keepdims=True)
+
+
+@pytest.mark.parametrize("name", BY_HAND)
+def test_other_spellings_of_softmax_fuse(name):
+    q, k, v = args = [random((30, 16), seed=seed) for seed in range(3)]
+    program = fw.trace(lambda q, k, v: BY_HAND[name](q @ k.T, v), *args)
+    executable = fw.compile(program, target="cpu", strict=True)
+    assert_close(executable(*args), softmax(wide(q) @ wide(k).T) @ wide(v))
+    assert [kernel.kind for kernel in executable.explain().kernels] == ["attention"]
+
+
+def test_scores_that_must_be_stored_are_reported():
+    def with_sink(q, k, v):
+        return fw.softmax(fw.concat([q @ k.T, q[:, :1]], 1))[:, :-1] @ v
+
+    with pytest.raises(fw.FusionError, match="attention scores"):
+        fw.compile(fw.trace(with_sink, *[fw.spec(("n", 16))] * 3), target="cpu", strict=True)
+
+
+FROM_DATA = {
+    "positions": lambda rows, keys, i, j: keys <= rows,
+    "documents": lambda rows, keys, i, j: rows // 100 == keys // 100,
+    "distance": lambda rows, keys, i, j: abs(rows - keys) < 30,
+    "window or prefix": lambda rows, keys, i, j: (j < 2) | ((i >= j) & ~(i - j > 20)),
+}
+
+
+@pytest.mark.parametrize("name", FROM_DATA)
+def test_tiles_that_intervals_hide_are_skipped(name, target):
+    """A skipped tile is never read, so its position out of range goes unnoticed."""
+    q, k, v = random((40, 16)), random((512, 16)), random((512, 16), seed=1)
+    rows, keys, slots = np.arange(40)[:, None], np.arange(512), np.arange(512)
+
+    def attend(xp, q, k, v, rows, keys, slots):
+        visible = FROM_DATA[name](rows, keys, xp.arange(40)[:, None], xp.arange(512))
+        return (softmax if xp is np else fw.softmax)(xp.where(visible, q @ k.T, -np.inf)) @ v[slots]
+
+    executable = fw.compile(
+        fw.trace(lambda *x: attend(fw, *x), q, k, v, rows, keys, slots), target=target
+    )
+    want = attend(np, *map(wide, (q, k, v)), rows, keys, slots)
+    assert_close(executable(q, k, v, rows, keys, np.where(slots < 128, slots, 9999)), want)
+    rows, keys = (
+        np.random.default_rng(0).permutation(512)[: x.size].reshape(x.shape) for x in (rows, keys)
+    )
+    assert_close(
+        executable(q, k, v, rows, keys, slots), attend(np, *map(wide, (q, k, v)), rows, keys, slots)
+    )

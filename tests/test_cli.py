@@ -2,11 +2,16 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import checkpoints
+import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
+from support import BF16
 
 import fusewright as fw
 
@@ -46,7 +51,7 @@ def test_generate_prints_only_the_text_and_never_imports_torch(folder, tmp_path)
 
 def test_explain(folder):
     table = command("explain", folder, "--target", "cpu", "--code").stdout.decode()
-    assert all(x in table for x in ("13 launches", "attention", "llama.py:", "void kernel("))
+    assert all(x in table for x in ("12 launches", "attention", "llama.py:", "void kernel("))
     report = json.loads(
         command("explain", folder, "--target", "cpu", "--tokens", 99, "--json").stdout
     )
@@ -76,3 +81,58 @@ def test_errors_are_short(folder, args, variables, message):
     assert message in said
     assert len(said.splitlines()) <= 2
     assert b"Traceback" not in done.stderr
+
+
+EXPERTS = Path(__file__).parents[1] / "examples" / "mlir" / "experts.mlir"
+SCALE = """func.func @scale(%x: tensor<?xbf16>, %y: tensor<?xbf16>, %by: bf16) -> (tensor<?xbf16>, bf16) {
+  %0 = arith.subf %x, %y : tensor<?xbf16>
+  return %0, %by : tensor<?xbf16>, bf16 }"""
+
+
+def test_run_reads_and_writes_every_kind_of_file(tmp_path):
+    (program := tmp_path / "scale.mlir").write_text(SCALE)
+    x, y = np.array([5, 7], BF16), np.array([1, 2], BF16)
+    np.save(tmp_path / "x.npy", x)
+    np.savez(tmp_path / "in order.npz", x, y)
+    save_file({"y": y}, tmp_path / "y.safetensors")
+    for inputs in (["x.npy", "y.safetensors"], ["in order.npz"], ["y.safetensors", "x=x.npy"]):
+        paths = [
+            re.sub(r"([^=]*)$", lambda x: str(tmp_path / x[0]), each, count=1) for each in inputs
+        ]
+        assert (
+            command("run", program, *paths, "by=0.5", "-o", tmp_path / "out.safetensors").returncode
+            == 0
+        )
+        results = load_file(tmp_path / "out.safetensors")
+        assert (results["result0"].tolist(), results["result1"].tolist()) == ([4, 5], 0.5)
+    printed = json.loads(command("run", program, tmp_path / "in order.npz", "2", "--json").stdout)
+    assert printed["result0"] == {"dtype": "bfloat16", "shape": [2], "values": [4, 5]}
+
+
+def test_run_makes_up_inputs_of_a_given_size(tmp_path):
+    for size in ("9", "x.0=9", "x=9X128"):
+        assert command("run", EXPERTS, "--size", size, "-o", tmp_path / "y.npy").returncode == 0
+        result = np.load(tmp_path / "y.npy")
+        assert result.shape == (9, 128) and np.isfinite(result).all()
+
+
+def test_explain_needs_no_inputs():
+    text = command("explain", EXPERTS).stdout.decode()
+    assert "3 launches" in text and "experts.mlir:" in text and "stores" in text
+    assert json.loads(command("explain", EXPERTS, "--size", 99, "--json").stdout)["launches"] == 5
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--size", "y=3"], "unknown size 'y'"),
+        (["--size", "x=3x5"], "`x` must be float32[x.0, 128]"),
+        (["missing.npy"], "cannot read missing.npy"),
+        (["1.5"], "`x` must be"),
+        (["-o", "out.txt"], "must end in"),
+    ],
+)
+def test_run_refuses_bad_arguments(args, message):
+    done = command("run", EXPERTS, *args)
+    assert (done.returncode, done.stdout) == (1, b"")
+    assert message in done.stderr.decode() and b"Traceback" not in done.stderr

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import assert_close, random, run, softmax, wide
+from support import assert_close, packed, random, run, softmax, unpacked, wide
 
 import fusewright as fw
 
@@ -149,3 +149,47 @@ def test_tracing_errors_name_the_line(fn, message):
     with pytest.raises(fw.Error, match=message) as caught:
         fw.trace(fn, fw.spec((3, 4)))
     assert f"test_tensor.py:{fn.__code__.co_firstlineno}:" in str(caught.value)
+
+
+@pytest.mark.parametrize("bounds", [(-3, None), (None, -3), (-1, None), (-4, -2)])
+def test_a_symbolic_bound_below_zero_counts_from_the_end(bounds):
+    def sliced(x):
+        return x[slice(*(None if b is None else x.shape[0] + b for b in bounds))]
+
+    executable = fw.compile(fw.trace(sliced, fw.spec(("n",))), target="cpu")
+    for length in range(7):
+        assert_close(executable(random((length,))), sliced(random((length,))))
+
+
+def test_float_division_with_remainder_is_exact(target):
+    a, b = np.float32([1e8, 2**25, 1, 0, -7, 7]), np.float32([3, 3, 0.1, np.inf, 2, -2])
+    quotient, rest = fw.jit(lambda a, b: (a // b, a % b), target=target)(a, b)
+    np.testing.assert_array_equal(rest, a % b)
+    np.testing.assert_allclose(quotient, a // b, rtol=2e-7)
+
+
+def test_unsigned_64_bits_keep_their_order(target):
+    a = np.uint64([5, 2**63 + 1, 7])
+    less, (_, ids) = (
+        fw.jit(f, target=target)(a) for f in (lambda a: a < np.int32([6]), lambda a: fw.topk(a, 2))
+    )
+    assert (less.tolist(), ids.tolist()) == ([True, False, False], [1, 2])
+
+
+def test_a_piece_that_turns_out_to_need_no_accumulator(target):
+    def shifted(xp, a, b):
+        v = xp.triu(a @ b, 1)[:2].reshape(-1)[:-1][1:]
+        return v, v + 1
+
+    a, b = random((2, 32)), random((32, 4))
+    assert_close(fw.jit(lambda a, b: shifted(fw, a, b), target=target)(a, b), shifted(np, a, b))
+
+
+def test_a_weight_scaled_by_a_reduction_stays_packed():
+    def layer(x, words, scales, gains):
+        return x @ (fw.dequantize((words, scales), "q4f16_0") * gains.mean())
+
+    args = random((2, 512)), *packed(512, 512), random((9,))
+    executable = fw.compile(fw.trace(layer, *args), target="cpu", threads=1)
+    assert_close(executable(*args), args[0] @ unpacked(*args[1:3]) * args[3].mean())
+    assert executable.explain().temp_bytes < 512 * 512 / 2

@@ -48,6 +48,7 @@ class Importer:
         self.checks: list[Check] = []
         self.warnings: dict[str, SourceWarning] = {}
         self.globals: dict[str, Datum] = {}
+        self.stored: dict[str, Step] = {}
         self.expectations: list[Expr] = []
         self.undefined: set[Node] = set()
         """Tensors whose elements nobody has written."""

@@ -107,11 +107,10 @@ def _import(importer: Importer, members: list[Operation], function: Operation) -
     for member in members:
         if member.name == "util.initializer":
             importer.run(member.regions[0], [])
-    initial = dict(importer.globals)
+    importer.stored.clear()
     values = step.run(body, arguments, signature.inputs, signature.results)
-    for name, value in importer.globals.items():
-        if value is not initial.get(name, value):
-            step.warn(f"it stores to @{name}, but every call starts from the initial value")
+    for name, store in importer.stored.items():
+        store.warn(f"every call starts from the initial value of @{name}")
     results = boundary.results(step, body, values)
     return Program(
         str(function.attributes["sym_name"]),

@@ -136,7 +136,8 @@ def store(step: Step) -> list[Datum]:
                 common_shape(step, [old, new]),
                 lambda at: partwise(build.select, guard, element(new, at), element(old, at)),
             )
-    step.importer.globals[step.attribute("global")] = value
+    step.importer.globals[name := step.attribute("global")] = value
+    step.importer.stored[name] = step
     return []
 
 
