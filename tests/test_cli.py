@@ -84,9 +84,10 @@ def test_errors_are_short(folder, args, variables, message):
 
 
 EXPERTS = Path(__file__).parents[1] / "examples" / "mlir" / "experts.mlir"
-SCALE = """func.func @scale(%x: tensor<?xbf16>, %y: tensor<?xbf16>, %by: bf16) -> (tensor<?xbf16>, bf16) {
-  %0 = arith.subf %x, %y : tensor<?xbf16>
-  return %0, %by : tensor<?xbf16>, bf16 }"""
+SCALE = """!row = tensor<?xbf16>
+func.func @scale(%x: !row, %y: !row, %by: bf16) -> (!row, bf16) {
+  %0 = arith.subf %x, %y : !row
+  return %0, %by : !row, bf16 }"""
 
 
 def test_run_reads_and_writes_every_kind_of_file(tmp_path):

@@ -191,7 +191,7 @@ DYNAMIC = {
         "%r = linalg.reduce ins(%a : !a) outs(%b : !b) dimensions = [0] (%x: f32, %acc: f32) {\n%y = arith.mulf %x, %acc : f32\nlinalg.yield %y : f32 }",
         [A, V], A.prod(0) * V,
     ),
-    "softmax": ("%r = linalg.softmax dimension(0) ins(%a : !a) outs(%r_init : !r) -> !r", [A], np.float32(softmax(A.T).T)),
+    "softmax": ("%r = linalg.softmax dimension(0) ins(%a : !a) outs(%r_init : !r) -> !r", [A], np.float32(softmax(wide(A).T).T)),
     "maximum that ignores NaN": (reduction("%y = arith.maxnumf %x, %acc : f32"), [placed(TIES, (0, 2), np.nan), LOW * np.nan], TIES.max(1)),
     "minimum by a choice": (reduction("%p = arith.cmpf olt, %x, %acc : f32\n%y = arith.select %p, %x, %acc : f32"), [A, V[:4].copy()], np.minimum(A.min(1), V[:4])),
     "unsigned maximum": (reduction("%y = arith.maxui %x, %acc : i8", "i8"), [WHOLE, np.zeros(3, "i1")], WHOLE.view("u1").max(1).view("i1")),

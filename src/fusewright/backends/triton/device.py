@@ -155,6 +155,15 @@ def floor(x):
 
 
 @triton.jit
+def fmod(x, y):
+    """Triton's own rounds the product, and so loses the remainder of a large quotient."""
+    size, by = tl.broadcast(tl.abs(x), tl.abs(y))
+    rest = tl.fma(-tl.floor(size / by), by, size)
+    rest = tl.where(rest < 0, rest + by, rest)
+    return tl.where(x < 0, -rest, rest)
+
+
+@triton.jit
 def rint(x):
     below = floor(x)
     odd = tl.floor(below * 0.5) * 2 != below

@@ -255,6 +255,8 @@ def _operation(e: Expr, *args: str) -> str:
     match e.op:
         case "div":
             return f"div({a}, {args[1]})"
+        case "rem" if dtypes.is_float(source):
+            return f"fmod({a}, {args[1]})"
         case name if name in INFIX:
             return f"{a} {INFIX[name]} {args[1]}"
         case "neg":
