@@ -57,6 +57,6 @@ def divergence(want, got):
 
 def decoded_logits(model, ids, start):
     """The logits after each token from `start` on, one decode step at a time."""
-    with model._sequence() as state:
-        state.prefill(np.array(ids[:start], np.int32))
-        return np.array([state.decode(token).logits[0].tolist() for token in ids[start:]])
+    with model._lane() as state:
+        state.prefill(0, ids[:start])
+        return np.array([state.decode({0: token}).logits[0].tolist() for token in ids[start:]])

@@ -63,7 +63,7 @@ def test_explain(folder):
     ("args", "variables", "message"),
     [
         (["nobody/nothing", "x"], {}, "check the name"),
-        (["./no/such/folder", "x"], {}, "there is no folder"),
+        (["./no/such/folder", "x"], {}, "there is no file or folder"),
         ([None, "x", "--quantization", "q4f16"], {}, "did you mean 'q4f16_0'"),
         ([None, "x", "--target", "cude"], {}, "did you mean 'cuda'"),
         ([None, "x", "--target", "cuda"], {"CUDA_VISIBLE_DEVICES": ""}, "found no NVIDIA GPU"),

@@ -1,42 +1,240 @@
-"""q4f16_0, bit for bit."""
+"""Every weight format against its oracle: decoded, multiplied, looked up and chosen."""
 
+import re
+from pathlib import Path
+
+import gguf
 import numpy as np
+import oracles
 import pytest
-from support import BF16, assert_close, encoded, random, run, unpacked
+from oracles import FORMATS
+from support import BF16, ISAS, assert_close, random, run, wide
 
 import fusewright as fw
 
 
-def test_ties_round_to_even():
+def sample_of(name, seed=0):
+    make, depth, columns = FORMATS[name]
+    return make(depth, columns, seed)
+
+
+def decoded(sample, parts):
+    return fw.dequantize(parts, sample.format, **sample.options)[..., : len(sample.matrix), :]
+
+
+def bound(sample, fn, *specs, target):
+    program = fw.trace(
+        lambda *x: fn(decoded(sample, x[len(specs) :]), *x[: len(specs)]), *specs, *sample.parts
+    )
+    return fw.compile(
+        program, target=target, strict=True, bind=dict(enumerate(sample.parts, len(specs)))
+    )
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_decoding(name, target):
+    """Exact, up to the rounding of the result's own type."""
+    sample = sample_of(name)
+    got = run(lambda *parts: decoded(sample, parts), *sample.parts, target=target)
+    np.testing.assert_allclose(wide(got), wide(sample.matrix.astype(got.dtype)), 2e-7, 1e-7)
+
+
+@pytest.mark.parametrize("name", FORMATS)
+def test_one_copy_serves_every_row_count_and_a_look_up(name, target):
+    sample = sample_of(name)
+    depth, columns = sample.matrix.shape
+
+    def both(weight, x, ids):
+        return fw.matmul(x, weight, dtype="float32"), weight.T[ids].astype("float32")
+
+    executable = bound(
+        sample, both, fw.spec(("rows", depth)), fw.spec((2,), "int32"), target=target
+    )
+    for rows in (1, 3, 21):
+        x, ids = random((rows, depth)), np.int32([columns - 1, 5])
+        assert_close(executable(x, ids), (wide(x) @ sample.matrix, sample.matrix.T[ids]))
+        report = executable.explain(x, ids)
+        assert report.launches <= 1 + ("act-order" in name and rows > 8)
+        assert re.search(r"decodes \d-bit codes in groups", str(report))
+
+
+@pytest.mark.parametrize("name", [x for x in FORMATS if "act-order" not in x])
+def test_repacking_adds_few_bytes(name):
+    sample = FORMATS[name][0](3840 if "zeros" in name or "q3" in name else 1280, 64)
+    sample = sample._replace(parts=sample.parts[:3])  # No embedding has a g_idx.
+
+    def tied(weight, ids):
+        return weight.T[ids] @ weight
+
+    executable = bound(sample, tied, fw.spec((1,), "int32"), target="cpu")
+    assert sum(x.nbytes for x in executable._weights) < 1.15 * sum(x.nbytes for x in sample.parts)
+
+
+@pytest.mark.parametrize("target", [*ISAS[1:], "cuda"])
+@pytest.mark.parametrize("name", ["Q5_K", "Q6_K", "IQ4_NL", "q3f16_1", "gptq, 2 bits"])
+def test_half_activations_on_other_instruction_sets(name, target):
+    sample = sample_of(name)
+    spec = fw.spec(("rows", len(sample.matrix)), "float16")
+    executable = bound(sample, lambda weight, x: x @ weight.astype("float16"), spec, target=target)
+    for rows in (1, 3, 21):
+        x = random((rows, len(sample.matrix)), "float16")
+        assert_close(executable(x), wide(x) @ sample.matrix)
+
+
+@pytest.mark.parametrize(
+    "name", ["Q4_K", "Q5_1", "MXFP4", "q3f16_0", "gptq, act-order", "gptq, 3 bits", "awq", "rtp_ck"]
+)
+def test_weights_need_not_be_bound(name, target):
+    sample = sample_of(name)
+    depth = len(sample.matrix)
+    program = fw.trace(
+        lambda x, *parts: x @ decoded(sample, parts), fw.spec(("rows", depth)), *sample.parts
+    )
+    executable = fw.compile(program, target=target, strict=True)
+    for rows in (1, 21):
+        x = random((rows, depth))
+        assert_close(executable(x, *sample.parts), wide(x) @ sample.matrix)
+        assert executable.explain(x, *sample.parts).launches == 1
+
+
+@pytest.mark.parametrize(
+    "name", ["Q6_K", "IQ4_NL", "q4f16_1", "gptq, act-order", "awq", "compressed, with zeros"]
+)
+def test_experts(name, target):
+    samples = [sample_of(name, seed) for seed in range(3)]
+    stack = samples[0]._replace(
+        parts=tuple(map(np.stack, zip(*(x.parts for x in samples), strict=True)))
+    )
+    specs = fw.spec(("rows", 1, len(stack.matrix))), fw.spec(("rows",), "int32")
+    executable = bound(stack, lambda weights, x, ids: x @ weights[ids], *specs, target=target)
+    for rows in (2, 9):
+        x, ids = random((rows, 1, len(stack.matrix))), np.int32(np.arange(rows) * 2 % 3)
+        assert_close(executable(x, ids), wide(x) @ np.stack([each.matrix for each in samples])[ids])
+
+
+def test_known_words():
     weight = np.zeros((32, 1), np.float16)
     weight[:8, 0] = [-7, 7, 0, 0.5, 1.5, -0.5, -1.5, 1]
     words, scales = fw.quantize(weight, "q4f16_0")
     assert (words[0, 0], scales[0, 0]) == (0x866887E0, 1)
-
-
-@pytest.mark.parametrize("dtype", ["float16", BF16, "float32"], ids=str)
-@pytest.mark.parametrize("order", "CF")
-def test_the_quantizer_matches_the_definition(dtype, order, target):
-    weight = random((150, 37)) * np.geomspace(1e-8, 1e3, 37)
-    weight[32:64, 3] = 0
-    weight = weight.astype(dtype, order=order)
-    for got, want in zip(
-        fw.quantize(weight, " Q4F16_0", target=target), encoded(weight), strict=True
-    ):
-        np.testing.assert_array_equal(got, want, strict=True)
-
-
-def test_decoding(target):
-    parts = encoded(random((64, 9)))
-    assert_close(
-        run(lambda *x: fw.dequantize(x, "q4f16_0"), *parts, target=target), unpacked(*parts)
+    plain, kernel, ones = (
+        np.full((32, 1), 0x2F, "i1"),
+        np.full((1, 4), 0x75316420, "u4").view("i1"),
+        np.ones((1, 2), "f2"),
+    )
+    assert run(lambda *x: fw.dequantize(x, "rtp_plain"), plain, ones)[0].tolist() == [-1, 2]
+    assert run(lambda *x: fw.dequantize(x, "rtp_ck"), kernel, ones[:, :1])[:8, 0].tolist() == list(
+        range(-8, 0)
     )
 
 
-def test_bad_input_is_explained():
-    with pytest.raises(fw.Error, match="did you mean 'q4f16_0'"):
-        fw.quantize(random((32, 2)), "q4f16")
-    with pytest.raises(fw.Error, match=r"a matrix of floats, but got float32\[32\]"):
-        fw.quantize(random((32,)), "q4f16_0")
-    with pytest.raises(fw.Error, match="q4f16_0 takes uint32"):
-        fw.dequantize(encoded(random((64, 9)))[::-1], "q4f16_0")
+def test_zeros_that_were_lessened_a_word_at_a_time():
+    zeros = np.array([8, 0, 0, 8, 15, 0, 1, 8], np.uint32)
+    stored = (zeros << np.arange(0, 32, 4, dtype="u4")).sum(dtype="u4", keepdims=True) - np.uint32(
+        0x11111111
+    )
+    parts = np.zeros((4, 8), "i4"), stored[None], np.ones((1, 8), "f2")
+    assert run(lambda *x: fw.dequantize(x, "gptq", borrows=True), *parts)[0].tolist() == [
+        -x for x in zeros.tolist()
+    ]
+
+
+def test_whole_codes_in_each_word_as_older_compressed_tensors_has_them():
+    codes = random((2, 70), "uint32") % 8
+    words = (codes.reshape(2, 7, 10) << np.arange(0, 30, 3, dtype="u4")).sum(-1, dtype="u4")
+    words = np.tile(words, 4)
+    got = run(
+        lambda *x: fw.dequantize(x, "compressed-tensors", bits=3, depth=280),
+        words,
+        np.ones((2, 1), "f2"),
+    )
+    assert_close(got, np.tile(codes, 4).T - 4.0)
+
+
+@pytest.mark.parametrize("name", oracles.MLC)
+@pytest.mark.parametrize("order", "CF")
+def test_mlc_quantizers_match_the_definition(name, order, target):
+    weight = random((150, 37)) * np.geomspace(1e-8, 1e3, 37)
+    weight[:80, 3] = 0
+    weight = weight.astype(BF16 if order == "F" else "float32", order=order)
+    made = fw.quantize(weight, f" {name.upper()}", target=target)
+    for got, want in zip(made, oracles.mlc_encoded(name, weight).parts, strict=True):
+        np.testing.assert_array_equal(got, want, strict=True)
+
+
+@pytest.mark.parametrize("name", ["Q4_0", "Q8_0"])
+@pytest.mark.parametrize("dtype", ["float32", BF16], ids=str)
+def test_block_quantizers_match_gguf(name, dtype, target):
+    weight = random((3, 40, 250)).astype(dtype)
+    weight[0, 1] = 0
+    (got,) = fw.quantize(weight.swapaxes(1, 2), name, target=target)
+    whole = np.pad(weight.astype("float32"), ((0, 0), (0, 0), (0, 6)))
+    np.testing.assert_array_equal(got, gguf.quantize(whole, gguf.GGMLQuantizationType[name]))
+
+
+def test_a_format_with_annotated_fields_and_joined_halves(target):
+    @fw.weight_format(values_per_block=32)
+    class Q4_0:
+        scale: fw.f16[1]
+        codes: fw.u8[16]
+
+        def decode(self) -> fw.f32[32]:
+            nibbles = fw.concat([self.codes & 0xF, self.codes >> 4], axis=-1)
+            return (nibbles.astype(fw.f32) - 8) * self.scale.astype(fw.f32)
+
+    sample, x = oracles.blocks("Q4_0", 256, 64)._replace(format=Q4_0), random((1, 256))
+    executable = bound(sample, lambda weight, x: x @ weight, x, target=target)
+    assert_close(executable(x), wide(x) @ sample.matrix)
+    assert sum(weight.nbytes for weight in executable._weights) == sample.parts[0].nbytes
+    assert fw.quantize(x.T, "Q4_0")[0].shape == (1, 144)
+
+
+def test_the_format_in_the_manual(target):
+    page = (Path(__file__).parents[1] / "docs" / "formats.md").read_text()
+    (code,), names = re.findall(r"```python\n(import numpy[^`]*weight_format[^`]*)```", page), {}
+    assert len(code.splitlines()) < 20
+    exec(code, names)
+    weight, x = random((256, 48)), random((1, 256))
+    groups = weight.reshape(4, 64, 48)
+    scales = wide(np.abs(groups).max(1, keepdims=True).astype("float16"))
+    nearest = np.abs(
+        (groups / np.abs(groups).max(1, keepdims=True))[..., None] - names["LEVELS"]
+    ).argmin(-1)
+    sample = oracles.Sample(
+        fw.quantize(weight, "cubic4"),
+        "cubic4",
+        (names["LEVELS"][nearest] * scales).reshape(256, 48),
+    )
+    executable = bound(sample, lambda weight, x: x @ weight, x, target=target)
+    assert_close(executable(x), wide(x) @ sample.matrix)
+    assert (
+        "decodes 4-bit codes in groups of 64 in registers, through a table"
+        in executable.explain().kernels[0].notes
+    )
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: fw.quantize(random((32, 2)), "q4f16"), "did you mean 'q4f16_"),
+        (
+            lambda: fw.quantize(random((32,)), "q4f16_0"),
+            r"a matrix of floats, but got float32\[32\]",
+        ),
+        (lambda: fw.quantize(random((256, 2)), "Q4_K"), "no encoder"),
+        (
+            lambda: fw.dequantize(sample_of("q4f16_0").parts[::-1], "q4f16_0"),
+            "`words` must be uint32",
+        ),
+        (
+            lambda: fw.dequantize(sample_of("q4f16_0").parts[0], "q4f16_0"),
+            r"takes \(words: .*, scales",
+        ),
+        (lambda: fw.dequantize(np.zeros((2, 20), "u1"), "Q4_0"), "whole blocks of 18"),
+        (lambda: fw.dequantize(sample_of("awq").parts, "awq", bits=4), "unexpected keyword"),
+        (lambda: fw.weight_format(values_per_block=32)(type("Empty", (), {})), "it needs fields"),
+    ],
+)
+def test_bad_input_is_explained(call, message):
+    with pytest.raises(fw.Error, match=message):
+        call()

@@ -58,7 +58,7 @@ def test_a_real_model(quantization):
     assert answer.startswith(" Paris")
     ids = model.tokenizer.encode(prompt + answer).ids
     got = model.logits(ids)
-    assert divergence(logits(oracle(model._checkpoint.folder, quantization), ids), got) < 2e-5
+    assert divergence(logits(oracle(model._checkpoint.path, quantization), ids), got) < 2e-5
     assert divergence(got[10:], decoded_logits(model, ids, 10)) < 2e-5
     assert model.explain().launches == 5 * 30 + 3
 
@@ -157,7 +157,7 @@ def test_a_config_saved_on_windows_reads_the_same(model, folder, tmp_path):
         ({"model_type": "gpt2"}, "model_type is 'gpt2', which is not supported"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type is 'yarn'"),
-        ({"quantization_config": {"bits": 4}}, "quantization_config is not supported"),
+        ({"quantization_config": {"bits": 4}}, "quantization_config.quant_method is missing"),
         ({"hidden_size": "64"}, "hidden_size must be a positive integer"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),
         ({"intermediate_size": 95}, r"gate_proj.weight is F16 \[96, 64\]"),

@@ -4,13 +4,26 @@ from math import inf, nan, pi
 
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
+from fusewright.driver.gemm import Quantized, gemm
 from fusewright.driver.jit import jit
 from fusewright.driver.quantize import quantize
 from fusewright.driver.report import KernelReport, Report
 from fusewright.engine.load import load_model
 from fusewright.engine.model import Model
 from fusewright.errors import Error, FusionError, FusionWarning, SourceWarning
-from fusewright.formats import dequantize
+from fusewright.formats.define import (
+    bf16,
+    dequantize,
+    f16,
+    f32,
+    i8,
+    i16,
+    i32,
+    u8,
+    u16,
+    u32,
+    weight_format,
+)
 from fusewright.frontends.mlir.load import load_mlir, parse_mlir
 from fusewright.ir import dtypes as _dtypes
 from fusewright.ir.evaluate import evaluate
@@ -149,6 +162,7 @@ __all__ = [
     "KernelReport",
     "Model",
     "Program",
+    "Quantized",
     "Report",
     "SourceWarning",
     "Tensor",
@@ -161,6 +175,7 @@ __all__ = [
     "argmin",
     "asarray",
     "astype",
+    "bf16",
     "bfloat16",
     "bitcast",
     "bitwise_and",
@@ -186,6 +201,8 @@ __all__ = [
     "evaluate",
     "exp",
     "expand_dims",
+    "f16",
+    "f32",
     "flip",
     "float16",
     "float32",
@@ -195,8 +212,12 @@ __all__ = [
     "full",
     "full_like",
     "gelu",
+    "gemm",
     "greater",
     "greater_equal",
+    "i8",
+    "i16",
+    "i32",
     "inf",
     "int8",
     "int16",
@@ -270,12 +291,16 @@ __all__ = [
     "transpose",
     "tril",
     "triu",
+    "u8",
+    "u16",
+    "u32",
     "uint8",
     "uint16",
     "uint32",
     "uint64",
     "unstack",
     "var",
+    "weight_format",
     "where",
     "zeros",
     "zeros_like",

@@ -4,8 +4,8 @@ import json
 import os
 import sys
 import warnings
-from collections.abc import Iterable
-from itertools import chain
+from collections.abc import Iterable, Iterator
+from itertools import chain, tee
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,7 +15,7 @@ from fusewright import progress
 from fusewright.driver import files, samples
 from fusewright.driver.compile import compile
 from fusewright.engine.load import load_model
-from fusewright.engine.model import MAX_TOKENS
+from fusewright.engine.model import MAX_REPLY, MAX_TOKENS, Model
 from fusewright.errors import Error
 from fusewright.frontends.mlir.load import load_mlir
 from fusewright.ir.graph import Program
@@ -28,8 +28,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-ModelName = Annotated[str, typer.Argument(help="A Hugging Face hub name, or a folder.")]
-Quantization = Annotated[str | None, typer.Option(help="q4f16_0. Default: as in the checkpoint.")]
+ModelName = Annotated[str, typer.Argument(help="A Hugging Face hub name, a folder or a GGUF file.")]
+Quantization = Annotated[str | None, typer.Option(help="For float weights: q4f16_0, Q8_0...")]
 Target = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 MaxSeqLen = Annotated[int | None, typer.Option(help="The most tokens in prompt and continuation.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: one for each core.")]
@@ -45,47 +45,98 @@ Size = Annotated[
     typer.Option(help="N for every open size, x.1=N for one, or x=1x8x64 for a shape. Repeatable."),
 ]
 Json = Annotated[bool, typer.Option("--json", help="Give the result as JSON.")]
+MaxTokens = Annotated[int, typer.Option(help="The most tokens to add.")]
+Temperature = Annotated[float, typer.Option(help="0 is greedy.")]
+TopK = Annotated[int | None, typer.Option(help="Sample among so many tokens.")]
+TopP = Annotated[float | None, typer.Option(help="Sample within this probability.")]
+Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, typer.Option(help="End before this text. Repeatable.")]
+Activations = Annotated[str | None, typer.Option(help="float.")]
 
 
 @app.command()
 def generate(
     model: ModelName,
-    prompt: Annotated[str, typer.Argument(help="The text to continue.")],
+    prompts: Annotated[
+        list[str], typer.Argument(help="The text to continue. Several are one batch.")
+    ],
     quantization: Quantization = None,
     target: Target = "auto",
     max_seq_len: MaxSeqLen = None,
-    max_tokens: Annotated[int, typer.Option(help="The most tokens to add.")] = MAX_TOKENS,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    top_k: Annotated[int | None, typer.Option(help="Sample among so many tokens.")] = None,
-    top_p: Annotated[float | None, typer.Option(help="Sample within this probability.")] = None,
-    seed: Annotated[int | None, typer.Option(help="Makes sampling repeatable.")] = None,
-    stop: Annotated[
-        list[str] | None, typer.Option(help="End before this text. Repeatable.")
-    ] = None,
+    max_tokens: MaxTokens = MAX_TOKENS,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Stop = None,
     threads: Threads = None,
-    activations: Annotated[str | None, typer.Option(help="float.")] = None,
+    activations: Activations = None,
     output: Output = None,
     as_json: Json = False,
 ) -> None:
     """Stream the continuation of a prompt."""
-    loaded = load_model(
-        model,
-        quantization=quantization,
-        target=target,
-        max_seq_len=max_seq_len,
-        threads=threads,
-        activations=activations,
-    )
-    pieces = loaded.stream(
-        prompt,
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        seed=seed,
-        stop=stop,
-    )
+    loaded = _load(model, quantization, target, max_seq_len, threads, activations)
+    options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
+    if len(prompts) > 1:
+        texts = loaded.generate(prompts, **options)
+        _emit([json.dumps({"texts": texts}) if as_json else "\n\n".join(texts)], output)
+        return
+    pieces = loaded.stream(prompts[0], **options)
     _emit([json.dumps({"text": "".join(pieces)})] if as_json else pieces, output)
+
+
+@app.command()
+def chat(
+    model: ModelName,
+    system: Annotated[str | None, typer.Option(help="A first message that sets the scene.")] = None,
+    quantization: Quantization = None,
+    target: Target = "auto",
+    max_seq_len: MaxSeqLen = None,
+    max_tokens: MaxTokens = MAX_REPLY,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Stop = None,
+    threads: Threads = None,
+    activations: Activations = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Keep the messages here, as JSON.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Reply to each line of stdin, as one conversation. End it with Ctrl-D."""
+    loaded = _load(model, quantization, target, max_seq_len, threads, activations)
+    options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for line in _lines():
+        messages.append({"role": "user", "content": line})
+        pieces, kept = tee(loaded.stream_chat(messages, **options))
+        _emit([json.dumps({"text": "".join(pieces)})] if as_json else pieces, None)
+        messages.append({"role": "assistant", "content": "".join(kept)})
+        if output:
+            _emit([json.dumps(messages, ensure_ascii=False, indent=1)], output)
+
+
+def _lines() -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line := line.removeprefix("\ufeff").strip():
+            yield line
+
+
+def _load(model: str, *options: Any) -> Model:
+    names = "quantization", "target", "max_seq_len", "threads", "activations"
+    return load_model(model, **dict(zip(names, options, strict=False)))
+
+
+def _sampling(*options: Any) -> dict[str, Any]:
+    return dict(
+        zip(("max_tokens", "temperature", "top_k", "top_p", "seed", "stop"), options, strict=True)
+    )
 
 
 @app.command()
@@ -157,7 +208,9 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show the kernels of a program or a model's step: what each fuses, and why it ends."""
-    if model.lower().endswith(".mlir") or os.path.isfile(model):
+    if model.lower().endswith(".mlir") or (
+        os.path.isfile(model) and not model.lower().endswith(".gguf")
+    ):
         _refuse("a model", quantization=quantization, max_seq_len=max_seq_len)
         program = load_mlir(model, entry=entry)
         given = _accepted(program, files.read_arguments(program.parameters, inputs or []))
@@ -168,13 +221,9 @@ def explain(
         report = executable.explain(*(samples.placeholder(x, sizes) for x in program.parameters))
     else:
         _refuse("an MLIR file", inputs=inputs, size=size, entry=entry)
-        report = load_model(
-            model,
-            quantization=quantization,
-            target=target,
-            max_seq_len=max_seq_len,
-            threads=threads,
-        ).explain(1 if tokens is None else tokens)
+        report = _load(model, quantization, target, max_seq_len, threads).explain(
+            1 if tokens is None else tokens
+        )
     listings = dict.fromkeys(f"\n\n{x.spec}\n\n{x.code}" for x in report.kernels if code)
     _emit([json.dumps(report.as_dict())] if as_json else [str(report), *listings], output)
 

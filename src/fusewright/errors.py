@@ -43,6 +43,7 @@ class Error(Exception):
 
     def __init__(self, message: str, *, at: Location | None = None, hint: str | None = None):
         super().__init__(_describe(message, at, hint))
+        self.problem = message
 
 
 class FusionError(Error):
@@ -65,7 +66,10 @@ class SourceWarning(_Warning):
 def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
     """The error for a name that is not in a closed list."""
     names = list(known)
-    near = difflib.get_close_matches(str(name).lower(), names, n=1)
+    text = str(name).lower()
+    near = [x for x in names if x.startswith(text) and text] or difflib.get_close_matches(
+        text, names
+    )
     suggestion = f"did you mean {near[0]!r}? " if near else ""
     return Error(f"unknown {kind} {name!r}", hint=f"{suggestion}choose from {', '.join(names)}")
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.bench.timing import Result, in_turn, seconds
+from fusewright.engine.decoding import Decoding
 from fusewright.engine.model import Model
 from fusewright.engine.sampling import Sampler
 from fusewright.errors import Error
@@ -29,14 +30,16 @@ def decode(model: Model, name: str, device: str, threads: int) -> Result:
 
     torch.set_num_threads(threads)
     transformers.logging.disable_progress_bar()
-    load = partial(transformers.AutoModelForCausalLM.from_pretrained, model._checkpoint.folder)
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, model._checkpoint.path)
     kinds = ["float32", "bfloat16"] if device == "cpu" else ["float16"]
     peers = [load(dtype=getattr(torch, kind)).to(device) for kind in kinds]
 
     def ours() -> float:
-        tokens = model._tokens(PROMPT, TOKENS + 1, Sampler(0, None, None, None))
-        next(tokens)
-        return seconds(lambda: deque(tokens, 0))
+        with model._lane() as state:
+            decoding = Decoding(
+                state, [PROMPT.tolist()], TOKENS + 1, Sampler(0, None, None, None), ()
+            )
+            return seconds(lambda: deque(decoding.tokens(0), 0))
 
     def theirs(peer: Any) -> float:
         """A bare loop over its cache, which is faster than its `generate`."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
-from fusewright.formats import dequantize
+from fusewright.formats.define import dequantize
 from fusewright.ir.dtypes import F16, U32, Array
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.trace import spec, trace

@@ -3,101 +3,83 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from numbers import Integral
-from typing import Any
 
 from fusewright import progress
 from fusewright.backends.interface import Backend, Memory
+from fusewright.checkpoints.checkpoint import Checkpoint
+from fusewright.checkpoints.find import find
 from fusewright.driver.compile import build, check_activations
 from fusewright.driver.executable import Built
-from fusewright.driver.quantize import quantize
 from fusewright.driver.store import cached
 from fusewright.driver.targets import backend_for
 from fusewright.engine.model import Model
+from fusewright.engine.program import Tracer
 from fusewright.errors import Error
-from fusewright.formats import Format, format_named
-from fusewright.ir.dtypes import F16, F32, I32, Array
-from fusewright.ir.signature import Parameter
-from fusewright.models.checkpoint import Checkpoint, find
-from fusewright.models.config import Settings
-from fusewright.models.llama import Llama
-from fusewright.tensor.core import Tensor
-from fusewright.tensor.trace import dim, spec, spec_of, trace_parameters
+from fusewright.formats import BUILT_IN
+from fusewright.formats.define import Format, format_named
+from fusewright.ir.graph import Constant
+from fusewright.models import architecture
+from fusewright.models.transformer import Transformer
+from fusewright.tensor.trace import spec, trace
 
-ARCHITECTURES = {"llama": Llama}
 DEFAULT_SEQ_LEN = 8192
 
 
 def load_model(
     model: str | os.PathLike[str],
     *,
-    quantization: str | None = None,
+    quantization: str | Format | None = None,
     target: str = "auto",
     max_seq_len: int | None = None,
     threads: int | None = None,
     activations: str | None = None,
 ) -> Model:
-    """Compile a model from the Hugging Face hub or a folder of safetensors.
+    """Compile a model from the Hugging Face hub, a folder or a GGUF file.
 
-    `quantization=None` keeps the checkpoint's precision. `max_seq_len` counts the prompt and its
-    continuation; it defaults to the model's own limit, or 8192 if that is less.
+    `quantization=None` keeps the checkpoint's weights as they are. `max_seq_len` counts the prompt
+    and its continuation; it defaults to the model's own limit, or 8192 if that is less.
     """
     format = None if quantization is None else format_named(quantization)
+    if format and not format.can_encode:
+        names = ", ".join(name for name, each in BUILT_IN.items() if each.can_encode)
+        raise Error(f"{format.name} can be read, but not made", hint=f"quantize to one of {names}")
     check_activations(activations)
     if max_seq_len is not None and (not isinstance(max_seq_len, Integral) or max_seq_len < 1):
         raise Error(f"max_seq_len must be a positive integer, but got {max_seq_len!r}")
     backend, checkpoint = backend_for(target, threads), find(model)
-    config = Settings(checkpoint.config, checkpoint.config_path)
-    network = ARCHITECTURES[config.choice("model_type", list(ARCHITECTURES))].read(config)
-    config.refuse("quantization_config", hint="load the float checkpoint, with a quantization")
+    network = architecture(checkpoint.config)
     if max_seq_len and max_seq_len > network.longest:
         limit = f"the model's max_position_embeddings is {network.longest}"
         raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
     make = partial(_build, checkpoint, network, format, backend)
-    executable = cached((checkpoint.identity, format and format.name), backend, make)
+    executable = cached((checkpoint.identity, format and _identity(format)), backend, make)
     length = int(max_seq_len or min(network.longest, DEFAULT_SEQ_LEN))
     return Model(executable, checkpoint, network.vocabulary, length)
 
 
+def _identity(format: Format) -> object:
+    """A user's format may change under the same name, so it is known by what it computes."""
+    if format in BUILT_IN.values():
+        return format.name
+    depth = 256 * (format.values_per_block or 1)
+    program = trace(lambda weight: format.decode(format.encode(weight)), spec((depth, 256)))
+    return repr(program), [x.array.tobytes() for x in program.nodes if isinstance(x, Constant)]
+
+
 def _build(
-    checkpoint: Checkpoint, network: Llama, format: Format | None, backend: Backend
+    checkpoint: Checkpoint, network: Transformer, format: Format | None, backend: Backend
 ) -> tuple[Built, Iterable[Memory]]:
-    shapes = dict(network.tensors())
-    arrays: dict[str, tuple[Array, ...]] = {}
-    for name in progress.track("Quantizing" if format else "Reading weights", shapes):
-        array = checkpoint.tensor(name, shapes[name])
-        arrays[name] = quantize(array.T, format.name) if format and array.ndim == 2 else (array,)
-    floats = (
-        x.dtype for name, parts in arrays.items() if len(shapes[name]) == 2 for x in parts[-1:]
-    )
-    precision = next(floats)
-
-    def step(tokens: Tensor, positions: Tensor, wanted: Tensor, *rest: Tensor) -> Any:
-        stored, weights = iter(rest[len(cache) :]), {}
-        for name, shape in shapes.items():
-            parts = [next(stored) for _ in arrays[name]]
-            packed = format and len(shape) == 2
-            weights[name] = format.decode(*parts)[: shape[1]].T if format and packed else parts[0]
-        inputs = precision if backend.multiplies_halves else F32
-        logits, filled = network.forward(
-            weights, inputs, tokens, positions, wanted, rest[: len(cache)]
-        )
-        return logits, logits.argmax(axis=-1), *filled
-
-    rows, slots = spec([dim("tokens", min=1)], I32), dim("slots", min=1)
-    layer = spec([network.key_heads, slots, network.head_size], F32 if precision == F32 else F16)
-    cache = [Parameter(f"cache{i}", *layer) for i in range(2 * network.layers)]
-    bind = {f"{name}:{i}": x for name, parts in arrays.items() for i, x in enumerate(parts)}
-    parameters = [
-        *(Parameter(name, *rows) for name in ("tokens", "positions")),
-        Parameter("wanted", *spec([dim("wanted", min=1)], I32)),
-        *cache,
-        *(Parameter(name, *spec_of(array)) for name, array in bind.items()),
-    ]
+    tracer = Tracer(checkpoint, format)
     with progress.stage(f"Compiling for {backend.name}"):
-        program = trace_parameters(type(network).__name__, step, parameters)
-        built, weights = build(program, backend, bind, [x.name for x in cache], strict=True)
+        program = tracer.trace(network, backend.multiplies_halves)
+        built, weights = build(program, backend, tracer.bind, tracer.caches, strict=True)
         backend.load(built.kernels)
-    return built, weights
+
+    def shown() -> Iterator[Memory]:
+        with progress.stage("Quantizing" if format else "Reading weights"):
+            yield from weights
+
+    return built, shown()

@@ -2,21 +2,44 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Iterator
+import threading
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cached_property
+from itertools import takewhile
 from numbers import Integral
-from typing import Any
+from operator import eq
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
+from fusewright.checkpoints.checkpoint import Checkpoint
 from fusewright.driver.executable import Executable
 from fusewright.driver.report import Report
-from fusewright.engine import sequence, text
+from fusewright.engine import batch, text
+from fusewright.engine.decoding import Decoding
 from fusewright.engine.sampling import Sampler, require
 from fusewright.errors import Error
 from fusewright.ir.arrays import to_numpy
-from fusewright.ir.dtypes import I32, Array
-from fusewright.models.checkpoint import Checkpoint
+from fusewright.ir.dtypes import Array
 
-MAX_TOKENS = 128
+if TYPE_CHECKING:
+    from fusewright.engine.chat import Chat
+
+MAX_TOKENS, MAX_REPLY = 128, 1024
+MOST_LANES = 64
+"""More prompts than this are decoded as several batches."""
+
+Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+class _Request(NamedTuple):
+    limit: int
+    sampler: Sampler
+    stops: list[str]
+
+
+def _request(limit: int, stop: Any, *sampling: Any) -> _Request:
+    require("max_tokens", limit, Integral, 0)
+    return _Request(limit, Sampler(*sampling), text.stop_strings(stop))
 
 
 class Model:
@@ -25,7 +48,8 @@ class Model:
     def __init__(self, executable: Executable, checkpoint: Checkpoint, vocabulary: int, slots: int):
         self._executable, self._checkpoint = executable, checkpoint
         self._vocabulary, self._slots = vocabulary, slots
-        self._idle: list[sequence.Sequence] = []
+        self._idle: list[batch.Batch] = []
+        self._lock = threading.Lock()
 
     @property
     def target(self) -> str:
@@ -43,12 +67,12 @@ class Model:
     def logits(self, token_ids: Any) -> Array:
         """float32 [len(token_ids), vocabulary]. Row i predicts the token after the i-th."""
         tokens = self._accept(token_ids)
-        with self._sequence() as state:
-            return state.logits(tokens)
+        with self._lane() as state:
+            return state.logits(0, tokens)
 
     def generate(
         self,
-        prompt: str,
+        prompt: str | Sequence[str],
         *,
         max_tokens: int = MAX_TOKENS,
         temperature: float = 0.0,
@@ -56,14 +80,27 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] | None = None,
-    ) -> str:
-        """The continuation of plain text. It is greedy unless `temperature` is above 0.
+    ) -> Any:
+        """The continuation of plain text, or a list of them for a list of prompts.
 
-        It ends at the model's end token, before a `stop` string, after `max_tokens`, or when
-        `max_seq_len` is reached.
+        It is greedy unless `temperature` is above 0. It ends at the model's end token, before a
+        `stop` string, after `max_tokens`, or when `max_seq_len` is reached.
         """
-        sampler = Sampler(temperature, top_k, top_p, seed)
-        return "".join(self._continue(prompt, max_tokens, sampler, stop))
+        options = max_tokens, stop, temperature, top_k, top_p, seed
+        request = _request(*options)
+        if not isinstance(prompt, list | tuple):
+            return "".join(
+                self._continue(self._encode(prompt), request, self._checkpoint.end_tokens)
+            )
+        prompts = [self._encode(each, f"prompt {i}") for i, each in enumerate(prompt)]
+        groups = (
+            prompts[start : start + MOST_LANES] for start in range(0, len(prompts), MOST_LANES)
+        )
+        return [
+            x
+            for group in groups
+            for x in self._together(group, request._replace(sampler=Sampler(*options[2:])))
+        ]
 
     def stream(
         self,
@@ -76,69 +113,144 @@ class Model:
         seed: int | None = None,
         stop: str | Iterable[str] | None = None,
     ) -> Iterator[str]:
-        """What `generate` gives, piece by piece."""
-        return self._continue(prompt, max_tokens, Sampler(temperature, top_k, top_p, seed), stop)
+        """What `generate` gives for one prompt, piece by piece."""
+        request = _request(max_tokens, stop, temperature, top_k, top_p, seed)
+        return self._continue(self._encode(prompt), request, self._checkpoint.end_tokens)
+
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        max_tokens: int = MAX_REPLY,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+    ) -> str:
+        """The reply to messages such as {"role": "user", "content": "Hi"}.
+
+        What the last conversation shares with this one's start is not computed again.
+        """
+        return "".join(
+            self._reply(messages, _request(max_tokens, stop, temperature, top_k, top_p, seed))
+        )
+
+    def stream_chat(
+        self,
+        messages: Messages,
+        *,
+        max_tokens: int = MAX_REPLY,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int | None = None,
+        stop: str | Iterable[str] | None = None,
+    ) -> Iterator[str]:
+        """What `chat` gives, piece by piece."""
+        return self._reply(messages, _request(max_tokens, stop, temperature, top_k, top_p, seed))
 
     def explain(self, tokens: int = 1) -> Report:
         """The plan of one step over so many tokens: 1 is a decode step."""
         require("tokens", tokens, Integral, 1, self._slots)
-        return sequence.explain(self._executable, self._slots, tokens)
+        return batch.explain(self._executable, self._slots, tokens)
 
     def __repr__(self) -> str:
-        return f"<Model {self._checkpoint.folder} on {self.target}>"
+        return f"<Model {self._checkpoint.path} on {self.target}>"
 
-    def _continue(self, prompt: str, limit: int, sampler: Sampler, stop: Any) -> Iterator[str]:
-        if not isinstance(prompt, str):
-            raise Error(f"the prompt must be a string, but got a {type(prompt).__name__}")
-        require("max_tokens", limit, Integral, 0)
-        several = isinstance(stop, Iterable) and not isinstance(stop, str)
-        stops = list(stop) if several else [] if stop is None else [stop]
-        if not all(isinstance(each, str) and each for each in stops):
-            raise Error(f"stop must be one or more strings, none of them empty, but got {stop!r}")
-        try:
-            prompt.encode()
-        except UnicodeEncodeError as error:
-            raise Error(f"the prompt is not valid text, at character {error.start}") from None
-        ids = self.tokenizer.encode(prompt).ids if prompt else []
-        tokens = self._tokens(self._accept(ids), limit, sampler, self._checkpoint.end_tokens)
-        return text.until(stops, text.pieces(self.tokenizer, ids, tokens))
+    @cached_property
+    def _chat(self) -> Chat:
+        from fusewright.engine.chat import Chat  # Jinja is slow to import.
 
-    def _tokens(
-        self, prompt: Array, limit: int, sampler: Sampler, ends: Collection[int] = ()
-    ) -> Iterator[int]:
-        with self._sequence() as state:
-            token = None
-            # The last token needs no slot, so even a prompt that fills the cache gets one.
-            for _ in range(min(limit, max(self._slots - len(prompt), 1))):
-                token = sampler(state.prefill(prompt) if token is None else state.decode(token))
-                if token in ends:
-                    return
-                yield token
+        if self._checkpoint.template is None:
+            hint = "continue plain text with generate, or use an instruction-tuned model"
+            raise Error(f"{self._checkpoint.path} has no chat template", hint=hint)
+        return Chat(self._checkpoint.template, self.tokenizer)
 
-    def _accept(self, token_ids: Any) -> Array:
+    def _reply(self, messages: Messages, request: _Request) -> Iterator[str]:
+        if (
+            not isinstance(messages, list | tuple)
+            or not messages
+            or not all(isinstance(x, Mapping) for x in messages)
+        ):
+            raise Error('messages must be a list such as [{"role": "user", "content": "Hi"}]')
+        for i, message in enumerate(messages):
+            for key in ("role", "content"):
+                text.checked(f"the {key} of message {i}", message.get(key))
+        prompt, ends = (
+            self._accept(self._chat.ids(messages)),
+            {*self._checkpoint.end_tokens, self._chat.end_token},
+        )
+        return self._continue(prompt, request, ends, replies=True)
+
+    def _encode(self, prompt: object, role: str = "the prompt") -> list[int]:
+        return self._accept(
+            self.tokenizer.encode(prompt).ids if text.checked(role, prompt) else [], role
+        )
+
+    def _continue(
+        self, prompt: list[int], request: _Request, ends: Collection[Any], replies: bool = False
+    ) -> Iterator[str]:
+        def tokens() -> Iterator[int]:
+            with self._lane(prompt if replies else ()) as state:
+                yield from Decoding(state, [prompt], request.limit, request.sampler, ends).tokens(0)
+
+        return text.until(
+            request.stops, text.pieces(self.tokenizer, [] if replies else prompt, tokens())
+        )
+
+    def _together(self, prompts: list[list[int]], request: _Request) -> list[str]:
+        slots = min(self._slots, max(map(len, prompts)) + request.limit)
+        state = batch.Batch(self._executable, len(prompts), slots)
+        decoding = Decoding(
+            state, prompts, request.limit, request.sampler, self._checkpoint.end_tokens
+        )
+        pieces = (
+            text.pieces(self.tokenizer, x, decoding.tokens(lane)) for lane, x in enumerate(prompts)
+        )
+        streams, texts = (
+            {lane: text.until(request.stops, x) for lane, x in enumerate(pieces)},
+            [""] * len(prompts),
+        )
+        while streams:
+            for lane in list(streams):
+                texts[lane] += (piece := next(streams[lane], ""))
+                if not piece:
+                    del streams[lane]
+                    decoding.retire(lane)
+        return texts
+
+    def _accept(self, token_ids: Any, role: str = "the prompt") -> list[int]:
         try:
             ids = to_numpy(token_ids)
         except ValueError:
             raise Error("token ids must be one list of integers") from None
         if not ids.size:
-            raise Error("the prompt is empty", hint="give the model some text to continue")
+            raise Error(f"{role} is empty", hint="give the model some text to continue")
         if ids.ndim != 1 or ids.dtype.kind not in "iu":
             got = f"{ids.dtype} of shape {ids.shape}"
             raise Error(f"token ids must be one list of integers, but got {got}")
         if len(ids) > self._slots:
-            problem = f"the prompt has {len(ids)} tokens, but max_seq_len is {self._slots}"
+            problem = f"{role} has {len(ids)} tokens, but max_seq_len is {self._slots}"
             raise Error(problem, hint="shorten it, or load the model with a larger max_seq_len")
         if (outside := ids[(ids < 0) | (ids >= self._vocabulary)]).size:
             raise Error(f"token id {outside[0]} is outside the vocabulary of {self._vocabulary}")
-        return ids.astype(I32)
+        return list(ids.tolist())
 
     @contextmanager
-    def _sequence(self) -> Iterator[sequence.Sequence]:
-        try:
-            state = self._idle.pop()
-        except IndexError:
-            state = sequence.Sequence(self._executable, self._slots)
-        state.length = 0
+    def _lane(self, prompt: Sequence[int] = ()) -> Iterator[batch.Batch]:
+        """A cache that holds as much of the start of `prompt` as any idle one does."""
+
+        def shared(state: batch.Batch) -> int:
+            # The last token is run again, for its prediction.
+            return sum(takewhile(bool, map(eq, state.tokens[0], prompt[:-1])))
+
+        with self._lock:
+            self._idle.sort(key=shared)
+            state = (
+                self._idle.pop() if self._idle else batch.Batch(self._executable, 1, self._slots)
+            )
+        del state.tokens[0][shared(state) :]
         try:
             yield state
         finally:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
+from collections.abc import Sequence
 from numbers import Integral, Real
 from typing import Any
 
 import numpy as np
 
-from fusewright.engine.sequence import Prediction
+from fusewright.engine.batch import Prediction
 from fusewright.errors import Error
 from fusewright.ir.arrays import to_numpy
 from fusewright.ir.dtypes import Array
@@ -31,13 +33,17 @@ class Sampler:
         require("top_k", self.top_k, Integral, 0)
         require("top_p", self.top_p, Real, 0, 1)
         require("seed", 0 if seed is None else seed, Integral, 0)
-        self._random = np.random.default_rng(seed) if temperature else None
+        # Each lane draws from its own generator, so that a prompt's company changes nothing.
+        self._random: dict[int, Any] = defaultdict(lambda: np.random.default_rng(seed))
 
-    def __call__(self, prediction: Prediction) -> int:
-        if self._random is None:
-            return int(prediction.best[0])
-        tokens, weights = self.candidates(to_numpy(prediction.logits)[0])
-        return int(self._random.choice(tokens, p=weights / weights.sum()))
+    def __call__(self, lanes: Sequence[int], prediction: Prediction) -> list[int]:
+        if not self.temperature:
+            return list(prediction.best.tolist())
+        pairs = zip(lanes, map(self.candidates, to_numpy(prediction.logits)), strict=True)
+        return [
+            int(self._random[lane].choice(x, p=weights / weights.sum()))
+            for lane, (x, weights) in pairs
+        ]
 
     def candidates(self, logits: Array) -> tuple[Array, Array]:
         """The tokens that pass top-k and then top-p, and their relative weights."""

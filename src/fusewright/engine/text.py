@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from fusewright.errors import Error
+
 CONTEXT = 8
 
 
@@ -17,6 +19,24 @@ def pieces(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -
     for token in prompt[-CONTEXT:]:
         stream.step(tokenizer, token)
     return filter(None, (stream.step(tokenizer, token) for token in tokens))
+
+
+def stop_strings(stop: str | Iterable[str] | None) -> list[str]:
+    several = isinstance(stop, Iterable) and not isinstance(stop, str)
+    stops = [*stop] if several and stop else [] if several or stop is None else [stop]
+    if not all(isinstance(each, str) and each for each in stops):
+        raise Error(f"stop must be one or more strings, none of them empty, but got {stop!r}")
+    return [str(each) for each in stops]
+
+
+def checked(role: str, text: object) -> str:
+    if not isinstance(text, str):
+        raise Error(f"{role} must be a string, but got a {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise Error(f"{role} is not valid text, at character {error.start}") from None
+    return text
 
 
 def until(stops: Sequence[str], text: Iterable[str]) -> Iterator[str]:

@@ -24,7 +24,7 @@ def is_torch(value: Any) -> bool:
 
 def has_data(value: Any) -> bool:
     if not is_torch(value):
-        return hasattr(value, "__dlpack__")
+        return hasattr(value, "__array__") and not hasattr(value, "node")
     return not value.is_meta and value.layout == sys.modules["torch"].strided
 
 

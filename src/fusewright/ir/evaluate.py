@@ -6,7 +6,7 @@ Each node is rounded to its own type. Sums accumulate in float64.
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from fusewright.ir import dtypes, scalar_ops
 from fusewright.ir.arrays import like, to_numpy
 from fusewright.ir.dtypes import Array
 from fusewright.ir.expr import Expr, loaded_atoms, postorder
-from fusewright.ir.graph import Compute, Constant, Input, Node, Program, Update, opened
+from fusewright.ir.graph import Compute, Constant, Input, Node, Program, Update, opened, ordered
 from fusewright.ir.index import Index, Var
 from fusewright.ir.signature import Sizes
 
@@ -28,25 +28,31 @@ def evaluate(program: Program, *args: Any) -> Any:
         raise Error(f"evaluate takes a program, but got a {got}", hint="make one with fw.trace")
     arrays = [to_numpy(arg) for arg in program.signature.accept(args)]
     sizes = program.signature.sizes(program.signature.measure(arrays))
-    readers = Counter(source for node in program.nodes for source in node.inputs)
-    readers.update(program.results)
+    values = values_of(program.results, lambda node: arrays[node.position], sizes)
+    results = program.signature.present([like(np.array(x, order="C"), args) for x in values])
+    return tuple(results) if program.returns_tuple else results[0]
+
+
+def values_of(
+    results: Sequence[Node], argument: Callable[[Input], Any], sizes: Sizes
+) -> list[Array]:
+    nodes = ordered(results)
+    readers = Counter([*results, *(source for node in nodes for source in node.inputs)])
     values: dict[Node, Array] = {}
-    for node in program.nodes:
-        values[node] = _evaluate_node(node, arrays, values, sizes)
+    for node in nodes:
+        values[node] = (
+            to_numpy(argument(node))
+            if isinstance(node, Input)
+            else _evaluate_node(node, values, sizes)
+        )
         for source in node.inputs:
             readers[source] -= 1
             if not readers[source]:
                 del values[source]
-    copies = [like(np.array(values[node], order="C"), args) for node in program.results]
-    results = program.signature.present(copies)
-    return tuple(results) if program.returns_tuple else results[0]
+    return [values[node] for node in results]
 
 
-def _evaluate_node(
-    node: Node, arguments: list[Array], values: dict[Node, Array], sizes: Sizes
-) -> Array:
-    if isinstance(node, Input):
-        return arguments[node.position]
+def _evaluate_node(node: Node, values: dict[Node, Array], sizes: Sizes) -> Array:
     if isinstance(node, Constant):
         return node.array
     if isinstance(node, Update):

@@ -90,10 +90,10 @@ class Weight:
     digits: tuple[tuple[int, int], ...] = ()
     """Each digit `depth // stride % extent` that picks a field of a word, as (stride, extent)."""
 
-    @property
-    def run(self) -> int:
-        """After so many steps of depth, new words begin."""
-        return max((stride * extent for stride, extent in self.digits), default=1)
+    def run(self, chunk: int) -> int:
+        """After so many steps of depth, the shifts inside a chunk repeat."""
+        spans = (stride * extent for stride, extent in self.digits)
+        return max((span for span in spans if chunk % span == 0), default=1)
 
 
 @dataclass(frozen=True)

@@ -1,150 +1,128 @@
-"""Llama."""
+"""Llama, and the networks that differ from it in a few settings."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-import numpy as np
-
-from fusewright.ir.dtypes import F32, DType
-from fusewright.models.config import Settings
-from fusewright.tensor.arrange import arange, concat, materialize, repeat, split
+from fusewright.checkpoints.config import Settings
+from fusewright.models.step import Step, in_heads
+from fusewright.models.transformer import Transformer
 from fusewright.tensor.core import Tensor
-from fusewright.tensor.pointwise import cos, rsqrt, silu, sin, where
-from fusewright.tensor.reductions import matmul, softmax
+from fusewright.tensor.pointwise import silu
 
-EMBEDDING, HEAD = "model.embed_tokens", "lm_head"
+EMBEDDING = "model.embed_tokens"
 
 
-@dataclass(frozen=True)
-class Llama:
-    vocabulary: int
-    width: int
-    hidden: int
-    layers: int
-    heads: int
-    key_heads: int
-    head_size: int
-    longest: int
-    epsilon: float
-    theta: float
-    tied: bool
-    attention_bias: bool
-    mlp_bias: bool
+class Llama(Transformer):
+    normalizes_heads = False
+    embedding_gain = residual_gain = logit_divisor = 1.0
 
-    @classmethod
-    def read(cls, config: Settings) -> Llama:
+    def __init__(self, config: Settings):
+        super().__init__(config)
         config.choice("hidden_act", ["silu", "swish"], "silu")
-        config.refuse("partial_rotary_factor", 1)
-        theta = config.number("rope_theta", 10000)
-        for rope in map(config.section, ("rope_scaling", "rope_parameters")):
-            rope.choice("rope_type", ["default"], rope.choice("type", ["default"], "default"))
-            rope.refuse("partial_rotary_factor", 1)
-            theta = rope.number("rope_theta", theta)
-        width, heads = config.count("hidden_size"), config.count("num_attention_heads")
-        key_heads = config.count("num_key_value_heads", heads)
-        head_size = config.count("head_dim", width // heads)
-        if heads % key_heads:
+        if 2 * len(self.frequencies) != self.head_size:
+            raise config.error("partial_rotary_factor", "is not supported")
+        self.key_heads = config.count("num_key_value_heads", self.heads)
+        if self.heads % self.key_heads:
             raise config.error("num_key_value_heads", "must divide num_attention_heads")
-        if head_size % 2:
-            raise config.error("head_dim", f"must be even, but is {head_size}")
-        return cls(
-            vocabulary=config.count("vocab_size"),
-            width=width,
-            hidden=config.count("intermediate_size"),
-            layers=config.count("num_hidden_layers"),
-            heads=heads,
-            key_heads=key_heads,
-            head_size=head_size,
-            longest=config.count("max_position_embeddings", 2048),
-            epsilon=config.number("rms_norm_eps", 1e-6),
-            theta=theta,
-            tied=config.flag("tie_word_embeddings"),
-            attention_bias=config.flag("attention_bias"),
-            mlp_bias=config.flag("mlp_bias"),
-        )
+        self.epsilon, self.scale = config.number("rms_norm_eps", 1e-6), self.head_size**-0.5
+        self.input_bias = self.output_bias = config.flag("attention_bias")
+        self.mlp_bias = config.flag("mlp_bias")
+        self.windows: list[int | None] = [None] * self.layers
 
-    def tensors(self) -> Iterator[tuple[str, tuple[int, ...]]]:
-        """What the checkpoint must hold. A matrix is [outputs, inputs]."""
-        width, queries, keys = (
-            self.width,
-            *(n * self.head_size for n in (self.heads, self.key_heads)),
-        )
-        linears = {
-            "self_attn.q_proj": (queries, width),
-            "self_attn.k_proj": (keys, width),
-            "self_attn.v_proj": (keys, width),
-            "self_attn.o_proj": (width, queries),
-            "mlp.gate_proj": (self.hidden, width),
-            "mlp.up_proj": (self.hidden, width),
-            "mlp.down_proj": (width, self.hidden),
-        }
-        for name in [EMBEDDING] if self.tied else [EMBEDDING, HEAD]:
-            yield f"{name}.weight", (self.vocabulary, width)
-        yield "model.norm.weight", (width,)
-        for layer in (f"model.layers.{i}" for i in range(self.layers)):
-            yield f"{layer}.input_layernorm.weight", (width,)
-            yield f"{layer}.post_attention_layernorm.weight", (width,)
-            for name, shape in linears.items():
-                yield f"{layer}.{name}.weight", shape
-                if self.mlp_bias if name.startswith("mlp") else self.attention_bias:
-                    yield f"{layer}.{name}.bias", shape[:1]
-
-    def forward(
-        self,
-        weights: Mapping[str, Tensor],
-        inputs: DType,
-        tokens: Tensor,
-        positions: Tensor,
-        wanted: Tensor,
-        cache: Sequence[Tensor],
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The logits of the `wanted` rows, and each layer's keys and values with these added.
-
-        Matmuls take their inputs as `inputs`. All else is f32, the residual stream above all.
-        """
-
-        def linear(x: Tensor, name: str) -> Tensor:
-            y = matmul(x.astype(inputs), weights[f"{name}.weight"].T, dtype=F32)
-            return y + weights[f"{name}.bias"] if f"{name}.bias" in weights else y
-
-        def norm(x: Tensor, name: str) -> Tensor:
-            scale = rsqrt((x * x).mean(axis=-1, keepdims=True) + self.epsilon)
-            return x * scale * weights[f"{name}.weight"]
-
-        def heads(x: Tensor) -> Tensor:
-            return x.reshape(x.shape[0], x.shape[1] // self.head_size, self.head_size).swapaxes(
-                0, 1
-            )
-
-        def rotate(x: Tensor) -> Tensor:
-            a, b = split(x, 2, axis=-1)
-            return concat([a * cosine - b * sine, b * cosine + a * sine], axis=-1)
-
-        def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            k, v = (repeat(x, self.heads // self.key_heads, axis=0) for x in (k, v))
-            scores = matmul(q.astype(k.dtype), k.mT, dtype=F32) / math.sqrt(self.head_size)
-            visible = arange(k.shape[1]) <= positions[:, None]
-            mixed = matmul(softmax(where(visible, scores, -math.inf)).astype(v.dtype), v, dtype=F32)
-            return mixed.swapaxes(0, 1).reshape(q.shape[1], self.heads * self.head_size)
-
-        exponents = np.arange(0, self.head_size, 2) / self.head_size
-        angles = positions[:, None].astype(F32) * (self.theta**-exponents).astype(F32)
-        # In memory, these make every layer's kernels the same.
-        cosine, sine = materialize(cos(angles)), materialize(sin(angles))
-        x = materialize(weights[f"{EMBEDDING}.weight"][tokens].astype(F32))
-        filled = []
-        for i in range(self.layers):
+    def __call__(self, step: Step) -> Tensor:
+        rotate = step.rotation(self.frequencies)
+        x = step.embed(EMBEDDING, self.vocabulary, self.width, self.embedding_gain)
+        for i, window in enumerate(self.windows):
             layer = f"model.layers.{i}"
-            h = norm(x, f"{layer}.input_layernorm")
-            q, k, v = (heads(linear(h, f"{layer}.self_attn.{name}_proj")) for name in "qkv")
-            keys = cache[2 * i].at[:, positions].set(rotate(k))
-            values = cache[2 * i + 1].at[:, positions].set(v)
-            filled += [keys, values]
-            x = x + linear(attend(rotate(q), keys, values), f"{layer}.self_attn.o_proj")
-            h = norm(x, f"{layer}.post_attention_layernorm")
-            gate, up = linear(h, f"{layer}.mlp.gate_proj"), linear(h, f"{layer}.mlp.up_proj")
-            x = x + linear(silu(gate) * up, f"{layer}.mlp.down_proj")
-        return linear(norm(x[wanted], "model.norm"), EMBEDDING if self.tied else HEAD), filled
+            h = step.rms_norm(x, f"{layer}.input_layernorm", self.epsilon)
+            x += self.attention(step, h, f"{layer}.self_attn", rotate, window) * self.residual_gain
+            h = step.rms_norm(x, f"{layer}.post_attention_layernorm", self.epsilon)
+            x += self.mlp(step, h, f"{layer}.mlp") * self.residual_gain
+        x = step.rms_norm(step.last(x), "model.norm", self.epsilon)
+        return (
+            step.linear(x, EMBEDDING if self.tied else "lm_head", self.vocabulary, role="end")
+            / self.logit_divisor
+        )
+
+    def attention(
+        self,
+        step: Step,
+        x: Tensor,
+        name: str,
+        rotate: Callable[[Tensor], Tensor],
+        window: int | None,
+    ) -> Tensor:
+        def project(role: str, heads: int) -> Tensor:
+            y = in_heads(
+                step.linear(x, f"{name}.{role}_proj", heads * self.head_size, self.input_bias),
+                self.head_size,
+            )
+            if self.normalizes_heads and role != "v":
+                return step.rms_norm(y, f"{name}.{role}_norm", self.epsilon)
+            return y
+
+        q, k, v = (
+            project("q", self.heads),
+            project("k", self.key_heads),
+            project("v", self.key_heads),
+        )
+        mixed = step.attend(rotate(q), rotate(k), v, self.scale, window)
+        return step.linear(mixed, f"{name}.o_proj", self.width, self.output_bias)
+
+    def mlp(self, step: Step, x: Tensor, name: str) -> Tensor:
+        gate, up = (
+            step.linear(x, f"{name}.{role}_proj", self.hidden, self.mlp_bias)
+            for role in ("gate", "up")
+        )
+        return step.linear(silu(gate) * up, f"{name}.down_proj", self.width, self.mlp_bias)
+
+
+class Mistral(Llama):
+    DEFAULTS: ClassVar[dict[str, Any]] = {"sliding_window": 4096, "num_key_value_heads": 8}
+
+    def __init__(self, config: Settings):
+        super().__init__(config)
+        config.refuse("layer_types")
+        self.input_bias = self.output_bias = self.mlp_bias = False
+        if config.values.get("sliding_window") is not None:
+            self.windows = [config.count("sliding_window")] * self.layers
+
+
+class Qwen2(Llama):
+    DEFAULTS: ClassVar[dict[str, Any]] = {"sliding_window": 4096, "max_window_layers": 28}
+    always_has_input_bias = True
+
+    def __init__(self, config: Settings):
+        super().__init__(config)
+        self.mlp_bias = False
+        if self.always_has_input_bias:
+            self.input_bias, self.output_bias = True, False
+        slides = (
+            config.flag("use_sliding_window") and config.values.get("sliding_window") is not None
+        )
+        first = config.number("max_window_layers", 0) if slides else self.layers
+        implied = [
+            "sliding_attention" if i >= first else "full_attention" for i in range(self.layers)
+        ]
+        kinds = config.listed("layer_types", str, implied, self.layers)
+        if odd := set(kinds) - {"full_attention", *["sliding_attention"] * slides}:
+            raise config.error("layer_types", f"holds {odd.pop()!r}, which is not supported")
+        self.windows = [
+            None if x == "full_attention" else config.count("sliding_window") for x in kinds
+        ]
+
+
+class Qwen3(Qwen2):
+    DEFAULTS: ClassVar[dict[str, Any]] = {**Qwen2.DEFAULTS, "head_dim": 128}
+    always_has_input_bias, normalizes_heads = False, True
+
+
+class Granite(Llama):
+    def __init__(self, config: Settings):
+        super().__init__(config)
+        self.embedding_gain = config.number("embedding_multiplier", 1)
+        self.scale = config.number("attention_multiplier", 1)
+        self.residual_gain = config.number("residual_multiplier", 1)
+        self.logit_divisor = config.number("logits_scaling", 1)

@@ -8,20 +8,19 @@ from fusewright.ir import build, dtypes
 from fusewright.ir.access import period
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import F32
-from fusewright.ir.expr import Expr, find, unwrapped_bounds
+from fusewright.ir.expr import Expr, find, loaded_atoms, unwrapped_bounds
 from fusewright.ir.index import ZERO, Atom, Div, Mod, Var
 from fusewright.ir.spec import Affine, Field, Weight
 
 SMALLEST_GROUP = 8
-LARGEST_CODE = 1 << 16
+LARGEST_CODE, LARGEST_TABLE = 1 << 16, 256
 
 
 def analyse(value: Expr, depth: Var) -> Weight:
     shifts = (build.as_known_index(e.args[1]) for e in find("shr", value))
     atoms = {atom for shift in shifts if shift for atom in shift.atoms if depth in atom.free}
     digits = {_digit(atom, depth) for atom in atoms}
-    known = tuple(sorted(digit for digit in digits if digit))
-    return Weight(value, _affine(value, depth), () if None in digits else known)
+    return Weight(value, _affine(value, depth), tuple(sorted(filter(None, digits))))
 
 
 def _digit(atom: Atom, depth: Var) -> tuple[int, int] | None:
@@ -53,10 +52,17 @@ def _affine(value: Expr, depth: Var) -> Affine | None:
             offset = step if offset.value == 0 else op("add", offset, step)
             scale = op("neg", scale) if code.op == "sub" and not subtracts else scale
         code = fast[0]
-    if dtypes.is_float(code.dtype) or max(map(abs, code.bounds)) >= LARGEST_CODE:
+    if max(map(abs, code.bounds)) >= LARGEST_CODE and not table_key(code):
         return None
     group = math.gcd(period(scale, depth), period(offset, depth))
     return Affine(code, scale, offset, group, _field(code))
+
+
+def table_key(code: Expr) -> Expr | None:
+    """What picks the code from a small table, if that is how it comes about."""
+    keys = loaded_atoms(code.indices) if code.op == "load" else []
+    small = len(keys) == 1 and keys[0].limit.high <= LARGEST_TABLE and keys[0].free == code.free
+    return keys[0].value if small else None
 
 
 def _is_exact(e: Expr) -> bool:

@@ -21,6 +21,7 @@ from fusewright.ir.spec import (
     exprs_in,
     leaves,
 )
+from fusewright.passes.decode import table_key
 from fusewright.passes.fuse import Fused
 from fusewright.passes.memory import loads_in
 
@@ -76,9 +77,13 @@ def _notes(part: Part) -> Iterator[str]:
 
 def _decoding(weight: Weight) -> str:
     if affine := weight.affine:
-        bits = int(affine.code.bounds[1] - affine.code.bounds[0]).bit_length()
+        key = table_key(affine.code)
+        low, high = (key or affine.code).bounds
+        bits = int(high - low).bit_length()
         groups = f" in groups of {affine.group}" if affine.group else ""
-        return f"decodes {bits}-bit codes{groups} in registers"
+        return f"decodes {bits}-bit codes{groups} in registers" + (
+            ", through a table" if key else ""
+        )
     steps = list(postorder([weight.value], lambda e: e.args))
     if all(e.op in _MOVES for e in steps):
         loads = [e for e in steps if e.op == "load"] or [weight.value]

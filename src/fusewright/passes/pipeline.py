@@ -17,8 +17,10 @@ from fusewright.passes.orient import orient
 from fusewright.passes.plan import Planner
 from fusewright.passes.recognize import recognize
 from fusewright.passes.regimes import Regimes
-from fusewright.passes.repack import Repacker, Stream
+from fusewright.passes.repack import Repacker
 from fusewright.passes.simplify import simplify
+from fusewright.passes.sorted_depth import sort_depths
+from fusewright.passes.streams import Plane, Stream
 from fusewright.passes.trailing import attach_followers
 
 
@@ -57,7 +59,8 @@ def lower(
         return node.held if isinstance(node, Constant) else bound[node.position]
 
     results = simplify(program.results, signature)
-    results = memory.distinct_results(orient(recognize(results, is_bound)))
+    results = sort_depths(recognize(results, is_bound), is_bound, data)
+    results = memory.distinct_results(orient(results))
     kernels = fuse(results)
     breaches = promise.breaches(kernels, results)
     repacker = Repacker(is_bound, preferences)
@@ -74,13 +77,13 @@ def lower(
         storage.setdefault(homes.get(node, node), Storage("result", i))
         for i, node in enumerate(results)
     ]
-    streams = {stream.node: stream for stream in repacker.streams}
+    streams = {x.node: (stream, x) for stream in repacker.streams for x in stream.planes}
     setup, planner = Planner({}, ()), Planner(homes, streams)
     weights: list[Array | Repack] = []
     for node in dict.fromkeys(node for kernel in kernels for node in memory.nodes_read(kernel)):
         if node in streams or is_bound(node):
             storage[node] = Storage("weight", len(weights))
-            weights.append(_repack(streams[node], setup, data) if node in streams else data(node))
+            weights.append(_repack(*streams[node], setup, data) if node in streams else data(node))
     regimes = Regimes(preferences)
     launches = tuple(
         planner.launch(variant, when, storage)
@@ -99,11 +102,9 @@ def lower(
     return Lowered(plan, planner.specs, weights, setup.specs, breaches)
 
 
-def _repack(stream: Stream, setup: Planner, data: Callable[[Node], Array]) -> Repack:
-    kernel = Fused((stream.fill(),), {stream.node: "it is bound"}, ())
+def _repack(stream: Stream, plane: Plane, setup: Planner, data: Callable[[Node], Array]) -> Repack:
+    kernel = Fused((stream.fill(plane),), {plane.node: "it is bound"}, ())
     sources = memory.nodes_read(kernel)
     storage = {node: Storage("argument", i) for i, node in enumerate(sources)}
-    launch = setup.launch(kernel, None, {**storage, stream.node: Storage("result", 0)})
-    return Repack(
-        launch, tuple(map(data, sources)), Allocation(stream.node.shape, stream.node.dtype)
-    )
+    launch = setup.launch(kernel, None, {**storage, plane.node: Storage("result", 0)})
+    return Repack(launch, tuple(map(data, sources)), Allocation(plane.node.shape, plane.node.dtype))

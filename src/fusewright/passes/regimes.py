@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from fusewright.ir import build
-from fusewright.ir.expr import Expr, find
+from fusewright.ir.expr import Expr, find, loaded_atoms
 from fusewright.ir.graph import Node
 from fusewright.ir.index import Index, Var, linearize
 from fusewright.ir.layout import Preferences
@@ -89,14 +89,16 @@ def _possible(rows: Index, tops: dict[Regime, int]) -> list[tuple[Regime, When |
 def _with_prologue_apart(kernel: Fused) -> list[Fused]:
     part, *loops = kernel.parts
     assert isinstance(part, Contraction)
-    if not find("fold", part.activation):
+    gathers = loaded_atoms(x for load in find("load", part.activation) for x in load.indices)
+    if not find("fold", part.activation) and not any(part.depth in x.free for x in gathers):
         return [kernel]
     axes = part.batch, part.row, part.depth
-    activation = next(filter(is_anchor, kernel.computed)).exprs[0].args[0]
+    anchor = next(filter(is_anchor, kernel.computed))
+    activation = anchor.exprs[0].args[0]
     inside = set(kernel.computed)
     computed = tuple(x for x in upstream(sources(activation), inside.__contains__) if x in inside)
     shape = tuple(axis.extent for axis in axes)
-    node = Node(shape=shape, dtype=part.operands, origins=computed[-1].origins)
+    node = Node(shape=shape, dtype=part.operands, origins=(anchor, *computed)[-1].origins)
     place = build.load(Buffer(node, node.dtype), [linearize(axes, shape)])
     loop = make_loop(axes, (Store(place, build.cast(part.activation, node.dtype)),))
     reason = "with many rows, every tile of the matmul would compute it again"

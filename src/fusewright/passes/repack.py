@@ -6,99 +6,21 @@ format, at the elements of a float one. Each cut becomes a stream, which a set-u
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from dataclasses import replace
 
-from fusewright.ir import build, dtypes
-from fusewright.ir.access import period
-from fusewright.ir.build import op
-from fusewright.ir.dtypes import I32, U32
 from fusewright.ir.expr import Expr, find, loaded_atoms, walk
-from fusewright.ir.graph import Node, Origin
-from fusewright.ir.index import Index, Var, as_index, clamp, linearize, var
-from fusewright.ir.layout import Axis, Layout, Preferences, contribution, number
+from fusewright.ir.graph import Node
+from fusewright.ir.index import Var, var
+from fusewright.ir.layout import Preferences
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.signature import symbols_in
-from fusewright.ir.spec import Buffer, Contraction, Loop, Part, Store, Weight, exprs_in, rewritten
+from fusewright.ir.spec import Contraction, Part, Weight, exprs_in, rewritten
 from fusewright.passes.grouping import by_group, chosen
-from fusewright.passes.loops import make_loop
+from fusewright.passes.streams import Stream
 
-SLACK = 1.3
-"""A cut nearer the weight may take this many times the bits, because it saves arithmetic."""
-
-
-@dataclass(frozen=True)
-class Stream:
-    """`value`, for each batch, column and step of depth in which it changes."""
-
-    value: Expr
-    batch: Var
-    column: Var
-    depth: Var
-    preferences: Preferences
-
-    @cached_property
-    def steps(self) -> int:
-        return period(self.value, self.depth) or self.depth.extent.offset
-
-    @cached_property
-    def bits(self) -> int:
-        low, high = self.value.bounds
-        if high - low >= 256 or abs(low) >= 1 << 30:
-            return dtypes.bits(self.value.dtype)
-        return next(bits for bits in (1, 2, 4, 8) if high - low < 1 << bits)
-
-    @property
-    def per_word(self) -> int:
-        return 32 // self.bits if self.bits <= 8 else 1
-
-    @cached_property
-    def layout(self) -> Layout:
-        length = -(-self.depth.extent.offset // self.steps)
-        return self.preferences.layout(self.column.extent.offset, length, self.per_word)
-
-    @cached_property
-    def node(self) -> Node:
-        shape = (self.batch.extent, *(as_index(digit.extent) for digit in self.layout.words))
-        dtype = U32 if self.per_word > 1 else self.value.dtype
-        return Node(shape=shape, dtype=dtype, origins=(Origin("repack", None),))
-
-    def read(self, column: Index, depth: Index) -> Expr:
-        """`value`, from the repacked copy."""
-        at: dict[Axis, Index] = {"column": column, "depth": depth // self.steps}
-        words = math.prod(digit.extent for digit in self.layout.words)
-        offset = self.batch * words + number(self.layout.words, at)
-        word = build.load(Buffer(self.node, self.node.dtype), [offset])
-        if self.per_word == 1:
-            return word
-        shift = build.index(number(self.layout.fields, at) * self.bits, U32)
-        field = build.cast(op("and", op("shr", word, shift), (1 << self.bits) - 1), I32)
-        return build.cast(op("add", field, self.value.bounds[0]), self.value.dtype)
-
-    def fill(self) -> Loop:
-        """The kernel that makes the copy. Padding repeats the last column or step."""
-        digits = [var(f"d{i}", digit.extent) for i, digit in enumerate(self.layout.words)]
-        word = linearize(digits, self.node.shape[1:])
-
-        def element(field: int) -> Expr:
-            def at(axis: Axis) -> Index:
-                inside = contribution(self.layout.fields, as_index(field), axis)
-                return contribution(self.layout.words, word, axis) + inside
-
-            column = clamp(at("column"), self.column.extent - 1)
-            depth = clamp(at("depth") * self.steps, self.depth.extent - 1)
-            value = substitute(self.value, {self.column: column, self.depth: depth})
-            if self.per_word == 1:
-                return value
-            code = op("sub", build.cast(value, I32), self.value.bounds[0])
-            return op("shl", build.cast(code, U32), field * self.bits)
-
-        axes = [self.batch, *digits]
-        place = build.load(Buffer(self.node, self.node.dtype), [linearize(axes, self.node.shape)])
-        value = reduce(partial(op, "or"), map(element, range(self.per_word)))
-        return make_loop(axes, (Store(place, value),))
+SLACK, SPARE_BITS = 1.2, 0.2
+"""Beside an array as it lies, a stream may take so much more, because its layout is better."""
 
 
 class Repacker:
@@ -148,7 +70,9 @@ class Repacker:
                 fixed.add(e)
                 batches = batch if batch in e.free else var("b", 1)
                 stream = Stream(e, batches, column, depth, self._preferences)
-                if column in e.free and cut and cost({stream: None}) <= SLACK * cost(cut):
+                raw = any(isinstance(x, Node) for x in cut)
+                most = SLACK * cost(cut) + SPARE_BITS if raw else cost(cut)
+                if column in e.free and cut and cost({stream: None}) <= most:
                     cut = {stream: None}
             cuts[e] = cut
         best = (self.streams.setdefault(x, x) for x in cuts[value] if isinstance(x, Stream))

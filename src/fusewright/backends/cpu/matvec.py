@@ -5,6 +5,7 @@ A lane owns a column. Where a weight lies along the depth, lanes follow that and
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
@@ -13,7 +14,7 @@ from itertools import product
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
 from fusewright.backends.cpu.loops import tiles
 from fusewright.backends.cpu.matmul import emit_epilogue
-from fusewright.backends.cpu.panels import chunk_of, lies_along_depth, unrolling
+from fusewright.backends.cpu.panels import chunk_of, lies_along_depth
 from fusewright.backends.cpu.pool import CACHE_LINE
 from fusewright.backends.cpu.values import register, splat
 from fusewright.ir import build
@@ -30,6 +31,7 @@ CHAINS = 8
 """Independent sums that hide the latency of a multiply-add."""
 CHUNKS_AHEAD = 4
 MOST_STAGED = 16
+LONGEST_GROUP = 64
 
 
 def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
@@ -58,10 +60,19 @@ def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
             emit_epilogue(k, section, sums, rows, columns)
 
 
+def _chunk(weight: Weight) -> int:
+    """Steps of depth that share their scales. No panel has to divide by it, so 40 will do."""
+    group = weight.affine.group if weight.affine else 0
+    return group if 0 < group <= LONGEST_GROUP else chunk_of(weight)
+
+
 def _field_in_place(weight: Weight, depth: Var) -> Field | None:
     """A field that can be masked where it lies, if the activation carries its shift."""
     field = weight.affine.field if weight.affine else None
-    known = field and field.shift.free == {depth} and 1 < weight.run == unrolling(weight)
+    later = {depth: depth + weight.run(_chunk(weight))}
+    known = (
+        field and field.shift.free == {depth} and Rewriter(later).index(field.shift) is field.shift
+    )
     return field if known else None
 
 
@@ -86,7 +97,7 @@ class _Stream:
         }
         self.totals = {
             chunk: tile("totals", stride=part.depth.extent // chunk)
-            for chunk in dict.fromkeys(map(chunk_of, offset))
+            for chunk in dict.fromkeys(map(_chunk, offset))
         }
 
     def stage(self, activation: Expr, rows: Span) -> None:
@@ -158,10 +169,10 @@ class _Stream:
         columns: Span,
         vectors: Sequence[Index],
     ) -> None:
-        k, chunk, length = self.k, chunk_of(weight), self.depth.extent
+        k, chunk, length = self.k, _chunk(weight), self.depth.extent
         cells = list(product(vectors, rows))
-        chains = max(CHAINS // len(cells), 1)
-        unrolled = max(unrolling(weight), min(chains, chunk))
+        chains = 1 << max(CHAINS // len(cells), 1).bit_length() - 1
+        unrolled = max(weight.run(chunk), math.gcd(chains, chunk))
 
         def at(vector: Index, step: Index) -> Rewriter:
             return Rewriter({columns.var: columns.start + vector, self.depth: step})

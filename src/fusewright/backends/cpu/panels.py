@@ -29,7 +29,7 @@ def chunk_of(weight: Weight) -> int:
 
 def unrolling(weight: Weight) -> int:
     """Steps of depth to spell out, so that each word is loaded once and each shift is known."""
-    return weight.run if chunk_of(weight) % weight.run == 0 else 1
+    return weight.run(chunk_of(weight))
 
 
 class Panels:

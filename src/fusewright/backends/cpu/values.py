@@ -187,6 +187,20 @@ class Values(Code):
         live = self.index(self._live[lane])
         if x.stride(lane) is ONE:
             return f"load_{kind}({self.address(e)}, {live})"
+        for key in (atom for atom in x.atoms if isinstance(atom, Loaded) and atom.fits):
+            rest, size = x - key, key.limit.constant
+            if size and size <= 2 * self.lanes and lane not in rest.free and e.dtype.itemsize <= 4:
+                starts = range(0, size, self.lanes)
+                halves = [
+                    f"load_{kind}(&{e.attr}[{self.index(rest + i)}], {min(size - i, self.lanes)})"
+                    for i in starts
+                ]
+                table = [
+                    self.define(text, rest.free, partial(self.variable, e.dtype, text))
+                    for text in halves
+                ]
+                keys = self.value(build.cast(key.value, I32))
+                return f"LOOK_UP({register(e.dtype)}, {table[0]}, {table[-1]}, {keys})"
         gathered = f"EACH_LANE({kind}, {lane}, {live}, {e.attr}[{self.index(x)}])"
         distances = spread(x, lane) if lane.high + 1 == self.lanes else None
         shuffled = distances and _shuffled(e.dtype, self.address(e), distances)

@@ -158,6 +158,13 @@ ACCESS(i64, vi64) ACCESS(u64, vu64) ACCESS(f64, vf64)
     ({ m##X each_ = {0}; UNROLL for (i64 l = 0; l < (live); l++) each_[l] = (element);           \
        widen_##X(each_); })
 
+/* Lanes of two vectors, by numbers that are computed. */
+#ifdef __clang__
+#define LOOK_UP(T, a, b, keys) EACH_LANE(T, l_, W, (keys[l_] & W ? b : a)[keys[l_] & (W - 1)])
+#else
+#define LOOK_UP(T, a, b, keys) __builtin_shuffle(a, b, keys)
+#endif
+
 /* Indices. Numerators are never negative, and only an empty tensor divides by zero. */
 INLINE i64 divide(i64 x, i64 by) { return (u64)x / (u64)(by > 0 ? by : 1); }
 INLINE i64 modulo(i64 x, i64 by) { return (u64)x % (u64)(by > 0 ? by : 1); }

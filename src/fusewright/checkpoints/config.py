@@ -1,42 +1,67 @@
-"""Checked access to a config.json. A setting that would change results is never ignored."""
+"""Checked access to a model's settings. A setting that would change results is never ignored."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from fusewright.errors import Error
+from fusewright.ir.index import LARGEST_SIZE
+
+T = TypeVar("T")
 
 
 class Settings:
-    def __init__(self, values: Mapping[str, Any], path: Path, prefix: str = ""):
-        self._values, self._path, self._prefix = values, path, prefix
+    def __init__(
+        self, values: Mapping[str, Any], path: Path, prefix: str = "", names: Mapping[str, str] = {}
+    ):
+        """`names` holds what the file calls a setting, where that differs."""
+        self.values, self._path, self._prefix, self._names = values, path, prefix, names
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Settings:
+        return Settings({**defaults, **self.values}, self._path, self._prefix, self._names)
 
     def error(self, name: str, problem: str, hint: str | None = None) -> Error:
-        return Error(f"{self._path}: {self._prefix}{name} {problem}", hint=hint)
+        return Error(
+            f"{self._path}: {self._prefix}{self._names.get(name, name)} {problem}", hint=hint
+        )
 
     def _get(self, name: str, default: Any) -> Any:
-        value = self._values.get(name)
+        value = self.values.get(name)
         if value is None and default is None:
             raise self.error(name, "is missing")
         return default if value is None else value
 
-    def count(self, name: str, default: int | None = None) -> int:
+    def count(self, name: str, default: int | None = None, most: int = LARGEST_SIZE) -> int:
         value = self._get(name, default)
         if type(value) is not int or value < 1:
             raise self.error(name, f"must be a positive integer, but is {value!r}")
+        if value > most:
+            raise self.error(name, f"must be at most {most}, but is {value}")
         return value
 
-    def number(self, name: str, default: float) -> float:
+    def listed(
+        self, name: str, kind: type[T], default: list[T] | None = None, length: int | None = None
+    ) -> list[T]:
+        values = self._get(name, default)
+        if (
+            not isinstance(values, list)
+            or not all(type(x) is kind for x in values)
+            or length not in (None, len(values))
+        ):
+            raise self.error(name, f"must be a list of {length or 'some'} of {kind.__name__}")
+        return values
+
+    def number(self, name: str, default: float | None = None) -> float:
         value = self._get(name, default)
         if type(value) not in (int, float) or not 0 <= value < math.inf:
             raise self.error(name, f"must be a number, not negative, but is {value!r}")
         return float(value)
 
-    def flag(self, name: str) -> bool:
-        value = self._get(name, False)
+    def flag(self, name: str, default: bool = False) -> bool:
+        value = self._get(name, default)
         if not isinstance(value, bool):
             raise self.error(name, f"must be true or false, but is {value!r}")
         return value
@@ -55,5 +80,5 @@ class Settings:
         return plain
 
     def refuse(self, name: str, harmless: Any = None, hint: str | None = None) -> None:
-        if self._values.get(name) not in (None, harmless):
+        if self.values.get(name) not in (None, harmless):
             raise self.error(name, "is not supported", hint)

@@ -1,0 +1,187 @@
+"""What every container gives: settings, a tokenizer, and weights that are read when needed."""
+
+from __future__ import annotations
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from fusewright.checkpoints.config import Settings
+from fusewright.errors import Error
+from fusewright.formats.define import Format
+from fusewright.ir import dtypes
+from fusewright.ir.dtypes import Array, DType
+from fusewright.tensor.core import Tensor
+
+Shape = tuple[int, ...]
+
+
+def cannot_read(path: Path, error: Exception) -> Error:
+    return Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+
+
+def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+    try:
+        value = {} if optional and not path.exists() else json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise cannot_read(path, error) from None
+    if not isinstance(value, dict):
+        raise Error(f"{path} must hold a JSON object")
+    return value
+
+
+@dataclass(frozen=True, eq=False)
+class Stored:
+    """An array in a file. It takes no memory until NumPy asks for it."""
+
+    file: Path
+    name: str
+    shape: Shape
+    dtype: DType
+    read: Callable[[], Array]
+
+    def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
+        try:
+            return self.read()
+        except (OSError, ValueError) as error:
+            raise self.error(f"cannot be read: {error}") from None
+
+    def __str__(self) -> str:
+        return f"{self.name} is {dtypes.SHORT_NAMES[self.dtype].upper()} {list(self.shape)}"
+
+    def error(self, problem: str, hint: str | None = None) -> Error:
+        return Error(f"{self.file}: the tensor {self.name} {problem}", hint=hint)
+
+
+def mapped(file: Path, name: str, shape: Shape, dtype: DType, start: int) -> Stored:
+    """Each read maps the file anew, so that its pages are let go with the array."""
+    count = math.prod(shape) * dtype.itemsize
+
+    def read() -> Array:
+        return np.asarray(
+            np.memmap(file, dtype, "r", start, shape) if count else np.empty(shape, dtype)
+        )
+
+    stored = Stored(file, name, shape, dtype, read)
+    if (missing := start + count - file.stat().st_size) > 0:
+        raise stored.error(f"ends {missing} bytes after the file does", "download or save it again")
+    return stored
+
+
+@dataclass(frozen=True)
+class Weight:
+    """The arrays that hold a tensor of `shape`. A matrix is [..., outputs, inputs]."""
+
+    parts: Mapping[str, Stored]
+    shape: Shape
+    format: Format | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    padding: int = 0
+    """So many more inputs may be stored."""
+    view: Callable[[Tensor], Tensor] = lambda whole: whole
+    """From that tensor to the one that was asked for."""
+
+    def mismatch(self, cause: str = "") -> Error:
+        first = next(iter(self.parts.values()))
+        held = ", ".join(map(str, self.parts.values()))
+        return Error(
+            f"{first.file}: {held}, but the model's settings call for {list(self.shape)}{cause}"
+        )
+
+
+class Template(NamedTuple):
+    source: str
+    variables: dict[str, Any]
+    origin: Path
+
+
+class Checkpoint:
+    """By default, the tokenizer and the chat template are Hugging Face's files in `path`."""
+
+    path: Path
+    config: Settings
+    files: list[Path]
+    """Those that hold weights."""
+
+    def weight(self, name: str, shape: Shape) -> Weight:
+        raise NotImplementedError
+
+    def finish(self) -> None:
+        """Called once the model has asked for all its weights."""
+
+    def lacks(self, name: str) -> Error:
+        return Error(f"{self.path} lacks the tensor {name}, which the model's settings call for")
+
+    @property
+    def identity(self) -> object:
+        """Changes whenever the model does, without reading its weights."""
+        stats = ((str(path.resolve()), path.stat()) for path in self.files)
+        return self.config.values, [
+            (name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats
+        ]
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        path = self.path / "tokenizer.json"
+        if not path.exists():
+            hint = "save the model's tokenizer there; model.logits works without one"
+            raise Error(f"{self.path} has no tokenizer.json", hint=hint)
+        try:
+            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
+        except Exception as error:  # The library raises nothing narrower.
+            raise cannot_read(path, error) from None
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        return tokenizer
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        generation = read_json(self.path / "generation_config.json", optional=True)
+        return integers_in(generation.get("eos_token_id", self.config.values.get("eos_token_id")))
+
+    @cached_property
+    def template(self) -> Template | None:
+        origin = self.path / "tokenizer_config.json"
+        settings = read_json(origin, optional=True)
+        source = settings.get("chat_template")
+        if isinstance(source, list):
+            named = (x for x in source if isinstance(x, dict) and x.get("name") == "default")
+            source = next(named, {}).get("template")
+        if (own := self.path / "chat_template.jinja").exists():
+            try:
+                source, origin = own.read_text("utf-8-sig"), own
+            except (OSError, ValueError) as error:
+                raise cannot_read(own, error) from None
+        tokens = {
+            name: x.get("content") if isinstance(x, dict) else x
+            for name, x in settings.items()
+            if name.endswith("_token")
+        }
+        return (
+            Template(source, {name: x for name, x in tokens.items() if isinstance(x, str)}, origin)
+            if isinstance(source, str)
+            else None
+        )
+
+
+def integers_in(value: Any) -> frozenset[int]:
+    return frozenset(
+        x for x in (value if isinstance(value, list) else [value]) if isinstance(x, int)
+    )
+
+
+def rows(start: int, count: int) -> Callable[[Tensor], Tensor]:
+    """A view of some outputs of a matrix, or of a stack of them."""
+    return lambda whole: whole[..., start : start + count, :]
+
+
+def regrouped(*sizes: int) -> Callable[[Tensor], Tensor]:
+    """A view that counts outputs [outer, a, b, inner] as [outer, b, a, inner]."""
+    return lambda whole: whole.reshape(*sizes, *whole.shape[1:]).swapaxes(1, 2).reshape(whole.shape)

@@ -1,0 +1,222 @@
+"""A GGUF model: llama.cpp's keys and tensors, under Hugging Face's names."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tokenizers import Tokenizer
+
+from fusewright.checkpoints import gguf_file, gguf_tokenizer
+from fusewright.checkpoints.checkpoint import (
+    Checkpoint,
+    Shape,
+    Template,
+    Weight,
+    integers_in,
+    mapped,
+    regrouped,
+)
+from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.tensor_files import unknown_type
+from fusewright.errors import Error
+from fusewright.formats.define import format_named
+from fusewright.ir import dtypes
+
+_FLOATS = {0: dtypes.F32, 1: dtypes.F16, 30: dtypes.BF16}
+_FORMATS = {
+    2: "Q4_0",
+    3: "Q4_1",
+    6: "Q5_0",
+    7: "Q5_1",
+    8: "Q8_0",
+    12: "Q4_K",
+    13: "Q5_K",
+    14: "Q6_K",
+    20: "IQ4_NL",
+    39: "MXFP4",
+}
+_OTHER_TYPES = {10: "Q2_K", 11: "Q3_K", 18: "IQ3_XXS", 21: "IQ3_S", 23: "IQ4_XS"}
+
+_MODEL_TYPES = {x: x for x in ("llama", "qwen2", "qwen3", "granite", "granitemoe")} | {
+    "gptneox": "gpt_neox"
+}
+_PAIRS_NEIGHBOURS = ("llama", "granite", "granitemoe")
+"""Their rows of Q and K are reordered so that RoPE turns neighbours."""
+_KEYS = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "max_position_embeddings": "context_length",
+    "num_attention_heads": "attention.head_count",
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "layer_norm_eps": "attention.layer_norm_epsilon",
+    "rope_theta": "rope.freq_base",
+    "use_parallel_residual": "use_parallel_residual",
+    "num_local_experts": "expert_count",
+    "num_experts_per_tok": "expert_used_count",
+    "embedding_multiplier": "embedding_scale",
+    "attention_multiplier": "attention.scale",
+    "residual_multiplier": "residual_scale",
+    "logits_scaling": "logit_scale",
+}
+_REFUSED: tuple[str, ...] = (
+    "attention.clamp_kqv",
+    "attention.max_alibi_bias",
+    "attention.sliding_window",
+)
+_REFUSED += ("attn_logit_softcapping", "final_logit_softcapping", "expert_shared_count")
+_NAMES = {
+    "token_embd": "embed_tokens embed_in",
+    "output": "lm_head embed_out",
+    "output_norm": "norm final_layer_norm",
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_qkv": "attention.query_key_value",
+    "attn_output": "self_attn.o_proj attention.dense",
+    **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
+    **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
+    "ffn_gate": "mlp.gate_proj",
+    "ffn_up": "mlp.up_proj mlp.dense_h_to_4h",
+    "ffn_down": "mlp.down_proj mlp.dense_4h_to_h",
+    "ffn_gate_inp": "mlp.gate",
+    **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in ("gate", "up", "down")},
+}
+_OWN_NAMES = {name: own for own, names in _NAMES.items() for name in names.split()}
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|endoftext|>")
+
+
+class Gguf(Checkpoint):
+    def __init__(self, path: Path):
+        self.path, self.files = path, _shards(path)
+        (self._keys, self._entries), *others = map(gguf_file.read, self.files)
+        self._entries.update(entry for _, entries in others for entry in entries.items())
+        self._unread = dict.fromkeys(self._entries)
+        self._architecture = Settings(self._keys, path).choice(
+            "general.architecture", list(_MODEL_TYPES)
+        )
+        self._vocabulary = self._under("tokenizer.ggml.")
+        self.config = self._translated(self._under(f"{self._architecture}."))
+
+    def _under(self, prefix: str) -> Settings:
+        values = {
+            key.removeprefix(prefix): x for key, x in self._keys.items() if key.startswith(prefix)
+        }
+        return Settings(values, self.path, prefix)
+
+    def _translated(self, own: Settings) -> Settings:
+        for key in _REFUSED:
+            own.refuse(key, 0)
+        size = own.count(
+            "attention.key_length",
+            own.count("embedding_length") // own.count("attention.head_count"),
+        )
+        own.refuse("attention.value_length", size)
+        values: dict[str, Any] = {
+            name: own.values[key] for name, key in _KEYS.items() if key in own.values
+        }
+        kind = _MODEL_TYPES[self._architecture]
+        values |= {
+            "model_type": "mixtral"
+            if kind == "llama" and values.get("num_local_experts")
+            else kind,
+            "head_dim": size,
+            "num_key_value_heads": own.count(
+                "attention.head_count_kv", own.count("attention.head_count")
+            ),
+            "rope_theta": own.number("rope.freq_base", 10000),
+            "partial_rotary_factor": own.count("rope.dimension_count", size) / size,
+            "vocab_size": (*self._entry("token_embd.weight").shape, 0)[0],
+            "tie_word_embeddings": "output.weight" not in self._entries,
+            "attention_bias": "blk.0.attn_output.bias" in self._entries,
+            "mlp_bias": "blk.0.ffn_up.bias" in self._entries,
+        }
+        if own.choice("rope.scaling.type", ["none", "linear"], "linear") == "linear":
+            factor = own.number("rope.scaling.factor", own.number("rope.scale_linear", 1)) or 1
+            values["rope_scaling"] = {"rope_type": "linear", "factor": factor}
+        if "rope_freqs.weight" in self._entries:
+            weight = self._own("rope_freqs.weight", (size // 2,))
+            values["rope_divisors"] = np.asarray(weight.parts["values"]).tolist()
+        return Settings(
+            values, self.path, names={x: f"{self._architecture}.{key}" for x, key in _KEYS.items()}
+        )
+
+    def _entry(self, name: str) -> gguf_file.Entry:
+        if name not in self._entries:
+            raise self.lacks(name)
+        return self._entries[name]
+
+    def _own(self, name: str, shape: Shape) -> Weight:
+        file, found, kind, start = self._entry(name)
+        self._unread.pop(name, None)
+        if kind not in _FLOATS and kind not in _FORMATS:
+            raise unknown_type(file, name, _OTHER_TYPES.get(kind, kind))
+        if found != shape:
+            raise Error(
+                f"{file}: {name} has shape {list(found)}, but the keys call for {list(shape)}"
+            )
+        if kind in _FLOATS:
+            return Weight({"values": mapped(file, name, shape, _FLOATS[kind], start)}, shape)
+        format = format_named(_FORMATS[kind])
+        blocks, rest = divmod(shape[-1], format.values_per_block or 1)
+        if rest or len(shape) < 2:
+            raise Error(
+                f"{file}: {name} has shape {list(shape)}, no matrix of {format.name} blocks"
+            )
+        held = *shape[:-1], blocks * format.block_bytes
+        return Weight({"blocks": mapped(file, name, held, dtypes.U8, start)}, shape, format)
+
+    def weight(self, name: str, shape: Shape) -> Weight:
+        found = re.fullmatch(
+            r"(?:model\.|gpt_neox\.)?(?:layers\.(\d+)\.)?(.*)\.(weight|bias)", name
+        )
+        assert found
+        layer, role, size = (
+            f"blk.{found[1]}." if found[1] else "",
+            _OWN_NAMES[found[2]],
+            self.config.count("head_dim"),
+        )
+        weight = self._own(f"{layer}{role}.{found[3]}", shape)
+        if role == "attn_qkv":
+            return replace(weight, view=regrouped(1, 3, shape[0] // 3 // size, size))
+        if role in ("attn_q", "attn_k") and self._architecture in _PAIRS_NEIGHBOURS:
+            return replace(weight, view=regrouped(shape[0] // size, size // 2, 2, 1))
+        return weight
+
+    def finish(self) -> None:
+        """A file holds only what its model uses, so one more tensor means another model."""
+        for name in self._unread:
+            raise Error(f"{self._entries[name].file}: the tensor {name} is not supported")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return gguf_tokenizer.build(self._vocabulary)
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        ends = [self._vocabulary.values.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
+        return integers_in([*ends, *map(self.tokenizer.token_to_id, _TURN_ENDS)])
+
+    @cached_property
+    def template(self) -> Template | None:
+        source = self._keys.get("tokenizer.chat_template")
+        tokens = {
+            f"{x}_token": gguf_tokenizer.special(self._vocabulary, x) or "" for x in ("bos", "eos")
+        }
+        return Template(source, tokens, self.path) if isinstance(source, str) else None
+
+
+def _shards(path: Path) -> list[Path]:
+    found = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
+    if not found:
+        return [path]
+    return [
+        path.with_name(f"{found[1]}-{i + 1:05}-of-{found[2]}.gguf")
+        for i in range(max(int(found[2]), 1))
+    ]

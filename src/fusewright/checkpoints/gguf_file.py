@@ -1,0 +1,107 @@
+"""The GGUF container: its keys, and its table of tensors."""
+
+from __future__ import annotations
+
+import mmap
+import struct
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fusewright.checkpoints.checkpoint import Shape, cannot_read
+from fusewright.errors import Error
+
+_NUMBERS = {
+    0: "B",
+    1: "b",
+    2: "H",
+    3: "h",
+    4: "I",
+    5: "i",
+    6: "f",
+    7: "?",
+    10: "Q",
+    11: "q",
+    12: "d",
+}
+_STRING, _ARRAY = 8, 9
+_LENGTH = struct.Struct("<Q")
+MOST_AXES = 4
+
+
+class Entry(NamedTuple):
+    file: Path
+    shape: Shape
+    """Slowest axis first, which is the reverse of the file's order."""
+    type: int
+    start: int
+
+
+class _Reader:
+    def __init__(self, data: mmap.mmap):
+        self.data, self.position = data, 0
+
+    def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
+        start, self.position = self.position, self.position + count * struct.calcsize(f"<{code}")
+        if self.position > len(self.data):
+            raise EOFError
+        return struct.unpack_from(f"<{count}{code}", self.data, start)
+
+    def strings(self, count: int = 1) -> list[str]:
+        data, position, found = self.data, self.position, []
+        for _ in range(count):
+            start = position + 8
+            position = start + _LENGTH.unpack_from(data, position)[0]
+            if position > len(data):
+                raise EOFError
+            found.append(data[start:position].decode(errors="replace"))
+        self.position = position
+        return found
+
+    def value(self) -> Any:
+        (kind,), count = self.numbers("I"), None
+        if kind == _ARRAY:
+            (kind,), (count,) = self.numbers("I"), self.numbers("Q")
+        if kind != _STRING and kind not in _NUMBERS:
+            raise ValueError(f"a value of the type {kind}")
+        many = 1 if count is None else count
+        values = self.strings(many) if kind == _STRING else list(self.numbers(_NUMBERS[kind], many))
+        return values[0] if count is None else values
+
+
+def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
+    keys: dict[str, Any] = {}
+    tensors: dict[str, Entry] = {}
+    place = "its header"
+    try:
+        with path.open("rb") as file:
+            if file.read(4) != b"GGUF":
+                raise Error(
+                    f"{path} is no GGUF file", hint="name a .gguf file, or a model's folder"
+                )
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
+                reader = _Reader(data)
+                (_, version), (count, key_count) = reader.numbers("I", 2), reader.numbers("Q", 2)
+                if version not in (2, 3):
+                    raise Error(f"{path} has GGUF version {version}, not little-endian 2 or 3")
+                for _ in range(key_count):
+                    (name,) = reader.strings()
+                    place = f"the key {name[:100]}"
+                    keys[name] = reader.value()
+                for _ in range(count):
+                    (name,) = reader.strings()
+                    place = f"the entry of the tensor {name[:100]}"
+                    if (rank := reader.numbers("I")[0]) > MOST_AXES:
+                        raise ValueError(f"{rank} axes")
+                    shape = reader.numbers("Q", rank)[::-1]
+                    tensors[name] = Entry(path, shape, *reader.numbers("I"), *reader.numbers("Q"))
+    except (EOFError, struct.error):
+        raise Error(f"{path} ends in or after {place}", hint="download it again") from None
+    except ValueError as error:
+        raise Error(f"{path} is damaged: {place} has {error}") from None
+    except OSError as error:
+        raise cannot_read(path, error) from None
+    alignment = keys.get("general.alignment", 32)
+    if type(alignment) is not int or alignment < 1:
+        raise Error(f"{path}: general.alignment must be a positive integer, but is {alignment!r}")
+    first = -(-reader.position // alignment) * alignment
+    return keys, {name: x._replace(start=first + x.start) for name, x in tensors.items()}

@@ -1,0 +1,170 @@
+"""MLC's folders: mlc-chat-config.json, an index of tensors, and the shards that hold them."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from fusewright.checkpoints.checkpoint import (
+    Checkpoint,
+    Shape,
+    Stored,
+    Template,
+    Weight,
+    integers_in,
+    mapped,
+    read_json,
+    regrouped,
+    rows,
+)
+from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.tensor_files import Tensors, unknown_type
+from fusewright.errors import Error
+from fusewright.formats import mlc
+from fusewright.formats.define import format_named
+from fusewright.ir import dtypes
+
+CONFIG = "mlc-chat-config.json"
+INDICES = ("tensor-cache.json", "ndarray-cache.json")
+
+_RENAMED = {
+    "position_embedding_base": ("rope_theta", "rotary_emb_base"),
+    "context_window_size": ("max_position_embeddings",),
+    "sliding_window_size": ("sliding_window",),
+}
+# MLC's own way of joining a conversation, for a folder with no Jinja template.
+_TEMPLATE = """
+{%- set given = messages[0].role == 'system' %}
+{%- set scene = messages[0].content if given else c.system_message %}
+{%- set system = c.system_template | replace('{system_message}', scene) %}
+{{- prefix + system }}
+{%- for m in messages[given | int:] %}
+  {%- if not (loop.first and system and c.add_role_after_system_message == false) %}
+    {{- c.roles[m.role] + c.role_content_sep }}
+  {%- endif %}
+  {%- set slot = '{' + m.role + '_message}' %}
+  {{- (c.role_templates or {}).get(m.role, slot) | replace(slot, m.content) }}
+  {{- c.seps[-1 if m.role == 'assistant' else 0] }}
+{%- endfor %}
+{{- c.roles.assistant + c.role_empty_sep }}"""
+
+
+class MlcFolder(Checkpoint):
+    def __init__(self, path: Path):
+        self.path, self._chat = path, Settings(read_json(path / CONFIG), path / CONFIG)
+        self._index = next(
+            (path / name for name in INDICES if (path / name).exists()), path / INDICES[0]
+        )
+        self._shards = self._read_index()
+        self.files = [self._index, *self._shards]
+        self._quantization = self._chat.choice("quantization", mlc.NAMES)
+        values = {**self._chat.section("model_config").values, "quantization": self._quantization}
+        for old, names in _RENAMED.items():
+            values |= dict.fromkeys(names, None if values.get(old) == -1 else values.get(old))
+        values["model_type"] = self._chat.values.get("model_type")
+        self.config = Settings(values, path / CONFIG, "model_config.")
+
+    def _read_index(self) -> dict[Path, list[dict[str, Any]]]:
+        try:
+            records = read_json(self._index)["records"]
+            shards = {
+                self.path / Path(x["dataPath"]).name: [*map(dict, x["records"])] for x in records
+            }
+            for shard, (first, *_) in shards.items():
+                if first["name"].startswith("param_"):
+                    problem = f"{self._index} has the tensor {first['name']}, from 2023's build.py"
+                    raise Error(
+                        problem, hint="convert the model again, or load its float checkpoint"
+                    )
+                if not shard.is_file():
+                    raise Error(f"{shard} is missing, and with it the tensor {first['name']}")
+        except (LookupError, TypeError, ValueError, AttributeError) as error:
+            raise Error(f"{self._index} is damaged: {error!r}") from None
+        return shards
+
+    @cached_property
+    def _tensors(self) -> Tensors:
+        return {
+            str(x.get("name")): self._stored(shard, x)
+            for shard, each in self._shards.items()
+            for x in each
+        }
+
+    def _stored(self, shard: Path, record: dict[str, Any]) -> Stored | Error:
+        name, shape, start = str(record.get("name")), record.get("shape"), record.get("byteOffset")
+        if not isinstance(shape, list) or not all(
+            type(x) is int and x >= 0 for x in (*shape, start)
+        ):
+            raise Error(f"{self._index}: the record of the tensor {name} is damaged")
+        dtype = next((x for x in dtypes.SHORT_NAMES if x.name == record.get("dtype")), None)
+        if dtype is None or record.get("format") not in ("raw", "f32-to-bf16"):
+            return unknown_type(shard, name, f"{record.get('dtype')} ({record.get('format')})")
+        # Every record has this label, but it means something only for float32.
+        if dtype != dtypes.F32 or record["format"] == "raw":
+            return mapped(shard, name, tuple(shape), dtype, record["byteOffset"])
+        halves = mapped(shard, name, tuple(shape), dtypes.BF16, record["byteOffset"])
+        return replace(
+            halves, dtype=dtype, read=lambda: np.asarray(halves, dtypes.BF16).astype(dtype)
+        )
+
+    def _find(self, name: str) -> Stored:
+        found = self._tensors.get(
+            name, Error(f"{self._index} lacks the tensor {name}, which {CONFIG} calls for")
+        )
+        if isinstance(found, Error):
+            raise found
+        return found
+
+    def _own(self, name: str, shape: Shape) -> Weight:
+        prefix = name.removesuffix("weight")
+        if name in self._tensors or len(shape) == 1 or self._quantization.startswith("q0"):
+            return Weight({"values": self._find(name)}, shape)
+        parts = {"words": self._find(f"{prefix}q_weight"), "scales": self._find(f"{prefix}q_scale")}
+        # Embeddings and experts are never transposed.
+        straight = len(shape) > 2 or re.search("embed_(tokens|in)", name)
+        format = format_named(
+            re.sub("_0$", "_1", self._quantization) if straight else self._quantization
+        )
+        return Weight(parts, shape, format, padding=mlc.group_of(format.name) - 1)
+
+    def weight(self, name: str, shape: Shape) -> Weight:
+        heads = self.config.count("num_attention_heads")
+        size = self.config.count("head_dim", self.config.count("hidden_size") // heads)
+        if "query_key_value" in name:
+            return replace(self._own(name, shape), view=regrouped(1, 3, heads, size))
+        if found := re.fullmatch(r"(.*\.self_attn\.)([qkv])_proj\.(\w+)", name):
+            keys = self.config.count("num_key_value_heads", heads)
+            start = {"q": 0, "k": heads, "v": heads + keys}[found[2]] * size
+            fused = found[1] + (
+                "c_attn" if "qwen" in self.config.values["model_type"] else "qkv_proj"
+            )
+            whole = self._own(f"{fused}.{found[3]}", ((heads + 2 * keys) * size, *shape[1:]))
+            return replace(whole, view=lambda x: x[start : start + shape[0]])
+        if found := re.fullmatch(r"(.*\.)mlp\.(experts\.)?(gate|up)_proj\.weight", name):
+            fused, count = "moe.e1_e3" if found[2] else "mlp.gate_up_proj", shape[-2]
+            whole = self._own(f"{found[1]}{fused}.weight", (*shape[:-2], 2 * count, shape[-1]))
+            return replace(whole, view=rows(count * (found[3] == "up"), count))
+        return self._own(
+            name.replace("mlp.experts.down_proj", "moe.e2").replace("mlp.gate.", "moe.gate."), shape
+        )
+
+    @cached_property
+    def end_tokens(self) -> frozenset[int]:
+        stops = self._chat.section("conv_template").values.get("stop_token_ids")
+        return integers_in(self._chat.values.get("eos_token_id")) | integers_in(stops)
+
+    @cached_property
+    def template(self) -> Template | None:
+        conversation = self._chat.section("conv_template").values
+        if (own := super().template) or not conversation:
+            return own
+        first = conversation.get("system_prefix_token_ids") or []
+        prefix = "".join(
+            self.tokenizer.id_to_token(token) or "" for token in first if isinstance(token, int)
+        )
+        return Template(_TEMPLATE, {"c": conversation, "prefix": prefix}, self.path / CONFIG)

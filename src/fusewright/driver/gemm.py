@@ -1,0 +1,159 @@
+"""`fw.gemm`: the BLAS operation, with B float or quantized, as one launch."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from numbers import Real
+from typing import Any, NamedTuple
+
+from fusewright.driver.compile import compile
+from fusewright.driver.executable import Executable
+from fusewright.errors import Error
+from fusewright.formats.define import Format, format_named
+from fusewright.ir.arrays import is_contiguous, is_torch
+from fusewright.ir.dtypes import BF16, F16, F32, DType, as_dtype
+from fusewright.ir.signature import Parameter
+from fusewright.tensor.core import Tensor
+from fusewright.tensor.reductions import matmul
+from fusewright.tensor.trace import Spec, spec, spec_of, trace, trace_parameters
+
+FLOATS = (F16, BF16, F32)
+
+
+class Quantized:
+    """A matrix [..., K, N] in a weight format: what `fw.dequantize` takes, as one object."""
+
+    def __init__(self, parts: Any, format: str | Format, /, **options: Any):
+        self.format, self.options = format_named(format), options
+        self.parts = self.format.named(parts)
+
+
+class _Matrix(NamedTuple):
+    """B, as far as a kernel depends on it."""
+
+    specs: tuple[tuple[str, Spec], ...]
+    format: Format | None
+    options: tuple[tuple[str, Any], ...]
+
+    def value(self, parts: tuple[Tensor, ...]) -> Tensor:
+        named = dict(zip(dict(self.specs), parts, strict=True))
+        return self.format.decode(named, **dict(self.options)) if self.format else parts[0]
+
+
+def gemm(
+    a: Any,
+    b: Any,
+    c: Any = None,
+    *,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    out: Any = None,
+    compute_type: Any = None,
+    out_dtype: Any = None,
+    target: str = "auto",
+) -> Any:
+    """`alpha * op(A) @ op(B) + beta * C`. `b` is an array or an `fw.Quantized`.
+
+    Batch axes must be equal, and C is one row or has the result's shape. The result's type is
+    `out_dtype`, or else `compute_type`, or else A's. Sums are taken in float32 whatever it is.
+    """
+    quantized = isinstance(b, Quantized)
+    if (
+        not quantized
+        and getattr(b, "ndim", 0) > 1
+        and not is_contiguous(b)
+        and is_contiguous(b.swapaxes(-1, -2))
+    ):
+        b, trans_b = b.swapaxes(-1, -2), not trans_b
+    parts = b.parts if quantized else {"b": b}
+    matrix = _Matrix(
+        tuple((name, _described(name, x)) for name, x in parts.items()),
+        b.format if quantized else None,
+        tuple(b.options.items()) if quantized else (),
+    )
+    left, added = _described("a", a), None if c is None else _described("c", c)
+    _check_shapes(left, matrix, added, trans_a, trans_b)
+    types = {"a": left.dtype, "b": _decoded(matrix).dtype, "c": added and added.dtype}
+    types |= {
+        k: as_dtype(x)
+        for k, x in (("compute_type", compute_type), ("out_dtype", out_dtype))
+        if x is not None
+    }
+    for name, dtype in types.items():
+        if dtype is not None and dtype not in FLOATS:
+            raise Error(f"gemm: {name} must be float16, bfloat16 or float32, but is {dtype.name}")
+    if not isinstance(alpha, Real) or not isinstance(beta, Real):
+        raise Error(f"gemm: alpha and beta must be numbers, but got {alpha!r} and {beta!r}")
+    # As in BLAS, a beta of zero hides even a NaN.
+    terms = [] if c is None or beta == 0 else [c, float(beta)]
+    if str(target).strip().lower() == "auto" and is_torch(a):
+        target = str(a.device)
+    result = types.get("out_dtype", types.get("compute_type", left.dtype))
+    addend = (len(added.shape), added.dtype) if added and terms else None
+    executable = _compiled(left.dtype, matrix, addend, bool(trans_a), bool(trans_b), result, target)
+    return executable(a, float(alpha), *parts.values(), *terms, out=out)
+
+
+def _described(name: str, array: Any) -> Spec:
+    if isinstance(array, Tensor) or not hasattr(array, "dtype"):
+        hint = "write a quantized B as fw.Quantized(parts, format); in traced code, use fw.matmul"
+        raise Error(f"gemm: {name} must be an array, but got a {type(array).__name__}", hint=hint)
+    return spec_of(array)
+
+
+@lru_cache(256)
+def _decoded(matrix: _Matrix) -> Spec:
+    (node,) = trace(lambda *parts: matrix.value(parts), *dict(matrix.specs).values()).results
+    return Spec(node.shape, node.dtype)
+
+
+def _check_shapes(a: Spec, matrix: _Matrix, c: Spec | None, trans_a: bool, trans_b: bool) -> None:
+    b = _decoded(matrix)
+
+    def require(holds: bool, problem: str) -> None:
+        if not holds:
+            raise Error(
+                f"gemm: {problem}, but a is {a}, b is {b}" + (f" and c is {c}" if c else "")
+            )
+
+    require(len(a.shape) == len(b.shape) >= 2, "a and b must have the same rank, 2 or more")
+    require(not c or len(c.shape) in (1, len(a.shape)), "c must have rank 1, or that of a")
+    require(a.shape[:-2] == b.shape[:-2], "a and b must have the same batch axes")
+    rows, depth = a.shape[-2:][:: -1 if trans_a else 1]
+    held, columns = b.shape[-2:][:: -1 if trans_b else 1]
+    require(depth is held, f"K must agree, and is {depth} for a and {held} for b")
+    result = (*a.shape[:-2], rows, columns)
+    require(
+        not c or c.shape in (result, result[-1:]), f"c must have shape {result} or {result[-1:]}"
+    )
+
+
+@lru_cache(256)
+def _compiled(
+    dtype: DType,
+    matrix: _Matrix,
+    addend: tuple[int, DType] | None,
+    trans_a: bool,
+    trans_b: bool,
+    result: DType,
+    target: str,
+) -> Executable:
+    """One executable serves any number of rows, and any alpha and beta."""
+    *batch, depth, columns = _decoded(matrix).shape
+    depth, columns = (columns, depth) if trans_b else (depth, columns)
+    count = len(matrix.specs)
+
+    def gemm(a: Tensor, alpha: Tensor, *rest: Tensor) -> Tensor:
+        b = matrix.value(rest[:count])
+        b = b.astype(a.dtype) if matrix.format else b
+        product = alpha * matmul(a.mT if trans_a else a, b.mT if trans_b else b, dtype=F32)
+        return (product + rest[-1] * rest[count] if addend else product).astype(result)
+
+    left = spec([*batch, *([depth, "M"] if trans_a else ["M", depth])], dtype)
+    specs = [("a", left), ("alpha", spec(())), *matrix.specs]
+    if addend:
+        specs += [("c", spec([*batch, "M", columns][-addend[0] :], addend[1])), ("beta", spec(()))]
+    program = trace_parameters("gemm", gemm, [Parameter(name, *each) for name, each in specs])
+    return compile(program, target=target)

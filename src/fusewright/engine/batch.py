@@ -1,0 +1,97 @@
+"""Sequences in progress: a KV cache with a lane for each, and the calls that extend them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from fusewright.backends.interface import Memory
+from fusewright.driver.executable import Executable
+from fusewright.driver.report import Report
+from fusewright.engine.program import INPUTS
+from fusewright.errors import Error
+from fusewright.ir.arrays import to_numpy
+from fusewright.ir.dtypes import I32, Array, DType
+from fusewright.tensor.trace import spec
+
+CHUNK = 512
+"""Prompts run so many tokens at a time, which bounds the temporaries."""
+
+
+class Prediction(NamedTuple):
+    """A row for each sequence. It stays on the target until the sampler asks for it."""
+
+    logits: Memory
+    best: Memory
+
+
+def _caches(executable: Executable, lanes: int, slots: int) -> list[tuple[list[int], DType]]:
+    layers = executable._plan.signature.parameters[INPUTS:]
+    return [([lanes, x.shape[1].offset, slots, x.shape[3].offset], x.dtype) for x in layers]
+
+
+def explain(executable: Executable, slots: int, count: int) -> Report:
+    rows, one = spec([1, min(count, CHUNK)], I32), spec([1], I32)
+    return executable.explain(
+        rows, rows, one, one, *(spec(*x) for x in _caches(executable, 1, slots))
+    )
+
+
+class Batch:
+    def __init__(self, executable: Executable, lanes: int, slots: int):
+        self._executable, self._backend, self.slots = executable, executable._backend, slots
+        try:
+            self._cache = [self._backend.empty(*x) for x in _caches(executable, lanes, slots)]
+        except (MemoryError, RuntimeError):
+            hint = "choose a smaller max_seq_len"
+            raise Error(
+                f"a KV cache of {lanes * slots} tokens does not fit in memory", hint=hint
+            ) from None
+        self.tokens: list[list[int]] = [[] for _ in range(lanes)]
+        """What each lane holds. Cutting a list short forgets the rest."""
+        self._recorded: dict[int, tuple[Memory, Callable[[], None], Prediction]] = {}
+
+    def prefill(self, lane: int, tokens: Sequence[int]) -> Prediction:
+        """Add `tokens`, and predict the next."""
+        for start in range(0, len(tokens), CHUNK):
+            prediction = self._extend(lane, tokens[start : start + CHUNK], slice(-1, None))
+        return prediction
+
+    def logits(self, lane: int, tokens: Sequence[int]) -> Array:
+        """Add `tokens`, and give the logits that follow each."""
+        chunks = (tokens[start : start + CHUNK] for start in range(0, len(tokens), CHUNK))
+        return np.concatenate([to_numpy(self._extend(lane, x, slice(None)).logits) for x in chunks])
+
+    def decode(self, tokens: Mapping[int, int]) -> Prediction:
+        """Add a token to each of some lanes, as one replay. The next overwrites the prediction."""
+        count = len(tokens)
+        # One array, for one copy to the target. Each row stays aligned, as kernels are built for.
+        inputs = np.zeros((INPUTS, count + -count % 4), I32)
+        inputs[:, :count] = (
+            [*tokens.values()],
+            [len(self.tokens[x]) for x in tokens],
+            [*tokens],
+            range(count),
+        )
+        if count not in self._recorded:
+            # Recording may run the step, which then writes the same slots twice.
+            placed = self._backend.copy(inputs)
+            rows = *placed[:2, :count, None], *placed[2:, :count]
+            replay, results = self._executable._record(*rows, *self._cache)
+            self._recorded[count] = placed, replay, Prediction(*results[:2])
+        placed, replay, prediction = self._recorded[count]
+        self._backend.assign(placed, inputs)
+        replay()
+        for lane, token in tokens.items():
+            self.tokens[lane].append(token)
+        return prediction
+
+    def _extend(self, lane: int, tokens: Sequence[int], wanted: slice) -> Prediction:
+        rows = np.arange(len(tokens))
+        inputs = [tokens], [len(self.tokens[lane]) + rows], [lane], rows[wanted]
+        placed = (self._backend.copy(np.array(x, I32)) for x in inputs)
+        logits, best, *_ = self._executable(*placed, *self._cache)
+        self.tokens[lane] += tokens
+        return Prediction(logits, best)

@@ -1,0 +1,122 @@
+"""A network's step as a program, with a checkpoint's weights as the arguments to bind."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from functools import lru_cache, partial
+
+import numpy as np
+
+from fusewright.checkpoints.checkpoint import Checkpoint, Shape, Stored, Weight
+from fusewright.driver.quantize import quantize
+from fusewright.errors import Error
+from fusewright.formats import mlc
+from fusewright.formats.define import Format
+from fusewright.ir import dtypes
+from fusewright.ir.dtypes import F16, I32, Array, DType
+from fusewright.ir.graph import Input, Program
+from fusewright.ir.signature import Parameter
+from fusewright.models.step import Step
+from fusewright.models.transformer import Transformer
+from fusewright.tensor.core import Tensor
+from fusewright.tensor.trace import Spec, dim, spec, spec_of
+
+INPUTS = 4
+"""Tokens, positions, lanes and the wanted tokens. The caches follow."""
+
+
+class Tracer:
+    def __init__(self, checkpoint: Checkpoint, quantization: Format | None):
+        self._checkpoint, self._quantization = checkpoint, quantization
+        self._parameters: list[Parameter] = []
+        self._decoded: dict[tuple[str, ...], Tensor] = {}
+        self.bind: dict[int, Stored] = {}
+        self.caches: list[int] = []
+        # A matrix's arrays are repacked soon after each other, so it is quantized once.
+        self._quantized = lru_cache(4)(self._quantize)
+
+    def trace(self, network: Transformer, multiplies_halves: bool) -> Program:
+        sequences, tokens = dim("sequences", min=1), dim("tokens", min=1)
+        shapes = {"tokens": (sequences, tokens), "positions": (sequences, tokens)}
+        inputs = [self._argument(name, spec(shape, I32)) for name, shape in shapes.items()]
+        inputs += [
+            self._argument("lanes", spec([sequences], I32)),
+            self._argument("wanted", spec([dim("wanted", min=1)], I32)),
+        ]
+        step = Step(self._weight, self._cache, multiplies_halves, *inputs)  # type: ignore[arg-type]
+        logits = network(step)
+        self._checkpoint.finish()
+        results = tuple(x.node for x in (logits, logits.argmax(axis=-1), *step.filled))
+        return Program(type(network).__name__, tuple(self._parameters), results, True)
+
+    def _argument(self, name: str, described: Spec) -> Tensor:
+        self._parameters.append(Parameter(name, *described))
+        return Tensor(
+            Input(shape=described.shape, dtype=described.dtype, position=len(self._parameters) - 1)
+        )
+
+    def _cache(self, heads: int, size: int, dtype: DType) -> Tensor:
+        self.caches.append(len(self._parameters))
+        shape = dim("lanes", min=1), heads, dim("slots", min=1), size
+        return self._argument(f"cache{len(self.caches)}", spec(shape, dtype))
+
+    def _weight(self, name: str, *shape: int, role: str = "linear") -> Tensor:
+        weight = self._checkpoint.weight(name, shape)
+        if (key := tuple(stored.name for stored in weight.parts.values())) not in self._decoded:
+            self._decoded[key] = self._decode(self._converted(weight, role))
+        return weight.view(self._decoded[key])
+
+    def _converted(self, weight: Weight, role: str) -> Weight:
+        wanted, first = self._quantization, next(iter(weight.parts.values()))
+        if weight.format is None and (
+            first.shape != weight.shape or not dtypes.is_float(first.dtype)
+        ):
+            raise weight.mismatch(" of floats")
+        stays_float = role == "router" or (
+            role == "end" and wanted and wanted.name == mlc.FLOAT_ENDS
+        )
+        if wanted is None or len(weight.shape) < 2 or stays_float or weight.format is wanted:
+            return weight
+        if weight.format:
+            hint = "leave `quantization` out to run it as it is, or load a float checkpoint"
+            raise first.error(f"is {weight.format.name} already", hint)
+        made = wanted.encode(
+            Tensor(Input(shape=spec_of(first).shape, dtype=first.dtype, position=0)).mT
+        )
+
+        def part(number: int) -> Array:
+            return self._quantized(first)[number]
+
+        parts = (
+            replace(first, shape=x.shape, dtype=x.dtype, read=partial(part, i))
+            for i, x in enumerate(made)
+        )
+        return Weight(
+            dict(zip(wanted.arrays, parts, strict=False)), weight.shape, wanted, padding=1 << 30
+        )
+
+    def _quantize(self, matrix: Stored) -> tuple[Array, ...]:
+        assert self._quantization
+        return quantize(np.asarray(matrix).swapaxes(-1, -2), self._quantization)
+
+    def _decode(self, weight: Weight) -> Tensor:
+        parts = {}
+        for name, stored in weight.parts.items():
+            self.bind[len(self._parameters)] = stored
+            parts[name] = self._argument(f"{stored.name}:{name}", spec_of(stored))
+        if weight.format is None:
+            return parts["values"]
+        try:
+            matrix = weight.format.decode(parts, **weight.options).mT
+        except Error as error:
+            raise weight.mismatch(f" ({error.problem})") from None
+        shape: Shape = matrix.shape
+        if (
+            shape[:-1] != weight.shape[:-1]
+            or not 0 <= shape[-1] - weight.shape[-1] <= weight.padding
+        ):
+            raise weight.mismatch()
+        # Blocks name no type for the model's arithmetic, and tensor cores want halves.
+        return matrix[..., : weight.shape[-1]].astype(
+            F16 if weight.format.values_per_block else matrix.dtype
+        )

@@ -1,0 +1,216 @@
+"""`fw.weight_format`: a layout in memory, and tensor code that says what it holds."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fusewright.errors import Error, unknown
+from fusewright.formats.bits import from_bytes, padded, to_bytes
+from fusewright.ir import dtypes
+from fusewright.ir.dtypes import DType
+from fusewright.ir.signature import format_type
+from fusewright.tensor.arrange import asarray, broadcast_to, concat
+from fusewright.tensor.core import Tensor
+from fusewright.tensor.nodes import user_line
+from fusewright.tensor.pointwise import bitcast
+
+
+@dataclass(frozen=True)
+class Field:
+    """`f16[1]` is one value in each block. `i32["K/8", "N"]` is an array with two axes."""
+
+    types: tuple[DType, ...]
+    shape: tuple[int | str, ...] = ()
+    required: bool = True
+
+    def __getitem__(self, shape: Any) -> Field:
+        return replace(self, shape=shape if isinstance(shape, tuple) else (shape,))
+
+    def __or__(self, other: Field | None) -> Field:
+        """`(f16 | bf16)[...]` takes either type, and `i32[...] | None` may be left out."""
+        if other is None:
+            return replace(self, required=False)
+        return replace(self, types=self.types + other.types)
+
+    def __get__(self, instance: object, owner: type) -> Tensor:
+        """In `decode`, the instance's own tensor takes its place."""
+        return self  # type: ignore[return-value]
+
+    def __str__(self) -> str:
+        names = " or ".join(dtype.name for dtype in self.types)
+        return f"{names}[{', '.join(map(str, self.shape))}]" if self.shape else names
+
+
+i8, i16, i32, u8, u16, u32, f16, bf16, f32 = (
+    Field((dtypes.as_dtype(name),)) for name in "i8 i16 i32 u8 u16 u32 f16 bf16 f32".split()
+)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Format:
+    name: str
+    definition: type[Any]
+    fields: dict[str, Field]
+    values_per_block: int | None
+
+    def __repr__(self) -> str:
+        return f"<weight format {self.name}>"
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(int(x.shape[0]) * x.types[0].itemsize for x in self.fields.values())
+
+    @property
+    def arrays(self) -> dict[str, Field]:
+        """What lies in memory. Blocks follow each other along K, in one array of bytes."""
+        return {"blocks": u8["N", "bytes"]} if self.values_per_block else self.fields
+
+    @property
+    def can_encode(self) -> bool:
+        return hasattr(self.definition, "encode")
+
+    def error(self, problem: str) -> Error:
+        return Error(f"{self.name}: {problem}", at=user_line())
+
+    def named(self, parts: Any) -> dict[str, Any]:
+        """The arrays that are there, from a sequence or a mapping, or the only one by itself."""
+        given = parts if isinstance(parts, Mapping | tuple | list) else [parts]
+        found = (
+            dict(given)
+            if isinstance(given, Mapping)
+            else dict(zip(self.arrays, given, strict=False))
+        )
+        lacks = any(x.required and found.get(name) is None for name, x in self.arrays.items())
+        if lacks or len(found) < len(given) or not set(found) <= set(self.arrays):
+            wanted = ", ".join(f"{name}: {field}" for name, field in self.arrays.items())
+            raise self.error(f"it takes ({wanted}), but got {len(given)} of them")
+        return {name: found[name] for name in self.arrays if found.get(name) is not None}
+
+    def decode(self, parts: Any, **options: Any) -> Tensor:
+        """The matrix [..., K, N], as in `x @ weight`."""
+        tensors = {name: self._accept(name, x) for name, x in self.named(parts).items()}
+        instance = object.__new__(self.definition)
+        if self.values_per_block:
+            tensors = self._split(tensors["blocks"])
+        vars(instance).update({name: tensors.get(name) for name in self.fields})
+        try:
+            inspect.signature(instance.decode).bind(**options)
+        except TypeError as error:
+            raise self.error(f"its decode {error}") from None
+        values = instance.decode(**options)
+        if not isinstance(values, Tensor) or not dtypes.is_float(values.dtype) or values.ndim < 2:
+            raise self.error(f"its decode must give a tensor of floats, but gives {values!r}")
+        if not self.values_per_block:
+            return values
+        *outer, count, _ = next(iter(tensors.values())).shape
+        if values.shape != (*outer, count, self.values_per_block):
+            raise self.error(
+                f"its decode must give {self.values_per_block} values a block, not {values!r}"
+            )
+        return values.reshape(*outer, count * self.values_per_block).mT
+
+    def _accept(self, name: str, value: Any) -> Tensor:
+        field, tensor = self.arrays[name], asarray(value)
+        # Packed words are bits, whichever sign the caller's array gives them.
+        words = [x for x in field.types if x.kind in "iu" and x.itemsize == tensor.dtype.itemsize]
+        if words and tensor.dtype not in field.types and dtypes.is_integer(tensor.dtype):
+            tensor = bitcast(tensor, words[0])
+        if tensor.dtype not in field.types or tensor.ndim < len(field.shape):
+            raise self.error(
+                f"`{name}` must be {field}, but got {format_type(tensor.shape, tensor.dtype)}"
+            )
+        return tensor
+
+    def _split(self, rows: Tensor) -> dict[str, Tensor]:
+        size, length = self.block_bytes, rows.shape[-1]
+        if isinstance(length, int) and length % size:
+            raise self.error(f"a row of {length} bytes does not hold whole blocks of {size}")
+        blocks, start, fields = rows.reshape(*rows.shape[:-1], length // size, size), 0, {}
+        for name, field in self.fields.items():
+            stop = start + int(field.shape[0]) * field.types[0].itemsize
+            fields[name], start = from_bytes(blocks[..., start:stop], field.types[0]), stop
+        return fields
+
+    def encode(self, weight: Tensor) -> tuple[Tensor, ...]:
+        """The arrays for a matrix [..., K, N]. K is padded with zeros to whole blocks."""
+        if not self.can_encode:
+            raise self.error("it can be read, but has no encoder")
+        if not self.values_per_block:
+            return tuple(self.definition.encode(weight))
+        blocks = padded(weight.mT.astype(dtypes.F32), self.values_per_block)
+        values: Sequence[Tensor] = self.definition.encode(blocks)
+        if len(values) != len(self.fields):
+            raise self.error(f"its encode must give {', '.join(self.fields)}")
+        joined = concat(
+            [
+                to_bytes(broadcast_to(x.astype(field.types[0]), (*blocks.shape[:-1], *field.shape)))
+                for x, field in zip(values, self.fields.values(), strict=True)
+            ],
+            axis=-1,
+        )
+        return (joined.reshape(*blocks.shape[:-2], blocks.shape[-2] * self.block_bytes),)
+
+
+class _Registry(dict[str, Format]):
+    """By lower-case name. A user's format may take a built-in's name, but never replaces it."""
+
+    _frozen: frozenset[str] = frozenset()
+
+    def freeze(self) -> None:
+        self._frozen = frozenset(self)
+
+    def add(self, format: Format) -> None:
+        if format.name.lower() not in self._frozen:
+            self[format.name.lower()] = format
+
+
+REGISTRY = _Registry()
+
+
+def weight_format(
+    *, values_per_block: int | None = None, name: str | None = None
+) -> Callable[[type[Any]], Format]:
+    """A class decorator. The class declares fields, `decode(self)` and perhaps `encode(values)`.
+
+    With `values_per_block`, the fields lie one after another in each block, and `decode` gives that
+    many values along its last axis. Without, each is an array, and `decode` gives [..., K, N].
+    """
+    if values_per_block is not None and (type(values_per_block) is not int or values_per_block < 1):
+        raise Error(f"values_per_block must be a positive integer, but got {values_per_block!r}")
+
+    def define(definition: type[Any]) -> Format:
+        declared = {**inspect.get_annotations(definition, eval_str=True), **vars(definition)}
+        fields = {key: x for key, x in declared.items() if isinstance(x, Field)}
+        format = Format(name or definition.__name__, definition, fields, values_per_block)
+        if not fields or not callable(getattr(definition, "decode", None)):
+            raise format.error("it needs fields, such as `scale: fw.f16[1]`, and a method decode")
+        for key, field in fields.items() if values_per_block else ():
+            counted = (
+                len(field.shape) == 1 and isinstance(field.shape[0], int) and field.shape[0] > 0
+            )
+            if not counted or len(field.types) > 1 or not field.required:
+                raise format.error(f"`{key}` lies in a block, so it needs one type and a count")
+        REGISTRY.add(format)
+        return format
+
+    return define
+
+
+def format_named(format: str | Format) -> Format:
+    if isinstance(format, Format):
+        return format
+    found = REGISTRY.get(str(format).strip().lower().replace("-", "_"))
+    if found is None:
+        raise unknown("format", format, REGISTRY)
+    return found
+
+
+def dequantize(parts: Any, format: str | Format, /, **options: Any) -> Tensor:
+    """In traced code, the matrix [..., K, N] that `parts` hold. It fuses into its readers.
+
+    K is padded to whole groups: slice a ragged one, as in `fw.dequantize(...)[:depth]`.
+    """
+    return format_named(format).decode(parts, **options)

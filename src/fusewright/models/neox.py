@@ -1,0 +1,61 @@
+"""GPT-NeoX, as in Pythia and Dolly."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from fusewright.checkpoints.config import Settings
+from fusewright.models.step import Step, in_heads
+from fusewright.models.transformer import Transformer
+from fusewright.tensor.core import Tensor
+from fusewright.tensor.pointwise import gelu, relu, tanh
+
+EMBEDDING = "gpt_neox.embed_in"
+
+
+def _tanh_gelu(x: Tensor) -> Tensor:
+    return 0.5 * x * (1 + tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"gelu": gelu, "relu": relu}
+_ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], _tanh_gelu)
+
+
+class NeoX(Transformer):
+    DEFAULTS: ClassVar[dict[str, Any]] = {"rotary_pct": 0.25}
+
+    def __init__(self, config: Settings):
+        super().__init__(config)
+        if self.heads * self.head_size != self.width:
+            raise config.error("num_attention_heads", "must divide hidden_size")
+        self.activation = _ACTIVATIONS[config.choice("hidden_act", list(_ACTIVATIONS), "gelu")]
+        self.epsilon = config.number("layer_norm_eps", 1e-5)
+        self.parallel = config.flag("use_parallel_residual", True)
+        self.attention_bias = config.flag("attention_bias", True)
+
+    def __call__(self, step: Step) -> Tensor:
+        rotate = step.rotation(self.frequencies)
+        x = step.embed(EMBEDDING, self.vocabulary, self.width)
+        for layer in (f"gpt_neox.layers.{i}" for i in range(self.layers)):
+            h = step.layer_norm(x, f"{layer}.input_layernorm", self.epsilon)
+            attended = x + self.attention(step, h, f"{layer}.attention", rotate)
+            h = step.layer_norm(
+                x if self.parallel else attended, f"{layer}.post_attention_layernorm", self.epsilon
+            )
+            h = self.activation(step.linear(h, f"{layer}.mlp.dense_h_to_4h", self.hidden, True))
+            x = attended + step.linear(h, f"{layer}.mlp.dense_4h_to_h", self.width, True)
+        x = step.layer_norm(step.last(x), "gpt_neox.final_layer_norm", self.epsilon)
+        return step.linear(x, EMBEDDING if self.tied else "embed_out", self.vocabulary, role="end")
+
+    def attention(
+        self, step: Step, x: Tensor, name: str, rotate: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        size = self.head_size
+        each = in_heads(
+            step.linear(x, f"{name}.query_key_value", 3 * self.width, self.attention_bias), 3 * size
+        )
+        q, k, v = (each[..., start : start + size] for start in range(0, 3 * size, size))
+        mixed = step.attend(rotate(q), rotate(k), v, size**-0.5, None)
+        return step.linear(mixed, f"{name}.dense", self.width, self.attention_bias)

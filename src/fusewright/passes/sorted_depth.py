@@ -1,0 +1,68 @@
+"""Where a bound table assigns each step of depth to a group, sum in the order of the groups.
+
+A sum's order is free. The scales then change once in a group, and the activation is gathered.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from fusewright.ir import build
+from fusewright.ir.dtypes import I32, Array
+from fusewright.ir.evaluate import values_of
+from fusewright.ir.expr import Expr, loaded_atoms, postorder
+from fusewright.ir.graph import Compute, Constant, Node, axes_of, is_map, ordered
+from fusewright.ir.index import Index, Loaded, Var
+from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.passes.rebuild import rebuild
+from fusewright.passes.structure import is_dot, value_reads
+
+
+def sort_depths(
+    results: Sequence[Node], is_bound: Callable[[Node], bool], data: Callable[[Node], Array]
+) -> list[Node]:
+    def table(atom: Loaded, depth: Var) -> Array | None:
+        shape = (depth.extent,)
+        body = substitute(atom.value, {depth: axes_of(shape)[0]})
+        node = Compute(shape=shape, dtype=body.dtype, body=body)
+        fixed = all(x.size.constant and (x.exprs or is_bound(x)) for x in ordered([node]))
+        return values_of([node], data, {})[0] if fixed else None
+
+    def transform(node: Node, shared: Callable[[Node], Node]) -> Node:
+        if not isinstance(node, Compute) or not is_dot(node):
+            return node
+        depth, (activation, weight) = node.body.var, node.body.args
+        found = loaded_atoms(x for read in value_reads(weight) for x in read.indices)
+        atoms = [atom for atom in dict.fromkeys(found) if atom.free == {depth}]
+        groups = table(atoms[0], depth) if len(atoms) == 1 else None
+        if groups is None:
+            return node
+        order, size = np.argsort(groups, kind="stable"), max(int((groups == 0).sum()), 1)
+        even = np.array_equal(groups[order], np.arange(len(groups)) // size)
+        if not even or groups.max() >= atoms[0].limit.low:
+            return node
+        step: Index = depth + 0
+        if not np.array_equal(order, np.arange(len(order))):
+            held = shared(Constant(shape=(depth.extent,), dtype=I32, array=order.astype(I32)))
+            step = build.to_index(held[[depth]], depth.extent, trusted=True)
+        opened, absorbed = _opened(weight)
+        moved = Rewriter({atoms[0]: depth // size, depth: step})
+        body = Expr("dot", node.dtype, (moved(activation), moved(opened)), node.body.indices, None)
+        origins = (origin for each in (*absorbed, node) for origin in each.origins)
+        return replace(node, body=body, origins=(*dict.fromkeys(origins), node.origin))
+
+    return rebuild(results, transform)
+
+
+def _opened(weight: Expr) -> tuple[Expr, list[Node]]:
+    """With the maps that make its value inlined."""
+    absorbed: list[Node] = []
+    while reads := [
+        x for x in postorder([weight], lambda e: e.args) if x.op == "load" and is_map(x.attr)
+    ]:
+        absorbed[:0] = (read.attr for read in reads)
+        weight = Rewriter(exact={read: read.attr.at(read.indices) for read in reads})(weight)
+    return weight, absorbed

@@ -1,0 +1,148 @@
+"""One value of a weight's formula, laid out in memory as the target likes it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property, partial, reduce
+from typing import NamedTuple
+
+from fusewright.ir import build, dtypes
+from fusewright.ir.access import period
+from fusewright.ir.build import cast, op
+from fusewright.ir.dtypes import I32, U8, U32
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Node, Origin
+from fusewright.ir.index import Index, Var, as_index, clamp, linearize, var
+from fusewright.ir.layout import Axis, Digit, Layout, Preferences, contribution, number
+from fusewright.ir.rewrite import substitute
+from fusewright.ir.spec import Buffer, Loop, Store
+from fusewright.passes.loops import make_loop
+
+_PLANES = {0: (1,), 1: (1,), 2: (2,), 3: (2, 1), 4: (4,), 5: (4, 1), 6: (4, 2), 7: (8,), 8: (8,)}
+"""A code of any width is kept in planes whose widths divide a word."""
+
+
+class Plane(NamedTuple):
+    node: Node
+    layout: Layout
+    bits: int
+    lowest: int
+    """Which bit of the code it starts at."""
+
+
+@dataclass(frozen=True)
+class Stream:
+    """`value`, for each batch, column and step of depth in which it changes."""
+
+    value: Expr
+    batch: Var
+    column: Var
+    depth: Var
+    preferences: Preferences
+
+    @cached_property
+    def steps(self) -> int:
+        return period(self.value, self.depth) or self.depth.extent.offset
+
+    @cached_property
+    def _widths(self) -> tuple[int, ...]:
+        """Of the planes of a small integer. A group's terms are too few to be worth packing."""
+        low, high = self.value.bounds
+        if high - low >= 256 or abs(low) >= 1 << 30:
+            return ()
+        return _PLANES[int(high - low).bit_length()] if self.steps == 1 else (8,)
+
+    @property
+    def bits(self) -> int:
+        return sum(self._widths) or dtypes.bits(self.value.dtype)
+
+    @property
+    def _room(self) -> int:
+        """The bits that one code takes, once its planes are merged into a word."""
+        return 1 << (self.bits - 1).bit_length()
+
+    @property
+    def _packs(self) -> bool:
+        return bool(self._widths) and self.steps == 1
+
+    @cached_property
+    def planes(self) -> list[Plane]:
+        length = -(-self.depth.extent.offset // self.steps)
+        layout = self.preferences.layout(
+            self.column.extent.offset, length, 32 // self._room if self._packs else 1
+        )
+        dtype = U32 if self._packs else U8 if self._widths else self.value.dtype
+        planes: list[Plane] = []
+        for bits in self._widths or [self.bits]:
+            own = _interleaved(layout, self._room // bits)
+            shape = (self.batch.extent, *(as_index(digit.extent) for digit in own.words))
+            node = Node(shape=shape, dtype=dtype, origins=(Origin("repack", None),))
+            planes.append(Plane(node, own, bits, sum(x.bits for x in planes)))
+        return planes
+
+    def read(self, column: Index, depth: Index) -> Expr:
+        """`value`, from the repacked copy."""
+        at: dict[Axis, Index] = {"column": column, "depth": depth // self.steps}
+
+        def word(plane: Plane) -> Expr:
+            words = math.prod(digit.extent for digit in plane.layout.words)
+            offset = self.batch * words + number(plane.layout.words, at)
+            return build.load(Buffer(plane.node, plane.node.dtype), [offset])
+
+        def share(plane: Plane) -> Expr:
+            """Its bits of every code in the merged word, all moved there at once."""
+            moved = op(
+                "shr",
+                word(plane),
+                build.index(number(plane.layout.fields[-1:], at) * plane.bits, U32),
+            )
+            mask = 0xFFFFFFFF // ((1 << self._room) - 1) * ((1 << plane.bits) - 1)
+            return op("and", op("shl", moved, plane.lowest), mask << plane.lowest)
+
+        first, *others = self.planes
+        code = reduce(partial(op, "or"), map(share, self.planes)) if others else word(first)
+        if self._packs:
+            place = number(first.layout.fields[:-1] if others else first.layout.fields, at)
+            code = op(
+                "and", op("shr", code, build.index(place * self._room, U32)), (1 << self.bits) - 1
+            )
+        if not self._widths:
+            return code
+        return cast(op("add", cast(code, I32), self.value.bounds[0]), self.value.dtype)
+
+    def fill(self, plane: Plane) -> Loop:
+        """The kernel that makes a plane. Padding repeats the last column or step."""
+        node, layout = plane.node, plane.layout
+        digits = [var(f"d{i}", digit.extent) for i, digit in enumerate(layout.words)]
+        word = linearize(digits, node.shape[1:])
+
+        def element(field: int) -> Expr:
+            def at(axis: Axis) -> Index:
+                inside = contribution(layout.fields, as_index(field), axis)
+                return contribution(layout.words, word, axis) + inside
+
+            column = clamp(at("column"), self.column.extent - 1)
+            depth = clamp(at("depth") * self.steps, self.depth.extent - 1)
+            value = substitute(self.value, {self.column: column, self.depth: depth})
+            if not self._widths:
+                return value
+            code = cast(op("sub", cast(value, I32), self.value.bounds[0]), node.dtype)
+            own = op("and", op("shr", code, plane.lowest), (1 << plane.bits) - 1)
+            return op("shl", own, field * plane.bits)
+
+        axes, count = [self.batch, *digits], math.prod(digit.extent for digit in layout.fields)
+        place = build.load(Buffer(node, node.dtype), [linearize(axes, node.shape)])
+        return make_loop(
+            axes, (Store(place, reduce(partial(op, "or"), map(element, range(count)))),)
+        )
+
+
+def _interleaved(layout: Layout, count: int) -> Layout:
+    """`count` words that follow each other along the depth as one, field between field."""
+    if count == 1:
+        return layout
+    outer = max((x for x in layout.words if x.axis == "depth"), key=lambda digit: digit.stride)
+    fewer = Digit("depth", outer.stride * count, -(-outer.extent // count))
+    words = tuple(fewer if digit is outer else digit for digit in layout.words)
+    return Layout(words, (*layout.fields, Digit("depth", outer.stride, count)))
