@@ -1,5 +1,6 @@
 """The `fusewright` command. Results go to stdout, and everything else to stderr."""
 
+import io
 import json
 import os
 import sys
@@ -119,6 +120,8 @@ def chat(
 
 
 def _lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # Stray bytes get the model's own error.
     while True:
         if sys.stdin.isatty():
             print("> ", end="", file=sys.stderr, flush=True)
@@ -134,9 +137,8 @@ def _load(model: str, *options: Any) -> Model:
 
 
 def _sampling(*options: Any) -> dict[str, Any]:
-    return dict(
-        zip(("max_tokens", "temperature", "top_k", "top_p", "seed", "stop"), options, strict=True)
-    )
+    names = "max_tokens", "temperature", "top_k", "top_p", "seed", "stop"
+    return dict(zip(names, options, strict=True))
 
 
 @app.command()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +25,10 @@ Shape = tuple[int, ...]
 
 def cannot_read(path: Path, error: Exception) -> Error:
     return Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+
+
+def missing_shard(shard: Path, tensor: str) -> Error:
+    return Error(f"{shard} is missing, and with it the tensor {tensor}", hint="download it again")
 
 
 def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
@@ -65,9 +69,9 @@ def mapped(file: Path, name: str, shape: Shape, dtype: DType, start: int) -> Sto
     count = math.prod(shape) * dtype.itemsize
 
     def read() -> Array:
-        return np.asarray(
-            np.memmap(file, dtype, "r", start, shape) if count else np.empty(shape, dtype)
-        )
+        if not count:
+            return np.empty(shape, dtype)
+        return np.asarray(np.memmap(file, dtype, "r", start, shape))
 
     stored = Stored(file, name, shape, dtype, read)
     if (missing := start + count - file.stat().st_size) > 0:
@@ -91,15 +95,16 @@ class Weight:
     def mismatch(self, cause: str = "") -> Error:
         first = next(iter(self.parts.values()))
         held = ", ".join(map(str, self.parts.values()))
-        return Error(
-            f"{first.file}: {held}, but the model's settings call for {list(self.shape)}{cause}"
-        )
+        wanted = f"the model's settings call for {list(self.shape)}{cause}"
+        return Error(f"{first.file}: {held}, but {wanted}")
 
 
 class Template(NamedTuple):
     source: str
     variables: dict[str, Any]
     origin: Path
+    stops: Sequence[str] = ()
+    """What ends a reply, beside the model's end tokens."""
 
 
 class Checkpoint:
@@ -109,9 +114,15 @@ class Checkpoint:
     config: Settings
     files: list[Path]
     """Those that hold weights."""
+    formats: Collection[str] = ()
+    """The names of the formats that its weights have, where it says so in advance."""
 
     def weight(self, name: str, shape: Shape) -> Weight:
         raise NotImplementedError
+
+    def holds(self, name: str) -> bool:
+        """For a weight that the settings neither promise nor rule out."""
+        return False
 
     def finish(self) -> None:
         """Called once the model has asked for all its weights."""
@@ -123,9 +134,8 @@ class Checkpoint:
     def identity(self) -> object:
         """Changes whenever the model does, without reading its weights."""
         stats = ((str(path.resolve()), path.stat()) for path in self.files)
-        return self.config.values, [
-            (name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats
-        ]
+        versions = [(name, x.st_size, x.st_mtime_ns, x.st_ctime_ns) for name, x in stats]
+        return self.config.values, versions
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -152,29 +162,25 @@ class Checkpoint:
         settings = read_json(origin, optional=True)
         source = settings.get("chat_template")
         if isinstance(source, list):
-            named = (x for x in source if isinstance(x, dict) and x.get("name") == "default")
-            source = next(named, {}).get("template")
+            usual = (x for x in source if isinstance(x, dict) and x.get("name") == "default")
+            source = next(usual, {}).get("template")
         if (own := self.path / "chat_template.jinja").exists():
             try:
                 source, origin = own.read_text("utf-8-sig"), own
             except (OSError, ValueError) as error:
                 raise cannot_read(own, error) from None
-        tokens = {
-            name: x.get("content") if isinstance(x, dict) else x
-            for name, x in settings.items()
-            if name.endswith("_token")
-        }
-        return (
-            Template(source, {name: x for name, x in tokens.items() if isinstance(x, str)}, origin)
-            if isinstance(source, str)
-            else None
-        )
+        if not isinstance(source, str):
+            return None
+        older = read_json(self.path / "special_tokens_map.json", optional=True)
+        named = ((name, x) for each in (older, settings) for name, x in each.items())
+        spelled = ((name, x.get("content") if isinstance(x, dict) else x) for name, x in named)
+        tokens = {name: x for name, x in spelled if name.endswith("_token") and isinstance(x, str)}
+        return Template(source, tokens, origin)
 
 
 def integers_in(value: Any) -> frozenset[int]:
-    return frozenset(
-        x for x in (value if isinstance(value, list) else [value]) if isinstance(x, int)
-    )
+    values = value if isinstance(value, list) else [value]
+    return frozenset(x for x in values if isinstance(x, int))
 
 
 def rows(start: int, count: int) -> Callable[[Tensor], Tensor]:

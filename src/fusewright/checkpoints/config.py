@@ -24,9 +24,8 @@ class Settings:
         return Settings({**defaults, **self.values}, self._path, self._prefix, self._names)
 
     def error(self, name: str, problem: str, hint: str | None = None) -> Error:
-        return Error(
-            f"{self._path}: {self._prefix}{self._names.get(name, name)} {problem}", hint=hint
-        )
+        spelled = self._prefix + self._names.get(name, name)
+        return Error(f"{self._path}: {spelled} {problem}", hint=hint)
 
     def _get(self, name: str, default: Any) -> Any:
         value = self.values.get(name)
@@ -46,12 +45,10 @@ class Settings:
         self, name: str, kind: type[T], default: list[T] | None = None, length: int | None = None
     ) -> list[T]:
         values = self._get(name, default)
-        if (
-            not isinstance(values, list)
-            or not all(type(x) is kind for x in values)
-            or length not in (None, len(values))
-        ):
-            raise self.error(name, f"must be a list of {length or 'some'} of {kind.__name__}")
+        if not isinstance(values, list) or any(type(x) is not kind for x in values):
+            raise self.error(name, f"must be a list of {kind.__name__}")
+        if length not in (None, len(values)):
+            raise self.error(name, f"must have {length} entries, but has {len(values)}")
         return values
 
     def number(self, name: str, default: float | None = None) -> float:

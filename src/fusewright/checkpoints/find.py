@@ -16,7 +16,7 @@ from fusewright.checkpoints.huggingface import Folder
 from fusewright.errors import Error
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}(?:/[\w.-]{1,96})?)(?:[:/]([\w./-]+))?")
-_SETTINGS = ["*config.json", "tokenizer.json", "chat_template.jinja"]
+_SETTINGS = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
 _WEIGHTS = (
     ["params_shard_*.bin", *mlc.INDICES],
     ["model*.safetensors", "model.safetensors.index.json"],
@@ -43,10 +43,8 @@ def find(model: str | os.PathLike[str]) -> Checkpoint:
 def _opened(folder: Path, choice: str | None = None) -> Checkpoint:
     if not choice and (folder / mlc.CONFIG).exists():
         return mlc.MlcFolder(folder)
-    names = [
-        path.relative_to(folder).as_posix()
-        for path in (*folder.glob("*"), *folder.glob("*/*.gguf"))
-    ]
+    paths = *folder.glob("*"), *folder.glob("*/*.gguf")
+    names = [path.relative_to(folder).as_posix() for path in paths]
     if not choice and "config.json" in names and (_weights(names) or not _ggufs(names, None)):
         return Folder(folder)
     return Gguf(folder / _one_gguf(str(folder), names, choice))
@@ -62,11 +60,9 @@ def _weights(names: Sequence[str]) -> list[str]:
 
 def _ggufs(names: Sequence[str], choice: str | None) -> list[str]:
     """The first shard stands for a file that is split."""
-    pattern = (
-        rf"(^|[-_./]){re.escape(choice.removesuffix('.gguf'))}(-\d+-of-\d+)?\.gguf$"
-        if choice
-        else r"\.gguf$"
-    )
+    pattern = r"\.gguf$"
+    if choice:
+        pattern = rf"(^|[-_./]){re.escape(choice.removesuffix('.gguf'))}(-\d+-of-\d+)?{pattern}"
     found = (name for name in names if re.search(pattern, name, re.IGNORECASE))
     return sorted(name for name in found if not re.search(r"-(?!00001)\d{5}-of-", name))
 
@@ -91,10 +87,9 @@ def _downloaded(name: str, choice: str | None) -> Checkpoint | None:
     except (Error, OSError):
         return None
     # With no choice, the one GGUF file here may be only one of the hub's.
-    whole = (
-        choice if isinstance(checkpoint, Gguf) else (checkpoint.path / "tokenizer.json").exists()
-    )
-    return checkpoint if whole else None
+    if isinstance(checkpoint, Gguf):
+        return checkpoint if choice and checkpoint.is_whole else None
+    return checkpoint if (checkpoint.path / "tokenizer.json").exists() else None
 
 
 def _download(name: str, choice: str | None) -> Path:
@@ -112,6 +107,5 @@ def _download(name: str, choice: str | None) -> Path:
     except Exception as error:  # Its errors, and those of its HTTP client, share no base.
         cause = str(error).strip().partition("\n")[0][:160]
         hint = "check the name and the network; a gated model needs `hf auth login`"
-        raise Error(
-            f"{name!r} is no folder, and the hub did not give it: {cause}", hint=hint
-        ) from None
+        problem = f"{name!r} is no folder, and the hub did not give it: {cause}"
+        raise Error(problem, hint=hint) from None

@@ -6,7 +6,6 @@ import re
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
@@ -19,6 +18,7 @@ from fusewright.checkpoints.checkpoint import (
     Weight,
     integers_in,
     mapped,
+    missing_shard,
     regrouped,
 )
 from fusewright.checkpoints.config import Settings
@@ -40,11 +40,12 @@ _FORMATS = {
     20: "IQ4_NL",
     39: "MXFP4",
 }
-_OTHER_TYPES = {10: "Q2_K", 11: "Q3_K", 18: "IQ3_XXS", 21: "IQ3_S", 23: "IQ4_XS"}
+_OTHER_TYPES = {10: "Q2_K", 11: "Q3_K", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0"}
+_OTHER_TYPES |= enumerate("IQ2_XXS IQ2_XS IQ3_XXS IQ1_S".split(), 16)
+_OTHER_TYPES |= enumerate("IQ3_S IQ2_S IQ4_XS".split(), 21)
 
-_MODEL_TYPES = {x: x for x in ("llama", "qwen2", "qwen3", "granite", "granitemoe")} | {
-    "gptneox": "gpt_neox"
-}
+_MODEL_TYPES = {x: x for x in ("llama", "qwen2", "qwen3", "granite", "granitemoe")}
+_MODEL_TYPES["gptneox"] = "gpt_neox"
 _PAIRS_NEIGHBOURS = ("llama", "granite", "granitemoe")
 """Their rows of Q and K are reordered so that RoPE turns neighbours."""
 _KEYS = {
@@ -66,12 +67,14 @@ _KEYS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
-_REFUSED: tuple[str, ...] = (
+_REFUSED = (
     "attention.clamp_kqv",
     "attention.max_alibi_bias",
     "attention.sliding_window",
+    "attn_logit_softcapping",
+    "final_logit_softcapping",
+    "expert_shared_count",
 )
-_REFUSED += ("attn_logit_softcapping", "final_logit_softcapping", "expert_shared_count")
 _NAMES = {
     "token_embd": "embed_tokens embed_in",
     "output": "lm_head embed_out",
@@ -89,47 +92,44 @@ _NAMES = {
     **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in ("gate", "up", "down")},
 }
 _OWN_NAMES = {name: own for own, names in _NAMES.items() for name in names.split()}
+_WEIGHT_NAME = re.compile(r"(?:model\.|gpt_neox\.)?(?:layers\.(\d+)\.)?(.*)\.(weight|bias)")
 _TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|endoftext|>")
 
 
 class Gguf(Checkpoint):
     def __init__(self, path: Path):
-        self.path, self.files = path, _shards(path)
+        first, *rest = _shards(path)
+        self.path, self.files = path, [first, *filter(Path.exists, rest)]
+        # Only the model knows which tensor a missing shard should have held.
+        self._missing = [shard for shard in rest if shard not in self.files]
+        self.is_whole = not self._missing
         (self._keys, self._entries), *others = map(gguf_file.read, self.files)
         self._entries.update(entry for _, entries in others for entry in entries.items())
         self._unread = dict.fromkeys(self._entries)
-        self._architecture = Settings(self._keys, path).choice(
-            "general.architecture", list(_MODEL_TYPES)
-        )
+        self.formats = {_FORMATS[x.type] for x in self._entries.values() if x.type in _FORMATS}
+        self._architecture = self._under("general.").choice("architecture", list(_MODEL_TYPES))
         self._vocabulary = self._under("tokenizer.ggml.")
         self.config = self._translated(self._under(f"{self._architecture}."))
 
     def _under(self, prefix: str) -> Settings:
-        values = {
-            key.removeprefix(prefix): x for key, x in self._keys.items() if key.startswith(prefix)
-        }
-        return Settings(values, self.path, prefix)
+        found = (key for key in self._keys if key.startswith(prefix))
+        return Settings({x.removeprefix(prefix): self._keys[x] for x in found}, self.path, prefix)
 
     def _translated(self, own: Settings) -> Settings:
         for key in _REFUSED:
             own.refuse(key, 0)
-        size = own.count(
-            "attention.key_length",
-            own.count("embedding_length") // own.count("attention.head_count"),
-        )
+        own.refuse("attention.causal", True)
+        heads = own.count("attention.head_count")
+        size = own.count("attention.key_length", own.count("embedding_length") // heads)
         own.refuse("attention.value_length", size)
-        values: dict[str, Any] = {
-            name: own.values[key] for name, key in _KEYS.items() if key in own.values
-        }
+        values = {name: own.values[key] for name, key in _KEYS.items() if key in own.values}
         kind = _MODEL_TYPES[self._architecture]
+        if kind == "llama" and values.get("num_local_experts"):
+            kind = "mixtral"
         values |= {
-            "model_type": "mixtral"
-            if kind == "llama" and values.get("num_local_experts")
-            else kind,
+            "model_type": kind,
             "head_dim": size,
-            "num_key_value_heads": own.count(
-                "attention.head_count_kv", own.count("attention.head_count")
-            ),
+            "num_key_value_heads": own.count("attention.head_count_kv", heads),
             "rope_theta": own.number("rope.freq_base", 10000),
             "partial_rotary_factor": own.count("rope.dimension_count", size) / size,
             "vocab_size": (*self._entry("token_embd.weight").shape, 0)[0],
@@ -143,9 +143,12 @@ class Gguf(Checkpoint):
         if "rope_freqs.weight" in self._entries:
             weight = self._own("rope_freqs.weight", (size // 2,))
             values["rope_divisors"] = np.asarray(weight.parts["values"]).tolist()
-        return Settings(
-            values, self.path, names={x: f"{self._architecture}.{key}" for x, key in _KEYS.items()}
-        )
+        names = {name: f"{self._architecture}.{key}" for name, key in _KEYS.items()}
+        names["partial_rotary_factor"] = f"{self._architecture}.rope.dimension_count"
+        return Settings(values, self.path, names=names)
+
+    def lacks(self, name: str) -> Error:
+        return missing_shard(self._missing[0], name) if self._missing else super().lacks(name)
 
     def _entry(self, name: str) -> gguf_file.Entry:
         if name not in self._entries:
@@ -157,31 +160,23 @@ class Gguf(Checkpoint):
         self._unread.pop(name, None)
         if kind not in _FLOATS and kind not in _FORMATS:
             raise unknown_type(file, name, _OTHER_TYPES.get(kind, kind))
+        described = f"{file}: {name} has shape {list(found)}"
         if found != shape:
-            raise Error(
-                f"{file}: {name} has shape {list(found)}, but the keys call for {list(shape)}"
-            )
+            raise Error(f"{described}, but the keys call for {list(shape)}")
         if kind in _FLOATS:
             return Weight({"values": mapped(file, name, shape, _FLOATS[kind], start)}, shape)
         format = format_named(_FORMATS[kind])
         blocks, rest = divmod(shape[-1], format.values_per_block or 1)
         if rest or len(shape) < 2:
-            raise Error(
-                f"{file}: {name} has shape {list(shape)}, no matrix of {format.name} blocks"
-            )
+            raise Error(f"{described}, which is no matrix of {format.name} blocks")
         held = *shape[:-1], blocks * format.block_bytes
         return Weight({"blocks": mapped(file, name, held, dtypes.U8, start)}, shape, format)
 
     def weight(self, name: str, shape: Shape) -> Weight:
-        found = re.fullmatch(
-            r"(?:model\.|gpt_neox\.)?(?:layers\.(\d+)\.)?(.*)\.(weight|bias)", name
-        )
+        found = _WEIGHT_NAME.fullmatch(name)
         assert found
-        layer, role, size = (
-            f"blk.{found[1]}." if found[1] else "",
-            _OWN_NAMES[found[2]],
-            self.config.count("head_dim"),
-        )
+        layer, role = f"blk.{found[1]}." if found[1] else "", _OWN_NAMES[found[2]]
+        size = self.config.count("head_dim")
         weight = self._own(f"{layer}{role}.{found[3]}", shape)
         if role == "attn_qkv":
             return replace(weight, view=regrouped(1, 3, shape[0] // 3 // size, size))
@@ -191,6 +186,9 @@ class Gguf(Checkpoint):
 
     def finish(self) -> None:
         """A file holds only what its model uses, so one more tensor means another model."""
+        if self._missing:
+            absent = (x for x in ("output.weight", "rope_freqs.weight") if x not in self._entries)
+            raise self.lacks(" or ".join(absent))
         for name in self._unread:
             raise Error(f"{self._entries[name].file}: the tensor {name} is not supported")
 
@@ -206,9 +204,9 @@ class Gguf(Checkpoint):
     @cached_property
     def template(self) -> Template | None:
         source = self._keys.get("tokenizer.chat_template")
-        tokens = {
-            f"{x}_token": gguf_tokenizer.special(self._vocabulary, x) or "" for x in ("bos", "eos")
-        }
+        roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
+        spelled = {x: gguf_tokenizer.special(self._vocabulary, role) for x, role in roles.items()}
+        tokens = {f"{name}_token": token for name, token in spelled.items() if token}
         return Template(source, tokens, self.path) if isinstance(source, str) else None
 
 
@@ -216,7 +214,5 @@ def _shards(path: Path) -> list[Path]:
     found = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
     if not found:
         return [path]
-    return [
-        path.with_name(f"{found[1]}-{i + 1:05}-of-{found[2]}.gguf")
-        for i in range(max(int(found[2]), 1))
-    ]
+    numbers = range(1, max(int(found[2]), 1) + 1)
+    return [path.with_name(f"{found[1]}-{i:05}-of-{found[2]}.gguf") for i in numbers]

@@ -75,9 +75,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
     try:
         with path.open("rb") as file:
             if file.read(4) != b"GGUF":
-                raise Error(
-                    f"{path} is no GGUF file", hint="name a .gguf file, or a model's folder"
-                )
+                hint = "name a .gguf file, or a model's folder"
+                raise Error(f"{path} is no GGUF file", hint=hint)
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
                 reader = _Reader(data)
                 (_, version), (count, key_count) = reader.numbers("I", 2), reader.numbers("Q", 2)

@@ -9,7 +9,7 @@ from tokenizers import pre_tokenizers as splitters
 
 from fusewright.checkpoints.config import Settings
 
-UNKNOWN, CONTROL, USER_DEFINED = 2, 3, 4
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
 
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LINES = (
@@ -31,9 +31,9 @@ def build(keys: Settings) -> Tokenizer:
     """`keys` are those under `tokenizer.ggml.`."""
     pieces = keys.choice("model", ["gpt2", "llama"]) == "llama"
     tokens = keys.listed("tokens", str)
-    kinds = keys.listed("token_type", int, [1] * len(tokens), len(tokens))
+    kinds = keys.listed("token_type", int, [NORMAL] * len(tokens), len(tokens))
     numbers = {token: number for number, token in enumerate(tokens)}
-    tokenizer = _by_scores(keys, numbers) if pieces else _by_merges(keys, numbers)
+    tokenizer = _by_scores(keys, numbers, kinds) if pieces else _by_merges(keys, numbers)
     tokenizer.add_tokens(
         [
             AddedToken(token, special=kind != USER_DEFINED, normalized=False)
@@ -44,9 +44,8 @@ def build(keys: Settings) -> Tokenizer:
     starts = pieces or keys.values.get("pre") in _LLAMA_3
     if keys.flag("add_bos_token", starts) and (start := special(keys, "bos")):
         first = {"id": "first", "ids": [numbers[start]], "tokens": [start]}
-        tokenizer.post_processor = processors.TemplateProcessing(
-            "first $A", "first $A $B:1", [first]
-        )
+        one, two = "first $A", "first $A $B:1"
+        tokenizer.post_processor = processors.TemplateProcessing(one, two, [first])
     return tokenizer
 
 
@@ -64,29 +63,26 @@ def _by_merges(keys: Settings, numbers: dict[str, int]) -> Tokenizer:
         raise keys.error("merges", f"do not fit the tokens: {error}") from None
     splits: list[Any] = [splitters.Split(Regex(x), "isolated") for x in _PATTERNS[pre]]
     to_bytes = splitters.ByteLevel(add_prefix_space=False, use_regex=False)
-    tokenizer.pre_tokenizer, tokenizer.decoder = (
-        splitters.Sequence([*splits, to_bytes]),
-        decoders.ByteLevel(),
-    )
+    tokenizer.pre_tokenizer = splitters.Sequence([*splits, to_bytes])
+    tokenizer.decoder = decoders.ByteLevel()
     if pre in _COMPOSED:
         tokenizer.normalizer = normalizers.NFC()
     return tokenizer
 
 
-def _by_scores(keys: Settings, numbers: dict[str, int]) -> Tokenizer:
+def _by_scores(keys: Settings, numbers: dict[str, int], kinds: list[int]) -> Tokenizer:
     """SentencePiece joins the pair that makes the best piece, so each cut of one is a merge."""
     scores = keys.listed("scores", float, None, len(keys.values["tokens"]))
-    ranked = sorted(numbers, key=lambda token: -scores[numbers[token]])
+    plain = (token for token, number in numbers.items() if kinds[number] == NORMAL)
+    ranked = sorted(plain, key=lambda token: -scores[numbers[token]])
     cuts = ((token[:i], token[i:]) for token in ranked for i in range(1, len(token)))
     merges = [(a, b) for a, b in cuts if a in numbers and b in numbers]
     unknown = special(keys, "unknown")
-    tokenizer = Tokenizer(
-        models.BPE(numbers, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True)
-    )
+    model = models.BPE(numbers, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True)
+    tokenizer = Tokenizer(model)
     spaced = keys.flag("add_space_prefix", True)
-    tokenizer.normalizer = normalizers.Sequence(
-        [normalizers.Prepend("▁")] * spaced + [normalizers.Replace(" ", "▁")]
-    )
+    marks = [normalizers.Prepend("▁")] * spaced + [normalizers.Replace(" ", "▁")]
+    tokenizer.normalizer = normalizers.Sequence(marks)
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     tokenizer.decoder = decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * spaced)
     return tokenizer

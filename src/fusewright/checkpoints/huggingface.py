@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -10,9 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from fusewright.checkpoints import quantized, tensor_files
-from fusewright.checkpoints.checkpoint import Checkpoint, Shape, Stored, Weight, read_json, rows
+from fusewright.checkpoints.checkpoint import (
+    Checkpoint,
+    Shape,
+    Stored,
+    Weight,
+    missing_shard,
+    read_json,
+    rows,
+)
 from fusewright.checkpoints.config import Settings
-from fusewright.errors import Error
+from fusewright.errors import Error, SourceWarning
 
 WHOLE = ("model.safetensors", "pytorch_model.bin")
 _BESIDE = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -22,6 +31,7 @@ _EACH_EXPERT = {"gate": "w1", "up": "w3", "down": "w2"}
 # ...or in stacks where gate and up share a tensor.
 _STACKS = (
     ("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
+    ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
     ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
 )
 _ROUTERS = (
@@ -30,6 +40,10 @@ _ROUTERS = (
     "block_sparse_moe.router.layer",
     "block_sparse_moe.router",
 )
+_IDLE = re.compile(
+    r"(inv_freq|attention\.(masked_)?bias|weight_shape|^(lm_head|embed_out)\.weight)$"
+)
+"""Buffers that older versions of transformers saved, and copies of a tied head."""
 
 
 class Folder(Checkpoint):
@@ -41,10 +55,10 @@ class Folder(Checkpoint):
             self._method = quantized.method_of(self.config.section("quantization_config"))
         elif beside:
             values[beside] = read_json(path / beside)  # So that it counts toward the identity.
-            self._method = quantized.method_of(
-                Settings(values[beside], path / beside), _BESIDE[beside]
-            )
+            settings = Settings(values[beside], path / beside)
+            self._method = quantized.method_of(settings, _BESIDE[beside])
         self.files = self._find_files()
+        self._read: set[str] = set()
 
     def _find_files(self) -> list[Path]:
         for name in WHOLE:
@@ -52,33 +66,22 @@ class Folder(Checkpoint):
                 return [self.path / name]
             if (index := self.path / f"{name}.index.json").exists():
                 homes = Settings(read_json(index), index).section("weight_map").values
-                shards = {
-                    self.path / Path(str(home)).name: tensor for tensor, home in homes.items()
-                }
+                shards = {self.path / Path(str(x)).name: tensor for tensor, x in homes.items()}
                 for shard, tensor in shards.items():
                     if not shard.is_file():
-                        raise Error(
-                            f"{shard} is missing, and {index.name} puts the tensor {tensor} there"
-                        )
+                        raise missing_shard(shard, tensor)
+                if not shards:
+                    raise Error(f"{index} has no weight_map")
                 return sorted(shards)
         # Quantizers once named their one file after its settings.
         if len(others := list(self.path.glob("*.safetensors"))) == 1 and self._method:
             return others
-        raise Error(
-            f"{self.path} has no {' or '.join(WHOLE)}", hint="save the model's weights there"
-        )
+        hint = "save the model's weights there"
+        raise Error(f"{self.path} has no {' or '.join(WHOLE)}", hint=hint)
 
     @cached_property
     def _tensors(self) -> tensor_files.Tensors:
-        readers = (
-            tensor_files.in_safetensors if x.suffix == ".safetensors" else tensor_files.in_pickle
-            for x in self.files
-        )
-        return {
-            name: x
-            for read, file in zip(readers, self.files, strict=True)
-            for name, x in read(file).items()
-        }
+        return {name: x for file in self.files for name, x in tensor_files.read(file).items()}
 
     def lacks(self, name: str) -> Error:
         where = self.files[0] if len(self.files) == 1 else f"every shard in {self.path}"
@@ -88,28 +91,39 @@ class Folder(Checkpoint):
         found = self._tensors.get(name, self.lacks(name) if required else None)
         if isinstance(found, Error):
             raise found
+        self._read.add(name)
         return found
+
+    def finish(self) -> None:
+        unread = [x for x in self._tensors if x not in self._read and not _IDLE.search(x)]
+        if self._method:  # AutoGPTQ once gave every matrix a bias of zeros.
+            unread = [x for x in unread if not x.endswith(".bias")]
+        if unread:
+            more = f" and {len(unread) - 1} more" * (len(unread) > 1)
+            problem = (
+                f"{self.path} has the tensor {unread[0]}{more}, which config.json has no use for"
+            )
+            warnings.warn(SourceWarning(problem, hint="check that they match"), stacklevel=1)
 
     def weight(self, name: str, shape: Shape) -> Weight:
         if found := re.fullmatch(r"(.*\.)mlp\.experts\.(\w+)_proj\.weight", name):
             return self._experts(found[1], found[2], shape)
         if name.endswith("mlp.gate.weight"):
             names = (name.replace("mlp.gate", router) for router in _ROUTERS)
-            name = next(filter(self._holds, names), name)
-        if self._method and name not in self._tensors and self._holds(name):
+            name = next(filter(self.holds, names), name)
+        if name == "embed_out.weight" and self.holds("lm_head.weight"):
+            name = "lm_head.weight"
+        if self._method and name not in self._tensors and self.holds(name):
             prefix = name.removesuffix("weight")
-            return self._method.weight(
-                lambda part, required: self._find(prefix + part, required), shape
-            )
+            return self._method.weight(lambda x, required: self._find(prefix + x, required), shape)
         stored = self._find(name)
         assert stored
         return Weight({"values": stored}, shape)
 
-    def _holds(self, name: str) -> bool:
+    def holds(self, name: str) -> bool:
         packed = self._method and name.endswith(".weight") and self._method.format.fields
-        return name in self._tensors or any(
-            name.removesuffix("weight") + x in self._tensors for x in packed or ()
-        )
+        parts = (name.removesuffix("weight") + x for x in packed or ())
+        return any(x in self._tensors for x in (name, *parts))
 
     def _experts(self, layer: str, role: str, shape: Shape) -> Weight:
         count, outputs, inputs = shape
@@ -120,7 +134,7 @@ class Folder(Checkpoint):
                 whole = self.weight(layer + both, (count, 2 * outputs, inputs))
                 return replace(whole, view=rows(outputs * (role == "up"), outputs))
         pattern = f"{layer}block_sparse_moe.experts.{{}}.{_EACH_EXPERT[role]}.weight"
-        if self._holds((other := f"{layer}mlp.experts.{{}}.{role}_proj.weight").format(0)):
+        if self.holds((other := f"{layer}mlp.experts.{{}}.{role}_proj.weight").format(0)):
             pattern = other
         return _stacked([self.weight(pattern.format(i), shape[1:]) for i in range(count)])
 
@@ -133,11 +147,8 @@ def _stacked(weights: list[Weight]) -> Weight:
 
     def stack(name: str, like: Stored) -> Stored:
         arrays = [weight.parts[name] for weight in weights]
-        return replace(
-            like,
-            shape=(len(arrays), *like.shape),
-            read=lambda: np.stack([*map(np.asarray, arrays)]),
-        )
+        shape = len(arrays), *like.shape
+        return replace(like, shape=shape, read=lambda: np.stack([*map(np.asarray, arrays)]))
 
     if odd := next((x for x in weights if kinds(x) != kinds(first)), None):
         raise odd.mismatch(", stored like the first expert")

@@ -18,6 +18,7 @@ from fusewright.checkpoints.checkpoint import (
     Weight,
     integers_in,
     mapped,
+    missing_shard,
     read_json,
     regrouped,
     rows,
@@ -28,6 +29,7 @@ from fusewright.errors import Error
 from fusewright.formats import mlc
 from fusewright.formats.define import format_named
 from fusewright.ir import dtypes
+from fusewright.ir.index import LARGEST_SIZE
 
 CONFIG = "mlc-chat-config.json"
 INDICES = ("tensor-cache.json", "ndarray-cache.json")
@@ -57,15 +59,16 @@ _TEMPLATE = """
 class MlcFolder(Checkpoint):
     def __init__(self, path: Path):
         self.path, self._chat = path, Settings(read_json(path / CONFIG), path / CONFIG)
-        self._index = next(
-            (path / name for name in INDICES if (path / name).exists()), path / INDICES[0]
-        )
+        self._index = path / next((x for x in INDICES if (path / x).exists()), INDICES[0])
         self._shards = self._read_index()
         self.files = [self._index, *self._shards]
         self._quantization = self._chat.choice("quantization", mlc.NAMES)
+        self.formats = [self._quantization]
         values = {**self._chat.section("model_config").values, "quantization": self._quantization}
         for old, names in _RENAMED.items():
             values |= dict.fromkeys(names, None if values.get(old) == -1 else values.get(old))
+        if values.get("context_window_size") == -1:  # A sliding window stands in for a limit.
+            values["max_position_embeddings"] = LARGEST_SIZE
         values["model_type"] = self._chat.values.get("model_type")
         self.config = Settings(values, path / CONFIG, "model_config.")
 
@@ -78,28 +81,22 @@ class MlcFolder(Checkpoint):
             for shard, (first, *_) in shards.items():
                 if first["name"].startswith("param_"):
                     problem = f"{self._index} has the tensor {first['name']}, from 2023's build.py"
-                    raise Error(
-                        problem, hint="convert the model again, or load its float checkpoint"
-                    )
+                    hint = "convert the model again, or load its float checkpoint"
+                    raise Error(problem, hint=hint)
                 if not shard.is_file():
-                    raise Error(f"{shard} is missing, and with it the tensor {first['name']}")
+                    raise missing_shard(shard, first["name"])
         except (LookupError, TypeError, ValueError, AttributeError) as error:
             raise Error(f"{self._index} is damaged: {error!r}") from None
         return shards
 
     @cached_property
     def _tensors(self) -> Tensors:
-        return {
-            str(x.get("name")): self._stored(shard, x)
-            for shard, each in self._shards.items()
-            for x in each
-        }
+        records = ((shard, x) for shard, each in self._shards.items() for x in each)
+        return {str(x.get("name")): self._stored(shard, x) for shard, x in records}
 
     def _stored(self, shard: Path, record: dict[str, Any]) -> Stored | Error:
         name, shape, start = str(record.get("name")), record.get("shape"), record.get("byteOffset")
-        if not isinstance(shape, list) or not all(
-            type(x) is int and x >= 0 for x in (*shape, start)
-        ):
+        if not isinstance(shape, list) or any(type(x) is not int or x < 0 for x in (*shape, start)):
             raise Error(f"{self._index}: the record of the tensor {name} is damaged")
         dtype = next((x for x in dtypes.SHORT_NAMES if x.name == record.get("dtype")), None)
         if dtype is None or record.get("format") not in ("raw", "f32-to-bf16"):
@@ -108,15 +105,12 @@ class MlcFolder(Checkpoint):
         if dtype != dtypes.F32 or record["format"] == "raw":
             return mapped(shard, name, tuple(shape), dtype, record["byteOffset"])
         halves = mapped(shard, name, tuple(shape), dtypes.BF16, record["byteOffset"])
-        return replace(
-            halves, dtype=dtype, read=lambda: np.asarray(halves, dtypes.BF16).astype(dtype)
-        )
+        return replace(halves, dtype=dtype, read=lambda: np.asarray(halves).astype(dtype))
 
     def _find(self, name: str) -> Stored:
-        found = self._tensors.get(
-            name, Error(f"{self._index} lacks the tensor {name}, which {CONFIG} calls for")
-        )
-        if isinstance(found, Error):
+        if name not in self._tensors:
+            raise Error(f"{self._index} lacks the tensor {name}, which {CONFIG} calls for")
+        if isinstance(found := self._tensors[name], Error):
             raise found
         return found
 
@@ -127,9 +121,7 @@ class MlcFolder(Checkpoint):
         parts = {"words": self._find(f"{prefix}q_weight"), "scales": self._find(f"{prefix}q_scale")}
         # Embeddings and experts are never transposed.
         straight = len(shape) > 2 or re.search("embed_(tokens|in)", name)
-        format = format_named(
-            re.sub("_0$", "_1", self._quantization) if straight else self._quantization
-        )
+        format = format_named(re.sub("_0$", "_1" if straight else "_0", self._quantization))
         return Weight(parts, shape, format, padding=mlc.group_of(format.name) - 1)
 
     def weight(self, name: str, shape: Shape) -> Weight:
@@ -140,18 +132,16 @@ class MlcFolder(Checkpoint):
         if found := re.fullmatch(r"(.*\.self_attn\.)([qkv])_proj\.(\w+)", name):
             keys = self.config.count("num_key_value_heads", heads)
             start = {"q": 0, "k": heads, "v": heads + keys}[found[2]] * size
-            fused = found[1] + (
-                "c_attn" if "qwen" in self.config.values["model_type"] else "qkv_proj"
-            )
+            is_qwen = "qwen" in self.config.values["model_type"]
+            fused = found[1] + ("c_attn" if is_qwen else "qkv_proj")
             whole = self._own(f"{fused}.{found[3]}", ((heads + 2 * keys) * size, *shape[1:]))
             return replace(whole, view=lambda x: x[start : start + shape[0]])
         if found := re.fullmatch(r"(.*\.)mlp\.(experts\.)?(gate|up)_proj\.weight", name):
             fused, count = "moe.e1_e3" if found[2] else "mlp.gate_up_proj", shape[-2]
             whole = self._own(f"{found[1]}{fused}.weight", (*shape[:-2], 2 * count, shape[-1]))
             return replace(whole, view=rows(count * (found[3] == "up"), count))
-        return self._own(
-            name.replace("mlp.experts.down_proj", "moe.e2").replace("mlp.gate.", "moe.gate."), shape
-        )
+        own = name.replace("mlp.experts.down_proj", "moe.e2").replace("mlp.gate.", "moe.gate.")
+        return self._own(own, shape)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -160,11 +150,12 @@ class MlcFolder(Checkpoint):
 
     @cached_property
     def template(self) -> Template | None:
-        conversation = self._chat.section("conv_template").values
-        if (own := super().template) or not conversation:
+        if own := super().template:
             return own
-        first = conversation.get("system_prefix_token_ids") or []
-        prefix = "".join(
-            self.tokenizer.id_to_token(token) or "" for token in first if isinstance(token, int)
-        )
-        return Template(_TEMPLATE, {"c": conversation, "prefix": prefix}, self.path / CONFIG)
+        if not (conversation := self._chat.section("conv_template")).values:
+            return None
+        first = conversation.listed("system_prefix_token_ids", int, [])
+        prefix = "".join(self.tokenizer.id_to_token(token) or "" for token in first)
+        variables = {"c": conversation.values, "prefix": prefix}
+        stops = [*filter(None, conversation.listed("stop_str", str, []))]
+        return Template(_TEMPLATE, variables, self.path / CONFIG, stops)

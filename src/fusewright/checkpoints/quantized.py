@@ -66,9 +66,8 @@ class Gptq(Method):
             if ones[: ones.size // bits * bits].reshape(-1, bits).all(axis=1).any():
                 self._doubts = False
                 problem = f"{zeros.file}: {zeros.name} has a zero point that v1 stores ambiguously"
-                warnings.warn(
-                    SourceWarning(problem, hint="prefer a gptq_v2 checkpoint"), stacklevel=1
-                )
+                hint = "prefer a gptq_v2 checkpoint"
+                warnings.warn(SourceWarning(problem, hint=hint), stacklevel=1)
         return {"version": self._version, "borrows": self._borrows}
 
 
@@ -106,19 +105,20 @@ class CompressedTensors(Method):
 
     def options(self, parts: Parts, shape: Shape) -> dict[str, Any]:
         words, depth = parts["weight_packed"].shape[-1:], shape[-1]
-        fitting = (
-            x for x in self._bits if words in ((-(-depth * x // 32),), (-(-depth // (32 // x)),))
-        )
-        if (bits := next(fitting, None)) is None:
+
+        def fits(bits: int) -> bool:
+            """Codes cross the edges of words, or in older files do not."""
+            return words in ((-(-depth * bits // 32),), (-(-depth // (32 // bits)),))
+
+        if (bits := next(filter(fits, self._bits), None)) is None:
             raise Weight(parts, shape).mismatch()
         return {"bits": bits, "depth": depth}
 
     def weight(self, find: Callable[[str, bool], Stored | None], shape: Shape) -> Weight:
         weight, zeros = super().weight(find, shape), "weight_zero_point"
         if self._symmetric:
-            return replace(
-                weight, parts={name: x for name, x in weight.parts.items() if name != zeros}
-            )
+            parts = {name: x for name, x in weight.parts.items() if name != zeros}
+            return replace(weight, parts=parts)
         find(zeros, len(self._bits) == 1)
         return weight
 

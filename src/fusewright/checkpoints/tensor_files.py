@@ -28,7 +28,11 @@ def unknown_type(file: Path, name: str, kind: object) -> Error:
     return Error(f"{file}: the tensor {name} has the type {kind}, which is not supported")
 
 
-def in_safetensors(path: Path) -> Tensors:
+def read(path: Path) -> Tensors:
+    return _in_safetensors(path) if path.suffix == ".safetensors" else _in_pickle(path)
+
+
+def _in_safetensors(path: Path) -> Tensors:
     try:
         with path.open("rb") as file:
             length = int.from_bytes(file.read(8), "little")
@@ -38,32 +42,24 @@ def in_safetensors(path: Path) -> Tensors:
     except (OSError, ValueError, TypeError, RecursionError) as error:
         raise cannot_read(path, error) from None
     header.pop("__metadata__", None)
-    tensors: Tensors = {}
-    for name, entry in header.items():
-        try:
-            kind, shape, (start, stop) = (
-                entry["dtype"],
-                tuple(entry["shape"]),
-                entry["data_offsets"],
-            )
-            sound = all(type(x) is int and x >= 0 for x in (*shape, start, stop))
-            sound = sound and (
-                kind not in _TYPES or stop - start == math.prod(shape) * _TYPES[kind].itemsize
-            )
-        except (LookupError, TypeError, ValueError):
-            sound = False
-        if not sound:
-            raise Error(f"{path}: the entry of the tensor {name} is damaged")
-        known = kind in _TYPES
-        tensors[name] = (
-            mapped(path, name, shape, _TYPES[kind], 8 + length + start)
-            if known
-            else unknown_type(path, name, kind)
-        )
-    return tensors
+    return {name: _stored(path, name, entry, 8 + length) for name, entry in header.items()}
 
 
-def in_pickle(path: Path) -> Tensors:
+def _stored(path: Path, name: str, entry: Any, first: int) -> Stored | Error:
+    try:
+        kind, shape = entry["dtype"], tuple(entry["shape"])
+        start, stop = entry["data_offsets"]
+        if kind not in _TYPES:
+            return unknown_type(path, name, kind)
+        counts = all(type(x) is int and x >= 0 for x in (*shape, start, stop))
+        if counts and stop - start == math.prod(shape) * _TYPES[kind].itemsize:
+            return mapped(path, name, shape, _TYPES[kind], first + start)
+    except (LookupError, TypeError, ValueError):
+        pass
+    raise Error(f"{path}: the entry of the tensor {name} is damaged")
+
+
+def _in_pickle(path: Path) -> Tensors:
     """torch's weights-only loader runs none of a file's code."""
     if not find_spec("torch"):
         raise Error(f"reading {path} needs torch", hint="pip install torch, or use safetensors")
@@ -73,22 +69,21 @@ def in_pickle(path: Path) -> Tensors:
         try:
             return torch.load(path, "cpu", weights_only=True, mmap=maps)
         except Exception as error:  # Pickles fail in every way.
-            refused = "Unsupported global" in str(error)
+            refused = "GLOBAL" in str(error)  # The opcode that names a function.
             cause = "it holds code, which is never run" if refused else "it is cut short or damaged"
             raise Error(f"cannot read the tensors in {path}: {cause}") from None
 
-    def read(name: str) -> Array:
+    def array(name: str) -> Array:
         return to_numpy(state()[name])
 
     # A fresh mapping for each tensor lets go of the last. Files from before 2020 cannot be mapped.
-    state: Callable[[], Any] = (
-        partial(load, True) if zipfile.is_zipfile(path) else cache(partial(load, False))
-    )
+    maps = zipfile.is_zipfile(path)
+    state: Callable[[], Any] = partial(load, True) if maps else cache(partial(load, False))
     if not isinstance(listed := state(), dict):
         raise Error(f"{path} must hold a dictionary of tensors")
     types = {dtype.name: dtype for dtype in dtypes.SHORT_NAMES}
     return {
-        name: Stored(path, name, tuple(x.shape), types[dtype_name(x)], partial(read, name))
+        name: Stored(path, name, tuple(x.shape), types[dtype_name(x)], partial(array, name))
         if dtype_name(x) in types
         else unknown_type(path, name, dtype_name(x))
         for name, x in listed.items()

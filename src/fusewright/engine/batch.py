@@ -34,9 +34,8 @@ def _caches(executable: Executable, lanes: int, slots: int) -> list[tuple[list[i
 
 def explain(executable: Executable, slots: int, count: int) -> Report:
     rows, one = spec([1, min(count, CHUNK)], I32), spec([1], I32)
-    return executable.explain(
-        rows, rows, one, one, *(spec(*x) for x in _caches(executable, 1, slots))
-    )
+    caches = (spec(*x) for x in _caches(executable, 1, slots))
+    return executable.explain(rows, rows, one, one, *caches)
 
 
 class Batch:
@@ -45,10 +44,8 @@ class Batch:
         try:
             self._cache = [self._backend.empty(*x) for x in _caches(executable, lanes, slots)]
         except (MemoryError, RuntimeError):
-            hint = "choose a smaller max_seq_len"
-            raise Error(
-                f"a KV cache of {lanes * slots} tokens does not fit in memory", hint=hint
-            ) from None
+            problem = f"a KV cache of {lanes * slots} tokens does not fit in memory"
+            raise Error(problem, hint="choose a smaller max_seq_len") from None
         self.tokens: list[list[int]] = [[] for _ in range(lanes)]
         """What each lane holds. Cutting a list short forgets the rest."""
         self._recorded: dict[int, tuple[Memory, Callable[[], None], Prediction]] = {}
@@ -69,12 +66,8 @@ class Batch:
         count = len(tokens)
         # One array, for one copy to the target. Each row stays aligned, as kernels are built for.
         inputs = np.zeros((INPUTS, count + -count % 4), I32)
-        inputs[:, :count] = (
-            [*tokens.values()],
-            [len(self.tokens[x]) for x in tokens],
-            [*tokens],
-            range(count),
-        )
+        positions = [len(self.tokens[lane]) for lane in tokens]
+        inputs[:, :count] = [*tokens.values()], positions, [*tokens], range(count)
         if count not in self._recorded:
             # Recording may run the step, which then writes the same slots twice.
             placed = self._backend.copy(inputs)

@@ -6,9 +6,10 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
-from jinja2 import TemplateError
+import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
@@ -17,10 +18,12 @@ from fusewright.errors import Error
 
 _BREAK = "\U0010fffe"
 """A noncharacter. Inside a special token's name, it marks that name as a message's own text."""
+_TRAINING = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
+"""These tags only mark the assistant's text for training."""
 
 
 def _refuse(reason: str) -> NoReturn:
-    raise TemplateError(reason)
+    raise jinja2.TemplateError(reason)
 
 
 def _as_json(
@@ -29,63 +32,61 @@ def _as_json(
     return json.dumps(value, indent=indent, ensure_ascii=ensure_ascii, **options)
 
 
+def _compiled(template: Template) -> jinja2.Template:
+    sandbox = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    sandbox.filters["tojson"] = _as_json
+    sandbox.globals["raise_exception"] = _refuse
+    sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    source = _TRAINING.sub(
+        lambda x: x[1] + ("endif" if x[2] else "if true") + x[3], template.source
+    )
+    try:
+        return sandbox.from_string(source)
+    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+        line = getattr(error, "lineno", 1)
+        raise Error(f"{template.origin}: line {line} of the chat template: {error}") from None
+
+
 class Chat:
     def __init__(self, template: Template, tokenizer: Tokenizer):
-        self._template, self._tokenizer = template, tokenizer
-        added = tokenizer.get_added_tokens_decoder().values()
-        names = sorted(
-            (x.content for x in added if x.special and len(x.content) > 1), key=len, reverse=True
-        )
-        self._special = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
-        sandbox = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        sandbox.filters["tojson"] = _as_json
-        sandbox.globals |= {
-            "raise_exception": _refuse,
-            "strftime_now": lambda x: datetime.now().strftime(x),
-        }
-        # These tags only mark the assistant's text for training.
-        source = re.sub(
-            r"(\{%-?\s*)(end)?generation(\s*-?%\})",
-            lambda x: f"{x[1]}{'endif' if x[2] else 'if true'}{x[3]}",
-            template.source,
-        )
-        try:
-            self._compiled = sandbox.from_string(source)
-        except (TemplateError, RecursionError) as error:
-            line = getattr(error, "lineno", 1)
-            raise Error(f"{template.origin}: line {line} of the chat template: {error}") from None
-
-    @property
-    def end_token(self) -> int | None:
-        number: int | None = self._tokenizer.token_to_id(
-            self._template.variables.get("eos_token", "")
-        )
-        return number
+        self._template, self._tokenizer, self._compiled = template, tokenizer, _compiled(template)
+        added = tokenizer.get_added_tokens_decoder()
+        names = [x.content for x in added.values() if x.special and len(x.content) > 1]
+        longest_first = map(re.escape, sorted(names, key=len, reverse=True))
+        self._special = re.compile(f"({'|'.join(longest_first) or '(?!)'})")
+        ends = {template.variables.get("eos_token"), *template.stops}
+        self.end_tokens = frozenset(number for number, x in added.items() if x.content in ends)
+        self.stops = template.stops
 
     def ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        marked = [
-            {**x, "content": self._special.sub(lambda x: x[0][0] + _BREAK + x[0][1:], x["content"])}
-            for x in messages
-        ]
+        # Templates test these with `is none`, as transformers always defines them.
+        variables = {"tools": None, "documents": None, **self._template.variables}
+        marked = self._marked(messages)
         try:
-            text = self._compiled.render(
-                messages=marked, add_generation_prompt=True, **self._template.variables
-            )
+            text = self._compiled.render(messages=marked, add_generation_prompt=True, **variables)
         except Exception as error:  # A template is a program, and fails as programs do.
-            raise Error(
-                f"the chat template in {self._template.origin} refuses these messages: {error}"
-            ) from None
+            origin = self._template.origin
+            raise Error(f"the chat template in {origin} refuses these messages: {error}") from None
         if _BREAK not in text:
             return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        ids: list[int] = []
+        for i, piece in enumerate(self._special.split(text)):
+            tokenizer = self._tokenizer if i % 2 else self._plain
+            ids += tokenizer.encode(piece.replace(_BREAK, ""), add_special_tokens=False).ids
+        return ids
+
+    def _marked(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._special.sub(lambda x: x[0][0] + _BREAK + x[0][1:], value)
+        if isinstance(value, Mapping):
+            return {key: self._marked(x) for key, x in value.items()}
+        return [*map(self._marked, value)] if isinstance(value, list | tuple) else value
+
+    @cached_property
+    def _plain(self) -> Tokenizer:
+        """It spells out the names of special tokens."""
         plain = Tokenizer.from_str(self._tokenizer.to_str())
         plain.encode_special_tokens = True
-        pieces = enumerate(self._special.split(text))
-        encoded = (
-            (self._tokenizer if i % 2 else plain).encode(
-                x.replace(_BREAK, ""), add_special_tokens=False
-            )
-            for i, x in pieces
-        )
-        return [token for piece in encoded for token in piece.ids]
+        return plain

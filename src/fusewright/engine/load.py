@@ -50,6 +50,8 @@ def load_model(
     if max_seq_len is not None and (not isinstance(max_seq_len, Integral) or max_seq_len < 1):
         raise Error(f"max_seq_len must be a positive integer, but got {max_seq_len!r}")
     backend, checkpoint = backend_for(target, threads), find(model)
+    if format and format.name in checkpoint.formats:
+        format = None
     network = architecture(checkpoint.config)
     if max_seq_len and max_seq_len > network.longest:
         limit = f"the model's max_position_embeddings is {network.longest}"

@@ -89,18 +89,11 @@ class Model:
         options = max_tokens, stop, temperature, top_k, top_p, seed
         request = _request(*options)
         if not isinstance(prompt, list | tuple):
-            return "".join(
-                self._continue(self._encode(prompt), request, self._checkpoint.end_tokens)
-            )
+            ends = self._checkpoint.end_tokens
+            return "".join(self._continue(self._encode(prompt), request, ends))
         prompts = [self._encode(each, f"prompt {i}") for i, each in enumerate(prompt)]
-        groups = (
-            prompts[start : start + MOST_LANES] for start in range(0, len(prompts), MOST_LANES)
-        )
-        return [
-            x
-            for group in groups
-            for x in self._together(group, request._replace(sampler=Sampler(*options[2:])))
-        ]
+        groups = (prompts[i : i + MOST_LANES] for i in range(0, len(prompts), MOST_LANES))
+        return [x for group in groups for x in self._together(group, _request(*options))]
 
     def stream(
         self,
@@ -132,9 +125,8 @@ class Model:
 
         What the last conversation shares with this one's start is not computed again.
         """
-        return "".join(
-            self._reply(messages, _request(max_tokens, stop, temperature, top_k, top_p, seed))
-        )
+        request = _request(max_tokens, stop, temperature, top_k, top_p, seed)
+        return "".join(self._reply(messages, request))
 
     def stream_chat(
         self,
@@ -168,50 +160,41 @@ class Model:
         return Chat(self._checkpoint.template, self.tokenizer)
 
     def _reply(self, messages: Messages, request: _Request) -> Iterator[str]:
-        if (
-            not isinstance(messages, list | tuple)
-            or not messages
-            or not all(isinstance(x, Mapping) for x in messages)
-        ):
+        listed = isinstance(messages, list | tuple) and messages
+        if not listed or not all(isinstance(x, Mapping) for x in messages):
             raise Error('messages must be a list such as [{"role": "user", "content": "Hi"}]')
         for i, message in enumerate(messages):
             for key in ("role", "content"):
                 text.checked(f"the {key} of message {i}", message.get(key))
-        prompt, ends = (
-            self._accept(self._chat.ids(messages)),
-            {*self._checkpoint.end_tokens, self._chat.end_token},
-        )
+        prompt = self._accept(self._chat.ids(messages), "the conversation")
+        request = request._replace(stops=[*request.stops, *self._chat.stops])
+        ends = self._checkpoint.end_tokens | self._chat.end_tokens
         return self._continue(prompt, request, ends, replies=True)
 
     def _encode(self, prompt: object, role: str = "the prompt") -> list[int]:
-        return self._accept(
-            self.tokenizer.encode(prompt).ids if text.checked(role, prompt) else [], role
-        )
+        ids = self.tokenizer.encode(prompt).ids if text.checked(role, prompt) else []
+        return self._accept(ids, role)
 
     def _continue(
-        self, prompt: list[int], request: _Request, ends: Collection[Any], replies: bool = False
+        self, prompt: list[int], request: _Request, ends: Collection[int], replies: bool = False
     ) -> Iterator[str]:
         def tokens() -> Iterator[int]:
             with self._lane(prompt if replies else ()) as state:
                 yield from Decoding(state, [prompt], request.limit, request.sampler, ends).tokens(0)
 
-        return text.until(
-            request.stops, text.pieces(self.tokenizer, [] if replies else prompt, tokens())
-        )
+        pieces = text.pieces(self.tokenizer, [] if replies else prompt, tokens())
+        return text.until(request.stops, pieces)
 
     def _together(self, prompts: list[list[int]], request: _Request) -> list[str]:
         slots = min(self._slots, max(map(len, prompts)) + request.limit)
-        state = batch.Batch(self._executable, len(prompts), slots)
-        decoding = Decoding(
-            state, prompts, request.limit, request.sampler, self._checkpoint.end_tokens
+        state, ends = (
+            batch.Batch(self._executable, len(prompts), slots),
+            self._checkpoint.end_tokens,
         )
-        pieces = (
-            text.pieces(self.tokenizer, x, decoding.tokens(lane)) for lane, x in enumerate(prompts)
-        )
-        streams, texts = (
-            {lane: text.until(request.stops, x) for lane, x in enumerate(pieces)},
-            [""] * len(prompts),
-        )
+        decoding = Decoding(state, prompts, request.limit, request.sampler, ends)
+        pieces = (text.pieces(self.tokenizer, x, decoding.tokens(i)) for i, x in enumerate(prompts))
+        streams = {lane: text.until(request.stops, x) for lane, x in enumerate(pieces)}
+        texts = [""] * len(prompts)
         while streams:
             for lane in list(streams):
                 texts[lane] += (piece := next(streams[lane], ""))
@@ -246,12 +229,12 @@ class Model:
             return sum(takewhile(bool, map(eq, state.tokens[0], prompt[:-1])))
 
         with self._lock:
-            self._idle.sort(key=shared)
-            state = (
-                self._idle.pop() if self._idle else batch.Batch(self._executable, 1, self._slots)
-            )
+            if idle := max(self._idle, key=shared, default=None):
+                self._idle.remove(idle)
+        state = idle or batch.Batch(self._executable, 1, self._slots)
         del state.tokens[0][shared(state) :]
         try:
             yield state
         finally:
+            # A dropped stream may end here at any time, so this takes no lock.
             self._idle.append(state)

@@ -15,6 +15,7 @@ from fusewright.formats.define import Format
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import F16, I32, Array, DType
 from fusewright.ir.graph import Input, Program
+from fusewright.ir.index import LARGEST_SIZE
 from fusewright.ir.signature import Parameter
 from fusewright.models.step import Step
 from fusewright.models.transformer import Transformer
@@ -37,23 +38,22 @@ class Tracer:
 
     def trace(self, network: Transformer, multiplies_halves: bool) -> Program:
         sequences, tokens = dim("sequences", min=1), dim("tokens", min=1)
-        shapes = {"tokens": (sequences, tokens), "positions": (sequences, tokens)}
-        inputs = [self._argument(name, spec(shape, I32)) for name, shape in shapes.items()]
-        inputs += [
+        inputs = (
+            self._argument("tokens", spec([sequences, tokens], I32)),
+            self._argument("positions", spec([sequences, tokens], I32)),
             self._argument("lanes", spec([sequences], I32)),
             self._argument("wanted", spec([dim("wanted", min=1)], I32)),
-        ]
-        step = Step(self._weight, self._cache, multiplies_halves, *inputs)  # type: ignore[arg-type]
+        )
+        step = Step(self._weight, self._checkpoint.holds, self._cache, multiplies_halves, *inputs)
         logits = network(step)
         self._checkpoint.finish()
         results = tuple(x.node for x in (logits, logits.argmax(axis=-1), *step.filled))
         return Program(type(network).__name__, tuple(self._parameters), results, True)
 
     def _argument(self, name: str, described: Spec) -> Tensor:
+        position = len(self._parameters)
         self._parameters.append(Parameter(name, *described))
-        return Tensor(
-            Input(shape=described.shape, dtype=described.dtype, position=len(self._parameters) - 1)
-        )
+        return Tensor(Input(shape=described.shape, dtype=described.dtype, position=position))
 
     def _cache(self, heads: int, size: int, dtype: DType) -> Tensor:
         self.caches.append(len(self._parameters))
@@ -68,32 +68,27 @@ class Tracer:
 
     def _converted(self, weight: Weight, role: str) -> Weight:
         wanted, first = self._quantization, next(iter(weight.parts.values()))
-        if weight.format is None and (
-            first.shape != weight.shape or not dtypes.is_float(first.dtype)
-        ):
+        is_plain = first.shape == weight.shape and dtypes.is_float(first.dtype)
+        if weight.format is None and not is_plain:
             raise weight.mismatch(" of floats")
-        stays_float = role == "router" or (
-            role == "end" and wanted and wanted.name == mlc.FLOAT_ENDS
-        )
+        keeps_ends = wanted and wanted.name == mlc.FLOAT_ENDS
+        stays_float = role == "router" or (role == "end" and keeps_ends)
         if wanted is None or len(weight.shape) < 2 or stays_float or weight.format is wanted:
             return weight
         if weight.format:
             hint = "leave `quantization` out to run it as it is, or load a float checkpoint"
             raise first.error(f"is {weight.format.name} already", hint)
-        made = wanted.encode(
-            Tensor(Input(shape=spec_of(first).shape, dtype=first.dtype, position=0)).mT
-        )
+        source = Tensor(Input(shape=spec_of(first).shape, dtype=first.dtype, position=0))
 
         def part(number: int) -> Array:
             return self._quantized(first)[number]
 
         parts = (
             replace(first, shape=x.shape, dtype=x.dtype, read=partial(part, i))
-            for i, x in enumerate(made)
+            for i, x in enumerate(wanted.encode(source.mT))
         )
-        return Weight(
-            dict(zip(wanted.arrays, parts, strict=False)), weight.shape, wanted, padding=1 << 30
-        )
+        named = dict(zip(wanted.arrays, parts, strict=False))
+        return Weight(named, weight.shape, wanted, padding=LARGEST_SIZE)
 
     def _quantize(self, matrix: Stored) -> tuple[Array, ...]:
         assert self._quantization
@@ -111,12 +106,9 @@ class Tracer:
         except Error as error:
             raise weight.mismatch(f" ({error.problem})") from None
         shape: Shape = matrix.shape
-        if (
-            shape[:-1] != weight.shape[:-1]
-            or not 0 <= shape[-1] - weight.shape[-1] <= weight.padding
-        ):
+        spare = shape[-1] - weight.shape[-1]
+        if shape[:-1] != weight.shape[:-1] or not 0 <= spare <= weight.padding:
             raise weight.mismatch()
         # Blocks name no type for the model's arithmetic, and tensor cores want halves.
-        return matrix[..., : weight.shape[-1]].astype(
-            F16 if weight.format.values_per_block else matrix.dtype
-        )
+        dtype = F16 if weight.format.values_per_block else matrix.dtype
+        return matrix[..., : weight.shape[-1]].astype(dtype)

@@ -9,14 +9,13 @@ from tokenizers.decoders import DecodeStream
 
 from fusewright.errors import Error
 
-CONTEXT = 8
-
 
 def pieces(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
     """Whole characters only, though a token may hold part of one."""
     stream = DecodeStream(skip_special_tokens=True)
-    # Some decoders drop the space that starts a text, so the prompt's end comes first.
-    for token in prompt[-CONTEXT:]:
+    # Some decoders drop the space that starts a text, and a cut could fall inside a character,
+    # so the whole prompt comes first.
+    for token in prompt:
         stream.step(tokenizer, token)
     return filter(None, (stream.step(tokenizer, token) for token in tokens))
 

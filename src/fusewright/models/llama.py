@@ -12,6 +12,7 @@ from fusewright.tensor.core import Tensor
 from fusewright.tensor.pointwise import silu
 
 EMBEDDING = "model.embed_tokens"
+FULL, SLIDING = "full_attention", "sliding_attention"
 
 
 class Llama(Transformer):
@@ -21,6 +22,7 @@ class Llama(Transformer):
     def __init__(self, config: Settings):
         super().__init__(config)
         config.choice("hidden_act", ["silu", "swish"], "silu")
+        config.refuse("rope_interleaved", False)
         if 2 * len(self.frequencies) != self.head_size:
             raise config.error("partial_rotary_factor", "is not supported")
         self.key_heads = config.count("num_key_value_heads", self.heads)
@@ -41,10 +43,8 @@ class Llama(Transformer):
             h = step.rms_norm(x, f"{layer}.post_attention_layernorm", self.epsilon)
             x += self.mlp(step, h, f"{layer}.mlp") * self.residual_gain
         x = step.rms_norm(step.last(x), "model.norm", self.epsilon)
-        return (
-            step.linear(x, EMBEDDING if self.tied else "lm_head", self.vocabulary, role="end")
-            / self.logit_divisor
-        )
+        head = EMBEDDING if self.tied else "lm_head"
+        return step.linear(x, head, self.vocabulary, role="end") / self.logit_divisor
 
     def attention(
         self,
@@ -55,27 +55,20 @@ class Llama(Transformer):
         window: int | None,
     ) -> Tensor:
         def project(role: str, heads: int) -> Tensor:
-            y = in_heads(
-                step.linear(x, f"{name}.{role}_proj", heads * self.head_size, self.input_bias),
-                self.head_size,
-            )
+            y = step.linear(x, f"{name}.{role}_proj", heads * self.head_size, self.input_bias)
+            y = in_heads(y, self.head_size)
             if self.normalizes_heads and role != "v":
                 return step.rms_norm(y, f"{name}.{role}_norm", self.epsilon)
             return y
 
-        q, k, v = (
-            project("q", self.heads),
-            project("k", self.key_heads),
-            project("v", self.key_heads),
-        )
+        q = project("q", self.heads)
+        k, v = project("k", self.key_heads), project("v", self.key_heads)
         mixed = step.attend(rotate(q), rotate(k), v, self.scale, window)
         return step.linear(mixed, f"{name}.o_proj", self.width, self.output_bias)
 
     def mlp(self, step: Step, x: Tensor, name: str) -> Tensor:
-        gate, up = (
-            step.linear(x, f"{name}.{role}_proj", self.hidden, self.mlp_bias)
-            for role in ("gate", "up")
-        )
+        gate = step.linear(x, f"{name}.gate_proj", self.hidden, self.mlp_bias)
+        up = step.linear(x, f"{name}.up_proj", self.hidden, self.mlp_bias)
         return step.linear(silu(gate) * up, f"{name}.down_proj", self.width, self.mlp_bias)
 
 
@@ -99,19 +92,14 @@ class Qwen2(Llama):
         self.mlp_bias = False
         if self.always_has_input_bias:
             self.input_bias, self.output_bias = True, False
-        slides = (
-            config.flag("use_sliding_window") and config.values.get("sliding_window") is not None
-        )
+        has_window = config.values.get("sliding_window") is not None
+        slides = config.flag("use_sliding_window") and has_window
         first = config.number("max_window_layers", 0) if slides else self.layers
-        implied = [
-            "sliding_attention" if i >= first else "full_attention" for i in range(self.layers)
-        ]
+        implied = [SLIDING if i >= first else FULL for i in range(self.layers)]
         kinds = config.listed("layer_types", str, implied, self.layers)
-        if odd := set(kinds) - {"full_attention", *["sliding_attention"] * slides}:
+        if odd := set(kinds) - ({FULL, SLIDING} if slides else {FULL}):
             raise config.error("layer_types", f"holds {odd.pop()!r}, which is not supported")
-        self.windows = [
-            None if x == "full_attention" else config.count("sliding_window") for x in kinds
-        ]
+        self.windows = [None if x == FULL else config.count("sliding_window") for x in kinds]
 
 
 class Qwen3(Qwen2):

@@ -27,9 +27,8 @@ class _Experts(Llama):
         logits, ids = topk(matmul(x, router.T, dtype=F32), self.chosen)
 
         def expert(x: Tensor, role: str, outputs: int) -> Tensor:
-            weights = step.weight(
-                f"{name}.experts.{role}_proj.weight", self.experts, outputs, x.shape[-1]
-            )
+            shape = self.experts, outputs, x.shape[-1]
+            weights = step.weight(f"{name}.experts.{role}_proj.weight", *shape)
             return matmul(step.operand(x, weights), weights[ids].mT, dtype=F32)
 
         gate, up = (expert(x[..., None, None, :], role, self.hidden) for role in ("gate", "up"))

@@ -25,6 +25,8 @@ class Step:
     """Tensors are [sequences, tokens, ...]. All but a matmul's operands is f32."""
 
     weight: Weights
+    holds: Callable[[str], bool]
+    """Whether the checkpoint has a weight that it need not have."""
     new_cache: Callable[[int, int, DType], Tensor]
     """From the number of heads and their size, the argument [lanes, heads, slots, size]."""
     multiplies_halves: bool
@@ -76,10 +78,20 @@ class Step:
 
         return rotate
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, scale: float, window: int | None) -> Tensor:
+    def attend(
+        self,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        scale: float,
+        window: int | None = None,
+        wide_keys: bool = False,
+    ) -> Tensor:
         """Adds keys and values to the next layer's cache, and gives all heads side by side."""
         *_, heads, size = q.shape
-        keys, values = (self._cached(x, heads) for x in (k, v))
+        dtype = F16 if dtypes.is_half(self.precision) else F32
+        keys = self._cached(k, heads, F32 if wide_keys else dtype)
+        values = self._cached(v, heads, dtype)
         queries = q.swapaxes(1, 2).astype(keys.dtype if self.multiplies_halves else F32)
         scores = matmul(queries, keys.mT, dtype=F32) * scale
         slots, here = arange(keys.shape[2]), self.positions[:, None, :, None]
@@ -87,8 +99,7 @@ class Step:
         weights = softmax(where(visible, scores, -math.inf)).astype(values.dtype)
         return matmul(weights, values, dtype=F32).swapaxes(1, 2).reshape(*q.shape[:2], heads * size)
 
-    def _cached(self, new: Tensor, heads: int) -> Tensor:
-        dtype = F16 if dtypes.is_half(self.precision) else F32
+    def _cached(self, new: Tensor, heads: int, dtype: DType) -> Tensor:
         cache = self.new_cache(new.shape[2], new.shape[3], dtype)
         self.filled.append(cache.at[self.lanes[:, None], :, self.positions].set(new))
         return repeat(self.filled[-1][self.lanes], heads // new.shape[2], axis=1)

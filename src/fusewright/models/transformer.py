@@ -23,10 +23,8 @@ class Transformer:
     def __init__(self, config: Settings):
         self.vocabulary = config.count("vocab_size")
         self.width, self.hidden = config.count("hidden_size"), config.count("intermediate_size")
-        self.layers, self.heads = (
-            config.count("num_hidden_layers", most=MOST_LAYERS),
-            config.count("num_attention_heads"),
-        )
+        self.layers = config.count("num_hidden_layers", most=MOST_LAYERS)
+        self.heads = config.count("num_attention_heads")
         self.head_size = config.count("head_dim", self.width // self.heads, most=LARGEST_HEAD)
         self.longest = config.count("max_position_embeddings", 2048)
         self.tied = config.flag("tie_word_embeddings")
@@ -46,9 +44,8 @@ def _frequencies(config: Settings, head_size: int) -> Array:
         theta, share = rope.number("rope_theta", theta), rope.number("partial_rotary_factor", share)
     turned = int(head_size * share + 1e-6)
     if turned % 2 or not 0 < turned <= head_size:
-        raise config.error(
-            "head_dim", f"must leave RoPE an even number of values, but leaves {turned}"
-        )
+        problem = f"must leave RoPE an even number of values, but leaves {turned}"
+        raise config.error("head_dim", problem)
     if theta <= 0:
         raise config.error("rope_theta", "must be above 0")
     frequencies = theta ** -(np.arange(0, turned, 2) / turned)
