@@ -6,6 +6,18 @@ import torch
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+    from triton.runtime import interpreter
+
+    prepared, call = set(), interpreter.InterpretedFunction.__call__
+
+    def call_sooner(self, *args, **kwargs):
+        """Triton patches its language again for every call, which is most of the time it takes."""
+        if self.fn.__module__ in prepared:
+            return self.rewrite()(*args, **kwargs)
+        prepared.add(self.fn.__module__)
+        return call(self, *args, **kwargs)
+
+    interpreter.InterpretedFunction.__call__ = call_sooner
 
 
 def pytest_collection_modifyitems(items):

@@ -115,7 +115,7 @@ def test_any_format_stays_packed(decode, bound, target):
     parts = [random(*each, seed) for seed, each in enumerate(FORMATS[decode])]
     matrix = decode(np, *map(wide, parts))
     kernel = check(lambda *x: decode(fw, *x), parts, matrix, target, bound, rows=(1, 5, 37))
-    general = decode in (by_table, reordered)
+    general = decode is reordered
     assert any(("general path" if general else "-bit codes") in note for note in kernel.notes)
 
 

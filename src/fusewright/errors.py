@@ -50,6 +50,10 @@ class FusionError(Error):
     """Under `strict=True`, a call would write something that the promise rules out."""
 
 
+class OutOfMemory(Error, MemoryError):
+    pass
+
+
 class _Warning(UserWarning):
     def __init__(self, message: str, *, at: Location | None = None, hint: str | None = None):
         super().__init__(_describe(message, at, hint))
@@ -67,9 +71,8 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
     """The error for a name that is not in a closed list."""
     names = list(known)
     text = str(name).lower()
-    near = [x for x in names if x.startswith(text) and text] or difflib.get_close_matches(
-        text, names
-    )
+    begun = [x for x in names if text and x.startswith(text)]
+    near = begun or difflib.get_close_matches(text, names)
     suggestion = f"did you mean {near[0]!r}? " if near else ""
     return Error(f"unknown {kind} {name!r}", hint=f"{suggestion}choose from {', '.join(names)}")
 

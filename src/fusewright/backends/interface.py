@@ -10,6 +10,8 @@ from typing import Any, NamedTuple, Protocol, TypeAlias
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import ZERO, Index, Symbol
 from fusewright.ir.layout import Preferences
+from fusewright.ir.plan import When
+from fusewright.ir.signature import Sizes
 from fusewright.ir.spec import KernelSpec
 
 Memory: TypeAlias = Any
@@ -27,10 +29,23 @@ class Kernel:
     checks_indices: bool
     tasks: Index
     scratch: Index = ZERO
-    """Bytes for each worker."""
+    """Bytes for each of a CPU's workers, or for all of a GPU's."""
+    counters: Index = ZERO
+    """Integers by which tasks that share a sum find the last among them."""
     reach: tuple[Index, ...] = ()
     """If any of these sizes passes 2**31, indices need 64 bits."""
     options: dict[str, Any] = field(default_factory=dict)
+    beyond: tuple[When, Kernel] | None = None
+    """Another form of it, with the same arguments, for the sizes where that is faster."""
+
+    @property
+    def forms(self) -> list[Kernel]:
+        return [self, *(self.beyond[1].forms if self.beyond else ())]
+
+    def form_at(self, sizes: Sizes) -> Kernel:
+        return (
+            self.beyond[1].form_at(sizes) if self.beyond and self.beyond[0].holds(sizes) else self
+        )
 
     @classmethod
     def of(cls, spec: KernelSpec, source: str, tasks: Index, **rest: Any) -> Kernel:
@@ -49,6 +64,7 @@ class Step(NamedTuple):
     sizes: tuple[int, ...]
     tasks: int
     scratch: int
+    counters: int = 0
 
 
 class Fault(NamedTuple):

@@ -94,7 +94,10 @@ def report(name: str, target: str, schedule: Schedule, kernels: Sequence[Kernel]
         target,
         {symbol.name: value * symbol.step for symbol, value in schedule.sizes.items()},
         schedule.arena_bytes + schedule.queue.scratch_bytes,
-        [_launch(x, kernels[x.kernel], schedule.sizes) for x in schedule.launches],
+        [
+            _launch(x, kernels[x.kernel].form_at(schedule.sizes), schedule.sizes)
+            for x in schedule.launches
+        ],
     )
 
 

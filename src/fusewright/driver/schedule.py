@@ -28,11 +28,13 @@ class Schedule:
 def schedule(
     plan: Plan, kernels: Sequence[Kernel], code: Sequence[Any], sizes: Sizes, backend: Backend
 ) -> Schedule:
+    kernels = [kernel.form_at(sizes) for kernel in kernels]
     sized = [
         (
             tuple(sizes[symbol] for symbol in kernel.symbols),
             int(kernel.tasks.evaluate(sizes)),
             int(kernel.scratch.evaluate(sizes)),
+            int(kernel.counters.evaluate(sizes)),
         )
         for kernel in kernels
     ]

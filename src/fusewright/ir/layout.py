@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -45,3 +46,7 @@ class Preferences(NamedTuple):
     """The rows of one tile, where rows are sorted by the weight that they choose."""
     layout: Callable[[int, int, int], Layout]
     """From the number of columns, the depth, and the number of values in a word."""
+    terms_layout: Callable[[int, int, int], Layout]
+    """The same, for what changes only once in a group."""
+    prologue_columns: float = math.inf
+    """With few rows and more columns than this, a prologue is better off as its own launch."""

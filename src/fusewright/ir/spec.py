@@ -80,6 +80,9 @@ class Affine:
     """0 if they never change."""
     field: Field | None
     """Where the code lies, if it is a plain bit field."""
+    zero: Expr
+    rest: Expr
+    """The same as `(code - zero) * scale + rest`. The zero is an integer, and so exact."""
 
 
 @dataclass(frozen=True)
@@ -158,6 +161,8 @@ class Attention:
     operands: DType
     score: Expr
     """A function of the hole `dot`, which is the sum over `depth` of `query * keys`."""
+    unmasked: Expr | None
+    """The score of a key that is visible, unless that may be minus infinity too."""
     start: Expr
     stop: Expr
     """A row sees no key outside `start <= key < stop`, so tiles there can be skipped."""
@@ -165,6 +170,8 @@ class Attention:
     """Keys below the greatest `stop` of some rows may still be hidden from all of them."""
     seen: Expr
     """False if a key is hidden from a whole tile. Its folds run over the rows of that tile."""
+    clear: Expr
+    """Likewise, true only if the whole tile sees the key, as far as `start` and `stop` allow."""
     stores: tuple[Store, ...]
     regime: Regime = "many"
 
@@ -172,11 +179,11 @@ class Attention:
     def accumulator(self) -> DType:
         return self.values.dtype
 
-    def row_ranges(self, batch: Index, first: Index, height: int) -> dict[Expr, Expr]:
-        """Each fold of `seen`, over one tile of rows."""
+    def row_ranges(self, batch: Index, first: Index, height: int, *tests: Expr) -> dict[Expr, Expr]:
+        """Each fold of some tests, over one tile of rows."""
         step = var("tile_row", height)
         row = clamp(first + step, self.row.extent - 1)
-        folds = find("fold", self.seen)
+        folds = find("fold", self.seen, *tests)
         return {
             x: build.fold(x.attr, step, substitute(x.args[0], {self.batch: batch, x.var: row}))
             for x in folds

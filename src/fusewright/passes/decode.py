@@ -7,7 +7,7 @@ import math
 from fusewright.ir import build, dtypes
 from fusewright.ir.access import period
 from fusewright.ir.build import const, op
-from fusewright.ir.dtypes import F32
+from fusewright.ir.dtypes import F32, I32
 from fusewright.ir.expr import Expr, find, loaded_atoms, unwrapped_bounds
 from fusewright.ir.index import ZERO, Atom, Div, Mod, Var
 from fusewright.ir.spec import Affine, Field, Weight
@@ -38,6 +38,7 @@ def _affine(value: Expr, depth: Var) -> Affine | None:
         return None
     # Throughout, `value == code * scale + offset`.
     code, scale, offset = value, const(1, F32), const(0, F32)
+    zero, rest = const(0, I32), offset
     while _is_exact(code):
         slow = [x for x in code.args if period(x, depth) % SMALLEST_GROUP == 0]
         fast = [x for x in code.args if x not in slow]
@@ -46,16 +47,31 @@ def _affine(value: Expr, depth: Var) -> Affine | None:
         term = build.cast(slow[0], F32) if slow else const(-1, F32)
         if code.op in ("mul", "div", "neg"):
             scale = op("div" if code.op == "div" else "mul", scale, term)
+            zero, rest = const(0, I32), offset
         elif code.op in ("add", "sub"):
             subtracts = code.op == "sub" and code.args[0] is fast[0]
             step = op("mul", scale, op("neg", term) if subtracts else term)
             offset = step if offset.value == 0 else op("add", offset, step)
-            scale = op("neg", scale) if code.op == "sub" and not subtracts else scale
+            if code.op == "sub" and not subtracts:
+                scale, zero, rest = op("neg", scale), const(0, I32), offset
+            elif (whole := _small_integer(term)) is None:
+                zero, rest = const(0, I32), offset
+            else:
+                zero = op("add" if subtracts else "sub", zero, whole)
         code = fast[0]
     if max(map(abs, code.bounds)) >= LARGEST_CODE and not table_key(code):
         return None
     group = math.gcd(period(scale, depth), period(offset, depth))
-    return Affine(code, scale, offset, group, _field(code))
+    return Affine(code, scale, offset, group, _field(code), zero, rest)
+
+
+def _small_integer(term: Expr) -> Expr | None:
+    if term.value is not None:
+        return const(int(term.value), I32) if term.value in range(-256, 257) else None
+    inner = build.without_float_casts(term)
+    inner = inner.args[0] if inner.op == "cast" else inner
+    small = dtypes.is_integer(inner.dtype) and max(map(abs, inner.bounds)) <= 256
+    return build.cast(inner, I32) if small else None
 
 
 def table_key(code: Expr) -> Expr | None:

@@ -20,10 +20,12 @@ _FAR = 1 << 60
 
 class Visibility(NamedTuple):
     score: Expr
+    unmasked: Expr | None
     start: Expr
     stop: Expr
     gaps: bool
     seen: Expr
+    clear: Expr
 
 
 def visibility(score: Expr, row: Var, key: Var) -> Visibility:
@@ -35,16 +37,18 @@ def visibility(score: Expr, row: Var, key: Var) -> Visibility:
     start, stop = const(0, I64), build.index(key.extent)
     # Anything else that is read or chosen for each key may be minus infinity.
     gaps = any(key in e.free for name in ("load", "select") for e in find(name, rest))
-    seen = build.TRUE
+    unmasked, intervals = None if gaps else rest, _Intervals(row, key)
+    seen = clear = build.TRUE
     for condition in (part for each in conditions for part in _conjuncts(each, True)):
         bound = _bound(*condition, key)
         if bound is None:
-            gaps, seen = True, op("and", seen, _Intervals(row, key).possible(*condition))
+            gaps, seen = True, op("and", seen, intervals.possible(*condition))
+            clear = op("and", clear, op("not", intervals.possible(condition[0], not condition[1])))
         elif bound[0]:
             stop = op("min", stop, bound[1])
         else:
             start, gaps = op("max", start, bound[1]), True
-    return Visibility(score, start, stop, gaps, seen)
+    return Visibility(score, unmasked, start, stop, gaps, seen, clear)
 
 
 def _unmask(e: Expr) -> tuple[list[Expr], Expr]:

@@ -130,7 +130,7 @@ class PartBuilder:
         seen = masks.visibility(self._operand(score), row, key)
         operands, stores = _narrowest([query, keys, values]), self._stores(pieces[0])
         loops = batch, row, key, dot.var, column
-        return Attention(*loops, query, keys, values, operands, *seen, stores)
+        return Attention(*loops, query, keys, values, operands, stores=stores, **seen._asdict())
 
 
 def _narrowest(factors: Sequence[Expr]) -> DType:

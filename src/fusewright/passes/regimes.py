@@ -25,6 +25,7 @@ Variant: TypeAlias = tuple[When | None, Fused]
 class Regimes:
     def __init__(self, preferences: Preferences):
         self._few, self._height = preferences.few_rows, preferences.sorted_rows
+        self._prologue_columns = preferences.prologue_columns
         self._sorted: dict[tuple[Expr | None, Var], grouping.Tables] = {}
 
     def variants(self, kernel: Fused) -> Iterator[Variant]:
@@ -41,11 +42,15 @@ class Regimes:
             regimes = _possible(anchor.row.extent, {"one": 1, "few": self._few})
         for regime, when in regimes:
             variant = replace(kernel, parts=(replace(anchor, regime=regime), *loops))
-            if regime != "many" or isinstance(anchor, Attention):
+            if isinstance(anchor, Attention) or self._keeps_prologue(anchor, regime):
                 launches = [variant]
             else:
                 launches = self._by_group(variant) if sorts else _with_prologue_apart(variant)
             yield from ((when, launch) for launch in launches)
+
+    def _keeps_prologue(self, part: Contraction, regime: Regime) -> bool:
+        columns = sum(x.column.extent.typical * len(x.weights) for x in part.sections)
+        return regime == "one" or (regime == "few" and columns <= self._prologue_columns)
 
     def _by_group(self, kernel: Fused) -> list[Fused]:
         """No task has a column of every item any more, so what followed is launched apart."""
@@ -101,7 +106,7 @@ def _with_prologue_apart(kernel: Fused) -> list[Fused]:
     node = Node(shape=shape, dtype=part.operands, origins=(anchor, *computed)[-1].origins)
     place = build.load(Buffer(node, node.dtype), [linearize(axes, shape)])
     loop = make_loop(axes, (Store(place, build.cast(part.activation, node.dtype)),))
-    reason = "with many rows, every tile of the matmul would compute it again"
+    reason = "with several rows, every tile of the matmul would compute it again"
     part = replace(part, activation=build.cast(place, part.accumulator))
     rest = tuple(node for node in kernel.computed if node not in computed)
     return [Fused((loop,), {node: reason}, computed), Fused((part, *loops), kernel.stored, rest)]

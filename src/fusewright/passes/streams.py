@@ -29,6 +29,8 @@ class Plane(NamedTuple):
     bits: int
     lowest: int
     """Which bit of the code it starts at."""
+    between: tuple[Digit, ...]
+    """The last of the layout's fields, which pick among the merged words that one word serves."""
 
 
 @dataclass(frozen=True)
@@ -69,16 +71,16 @@ class Stream:
     @cached_property
     def planes(self) -> list[Plane]:
         length = -(-self.depth.extent.offset // self.steps)
-        layout = self.preferences.layout(
-            self.column.extent.offset, length, 32 // self._room if self._packs else 1
-        )
+        lay_out = self.preferences.layout if self.steps == 1 else self.preferences.terms_layout
+        layout = lay_out(self.column.extent.offset, length, 32 // self._room if self._packs else 1)
         dtype = U32 if self._packs else U8 if self._widths else self.value.dtype
         planes: list[Plane] = []
         for bits in self._widths or [self.bits]:
             own = _interleaved(layout, self._room // bits)
             shape = (self.batch.extent, *(as_index(digit.extent) for digit in own.words))
             node = Node(shape=shape, dtype=dtype, origins=(Origin("repack", None),))
-            planes.append(Plane(node, own, bits, sum(x.bits for x in planes)))
+            lowest = sum(x.bits for x in planes)
+            planes.append(Plane(node, own, bits, lowest, own.fields[len(layout.fields) :]))
         return planes
 
     def read(self, column: Index, depth: Index) -> Expr:
@@ -92,21 +94,16 @@ class Stream:
 
         def share(plane: Plane) -> Expr:
             """Its bits of every code in the merged word, all moved there at once."""
-            moved = op(
-                "shr",
-                word(plane),
-                build.index(number(plane.layout.fields[-1:], at) * plane.bits, U32),
-            )
+            moved = op("shr", word(plane), build.index(number(plane.between, at) * plane.bits, U32))
             mask = 0xFFFFFFFF // ((1 << self._room) - 1) * ((1 << plane.bits) - 1)
             return op("and", op("shl", moved, plane.lowest), mask << plane.lowest)
 
         first, *others = self.planes
         code = reduce(partial(op, "or"), map(share, self.planes)) if others else word(first)
         if self._packs:
-            place = number(first.layout.fields[:-1] if others else first.layout.fields, at)
-            code = op(
-                "and", op("shr", code, build.index(place * self._room, U32)), (1 << self.bits) - 1
-            )
+            place = number([x for x in first.layout.fields if x not in first.between], at)
+            shift = build.index(place * self._room, U32)
+            code = op("and", op("shr", code, shift), (1 << self.bits) - 1)
         if not self._widths:
             return code
         return cast(op("add", cast(code, I32), self.value.bounds[0]), self.value.dtype)
@@ -139,10 +136,13 @@ class Stream:
 
 
 def _interleaved(layout: Layout, count: int) -> Layout:
-    """`count` words that follow each other along the depth as one, field between field."""
-    if count == 1:
-        return layout
-    outer = max((x for x in layout.words if x.axis == "depth"), key=lambda digit: digit.stride)
-    fewer = Digit("depth", outer.stride * count, -(-outer.extent // count))
-    words = tuple(fewer if digit is outer else digit for digit in layout.words)
-    return Layout(words, (*layout.fields, Digit("depth", outer.stride, count)))
+    """`count` words of a column as one, field between field. The nearest in depth go first."""
+    words, fields = list(layout.words), list(layout.fields)
+    outer, *inner = (i for i, digit in enumerate(words) if digit.axis == "depth")
+    for i in (*inner, outer):
+        _, stride, extent = words[i]
+        if (taken := count if i == outer else min(count, extent)) > 1:
+            words[i] = Digit("depth", stride * taken, -(-extent // taken))
+            fields.append(Digit("depth", stride, taken))
+            count //= taken
+    return Layout(tuple(words), tuple(fields))

@@ -35,7 +35,7 @@ def host_isas() -> list[toolchain.Isa]:
 
 
 class CpuBackend:
-    preferences = Preferences(FEW_ROWS, ROWS, layout)
+    preferences = Preferences(FEW_ROWS, ROWS, layout, layout)
     multiplies_halves = False
 
     def __init__(self, isa: str | None, threads: int | None):

@@ -1,4 +1,8 @@
-"""Attention with an online softmax. Scores exist only for one tile of rows and keys."""
+"""Attention with an online softmax. Scores exist only for one tile of rows and keys.
+
+Tiles that every row sees take a loop with no mask. With few rows, programs share the keys, and
+the last to finish merges their results.
+"""
 
 from __future__ import annotations
 
@@ -6,78 +10,181 @@ import math
 
 import numpy as np
 
+from fusewright.backends.triton import tiling
 from fusewright.backends.triton.builder import KernelBuilder
-from fusewright.backends.triton.matmul import SMALLEST_DOT
-from fusewright.backends.triton.values import element, fitted, full, register
-from fusewright.ir import dtypes
-from fusewright.ir.expr import find
-from fusewright.ir.index import Index, Var, ceil_div
+from fusewright.backends.triton.key_range import KeyRange, key_range
+from fusewright.backends.triton.values import element, full, register
+from fusewright.ir import build, dtypes
+from fusewright.ir.expr import Expr, find, walk
+from fusewright.ir.index import ONE, ZERO, Index, Mod, Var, ceil_div, clamp, product
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Attention
 
+MOST_SHARES, SPELLED = 32, 8
+
 
 def emit_attention(k: KernelBuilder, part: Attention) -> None:
-    dtype, operands, kind = part.accumulator, part.operands, register(part.accumulator)
-    side, widest = {2: (64, 128), 4: (32, 64), 8: (SMALLEST_DOT, SMALLEST_DOT)}[operands.itemsize]
-    height = fitted(side if part.regime == "many" else 1, part.row.extent, SMALLEST_DOT)
-    count = fitted(side, part.key.extent, SMALLEST_DOT)
-    length, width = (fitted(widest, x.extent, SMALLEST_DOT) for x in (part.depth, part.column))
-    k.stages = 2 if dtypes.is_half(operands) else 1
-    blocks = ceil_div(part.row.extent, height), ceil_div(part.column.extent, width)
-    with k.tasks(part.batch.extent, *blocks) as (batch, row_block, column_block):
-        row = k.block_of(part.row.extent, row_block, height, 0, 2)
-        column = k.block_of(part.column.extent, column_block, width, 1, 2)
-        at = {part.batch: batch, part.row: row, part.column: column}
-        start, stop = _visible(k, part, at, height)
-        top = k.variable(full((height, 1), float(np.finfo(dtype).min), kind))
-        total, sums = (k.variable(full((height, size), 0, kind)) for size in (1, width))
-        # Outside the loops, so that a query which takes one step is computed once.
-        across, down = (k.lane(length, part.depth.extent, dim, 2) for dim in (1, 0))
-        ranges = part.row_ranges(batch, row_block * height, height)
-        for each in ranges.values():
-            k.value(each)
-        with (
-            k.loop(ceil_div(stop, count), start // count) as step,
-            k.only_if(part.sees_any(ranges, batch, step * count, count)),
-        ):
-            key, key_down = (k.block_of(stop, step, count, dim, 2) for dim in (1, 0))
-            dots = k.variable(full((height, count), 0, kind))
-            with k.loop(ceil_div(part.depth.extent, length)) as piece:
-                if part.depth.extent.high > length:
-                    across, down = (
-                        k.block_of(part.depth.extent, piece, length, x, 2) for x in (1, 0)
-                    )
-                query = substitute(part.query, {**at, part.depth: across})
-                keys = substitute(part.keys, {**at, part.depth: down, part.key: key})
-                left = k.operand(query, operands, (height, length), across)
-                right = k.operand(keys, operands, (length, count), down)
-                k.line(f"{dots} = dot({left}, {right}, {dots})")
-            holes = dict.fromkeys(find("hole", part.score), k.named(dots, dtype, row, key))
-            scores = k.value(Rewriter({**at, part.key: key}, exact=holes)(part.score))
-            live = " & ".join(k.mask(row, key))
-            scores = k.variable(f"tl.where({live}, {scores}, {full((), -math.inf, kind)})")
-            weights, state = k.name("v"), f"{top}, {total}, {sums}"
-            k.line(f"{weights}, {state} = soften({scores}, {state})")
-            value = substitute(part.values, {**at, part.key: key_down})
-            values = k.operand(value, operands, (count, width), key_down)
-            if part.gaps:
-                # A slot that no row sees may never have been written, and 0 times NaN is NaN.
-                seen = f"(tl.max({weights}, 0) > 0)[:, None]"
-                values = f"tl.where({seen}, {values}, tl.zeros_like({values}))"
-            k.line(f"{sums} = dot(narrow({weights}, {element(operands)}), {values}, {sums})")
-        result = k.variable(f"{sums} / tl.where({total} == 0, 1, {total})")
-        k.finish(part.stores, at, [k.named(result, dtype, row, column)])
+    tile = tiling.attending(part, k.gpu)
+    k.warps, k.stages = tile.warps, tile.stages
+    blocks = ceil_div(part.row.extent, tile.rows), ceil_div(part.column.extent, tile.columns)
+    programs = product((part.batch.extent, *blocks))
+    most = clamp(part.key.extent // tile.keys // 2, MOST_SHARES if tile.crowd else 1)
+    among = tiling.shares(programs, tile.crowd * k.gpu.processors, most)
+    with k.tasks(blocks[0], part.batch.extent, blocks[1], among) as task:
+        # Later rows mostly see more keys, and the longest programs should start first.
+        row_block, batch, column_block, share = blocks[0] - 1 - task[0], *task[1:]
+        row_block = k.let(k.index(row_block), blocks[0])
+        at = {
+            part.batch: batch,
+            part.row: k.block_of(part.row.extent, row_block, tile.rows, 0, 2),
+            part.column: k.block_of(part.column.extent, column_block, tile.columns, 1, 2),
+        }
+        softmax = _Softmax(k, part, tile, at)
+        keys = key_range(k, part, at, row_block * tile.rows, tile)
+        if among is ONE:
+            softmax.run(keys.first, keys.last, keys)
+            softmax.finish()
+            return
+        each = k.let(
+            f"tl.cdiv({k.index(keys.last - keys.first)}, {k.index(among)})", keys.last.upper + 1
+        )
+        each = k.let(f"tl.maximum({k.index(each)}, 1)", each.upper + 2)
+        used = k.let(
+            f"tl.maximum(tl.cdiv({k.index(keys.last - keys.first)}, {k.index(each)}), 1)", among + 1
+        )
+        with k.block(f"if {k.index(share)} < {k.index(used)}"):
+            first = k.let(k.index(keys.first + share * each), keys.last.upper + 1)
+            softmax.run(
+                first, k.let(k.index(clamp(first + each, keys.last)), keys.last.upper + 1), keys
+            )
+            number = (row_block * part.batch.extent + batch) * blocks[1] + column_block
+            size = clamp(part.row.extent, tile.rows) * (tile.columns + 16)
+            k.counters = programs * clamp(among - 1, 1)
+            k.scratch = k.counters * among * size
+            with k.block(f"if {softmax.merged(number, number * among * size, size, share, used)}"):
+                softmax.finish()
 
 
-def _visible(
-    k: KernelBuilder, part: Attention, at: dict[Var, Index], height: int
-) -> tuple[Index, Index]:
-    """The range of keys that any of the rows can see."""
-    length, bounds = k.index(part.key.extent), []
-    for bound, extreme, neutral in ((part.start, "min", length), (part.stop, "max", "0")):
-        text = f"{k.value(substitute(bound, at))} + {full((height, 1), 0, 'tl.int64')}"
-        for mask in k.mask(at[part.row]):
-            text = f"tl.where({mask}, {text}, {neutral})"
-        inside = f"tl.maximum(tl.minimum(tl.{extreme}({text}), {length}), 0).to(INDEX)"
-        bounds.append(k.let(inside, part.key.extent + 1))
-    return bounds[0], bounds[1]
+class _Softmax:
+    """The state of one tile of rows."""
+
+    def __init__(
+        self, k: KernelBuilder, part: Attention, tile: tiling.Attending, at: dict[Var, Index]
+    ):
+        self._k, self._part, self._tile, self._at = k, part, tile, at
+        self._kind, self._score, self._unmasked = (
+            register(part.accumulator),
+            part.score,
+            part.unmasked,
+        )
+        scale = _only_scaled(part.unmasked) if dtypes.is_half(part.operands) else None
+        self._gain, self._small = (scale or 1) * math.log2(math.e), scale is not None
+        lowest = float(np.finfo(part.accumulator).min)
+        if part.unmasked and scale:
+            (self._unmasked,), lowest = find("hole", part.unmasked), lowest / max(2 * self._gain, 1)
+            self._score = Rewriter(exact={part.unmasked: self._unmasked})(part.score)
+        self._top = k.variable(full((tile.rows, 1), lowest, self._kind))
+        self._total, self._sums = (
+            k.variable(full((tile.rows, size), 0, self._kind)) for size in (1, tile.columns)
+        )
+        self._whole_query = self._query(ZERO) if part.depth.extent.high <= tile.depth else None
+
+    def _query(self, piece: Index) -> str:
+        """Where neighbours meet, as in RoPE, a thread loads a vector and takes both."""
+        k, part, (rows, _, length, *_) = self._k, self._part, self._tile
+        atoms = (atom for e in walk(part.query) for x in e.indices for atom in x.every_atom)
+        mixes = any(
+            isinstance(x, Mod) and x.x.atom is part.depth and x.by.constant == 2 for x in atoms
+        )
+        count = SPELLED if mixes and part.depth.extent % SPELLED is ZERO else 1
+        first = count * k.block_of(part.depth.extent // count, piece, length // count, 1, 2)
+        values = [substitute(part.query, {**self._at, part.depth: first + i}) for i in range(count)]
+        k.load_together(*values if count > 1 else ())
+        tiles = [k.operand(x, part.operands, (rows, length // count), first) for x in values]
+        while (half := len(tiles) // 2) > 0:
+            tiles = [f"tl.join({a}, {b})" for a, b in zip(tiles[:half], tiles[half:], strict=True)]
+        return k.variable(f"tl.reshape({tiles[0]}, {(rows, length)})") if count > 1 else tiles[0]
+
+    def run(self, first: Index, last: Index, keys: KeyRange) -> None:
+        """Over some tiles of keys."""
+        k, part, count = self._k, self._part, self._tile.keys
+        start = skipped = ZERO
+        if self._unmasked:
+            start = k.let(
+                k.index(first + clamp(keys.clear_first - first, last - first)), last.upper + 1
+            )
+            skipped = k.let(k.index(clamp(clamp(keys.clear_last, last) - start)), last.upper + 1)
+            with k.loop(start + skipped, start) as step:
+                self._step(step, (step + 1) * count, self._unmasked, False)
+        with k.loop(
+            last - skipped, first, stages=None if keys.has_holes or not self._unmasked else 1
+        ) as i:
+            step = k.let(
+                f"{i} + tl.where({i} < {k.index(start)}, 0, {k.index(skipped)})", last.upper + 1
+            )
+            with k.only_if(part.sees_any(keys.rows, self._at[part.batch], step * count, count)):
+                self._step(step, keys.stop, self._score, True)
+
+    def _step(self, step: Index, stop: Index, score: Expr, masked: bool) -> None:
+        k, part, tile, at = self._k, self._part, self._tile, self._at
+        key, key_down = (k.block_of(stop, step, tile.keys, dim, 2) for dim in (1, 0))
+        dots = k.variable(full((tile.rows, tile.keys), 0, self._kind))
+        with k.loop(ceil_div(part.depth.extent, tile.depth)) as piece:
+            down = k.block_of(part.depth.extent, piece, tile.depth, 0, 2)
+            keys = substitute(part.keys, {**at, part.depth: down, part.key: key})
+            left = self._whole_query or self._query(piece)
+            right = k.operand(keys, part.operands, (tile.depth, tile.keys), down)
+            k.line(f"{dots} = dot({left}, {right}, {dots})")
+        named = k.named(dots, part.accumulator, at[part.row], key)
+        holes = dict.fromkeys(find("hole", score), named)
+        scores = k.value(Rewriter({**at, part.key: key}, exact=holes)(score))
+        if masked:
+            live = " & ".join(k.mask(at[part.row], key))
+            scores = k.variable(f"tl.where({live}, {scores}, {full((), -math.inf, self._kind)})")
+        weights, state = k.name("v"), f"{self._top}, {self._total}, {self._sums}"
+        k.line(f"{weights}, {state} = soften({scores}, {state}, {self._gain}, {self._small})")
+        value = substitute(part.values, {**at, part.key: key_down})
+        values = k.operand(value, part.operands, (tile.keys, tile.columns), key_down)
+        if masked and part.gaps:
+            # A slot that no row sees may never have been written, and 0 times NaN is NaN.
+            seen = f"(tl.max({weights}, 0) > 0)[:, None]"
+            values = f"tl.where({seen}, {values}, tl.zeros_like({values}))"
+        narrowed = f"narrow({weights}, {element(part.operands)})"
+        k.line(f"{self._sums} = dot({narrowed}, {values}, {self._sums})")
+
+    def merged(self, number: Index, start: Index, size: Index, share: Index, used: Index) -> str:
+        """True in the one program where the state has become that of all keys."""
+        k, tile, done = self._k, self._tile, self._k.variable("task >= 0")
+        with k.block(f"if {k.index(used)} > 1"):
+            row = k.lane(tile.rows, self._part.row.extent, 0, 2)
+            live = " & ".join(k.mask(row)) or f"({row} >= 0)"
+            tops = k.variable(f"scratch + ({k.index(start + row * (tile.columns + 16))})")
+            sums = k.variable(f"{tops} + 16 + {k.lane(tile.columns, tile.columns, 1, 2)}")
+            for place, name in (
+                (tops, self._top),
+                (f"{tops} + 1", self._total),
+                (sums, self._sums),
+            ):
+                k.line(f"tl.store({place} + ({k.index(share * size)}), {name}, {live})")
+            k.line(f"{done} = arrives_last(counters + ({k.index(number)}), {k.index(used)})")
+            with k.block(f"if {done}"):
+                shares = f"{tops}, {sums}, {k.index(size)}, {k.index(used)}, {live}, {self._gain}"
+                k.line(f"{self._total}, {self._sums} = merge_shares({shares})")
+        return done
+
+    def finish(self) -> None:
+        k, part, at = self._k, self._part, self._at
+        result = k.variable(f"{self._sums} / tl.where({self._total} == 0, 1, {self._total})")
+        k.finish(
+            part.stores, at, [k.named(result, part.accumulator, at[part.row], at[part.column])]
+        )
+
+
+def _only_scaled(score: Expr | None) -> float | None:
+    """The factor, if the score is the dot product times a constant above zero."""
+    scale = 1.0
+    while score and (score := build.without_float_casts(score)).op in ("mul", "div"):
+        if not 1e-9 < (factor := score.args[1].value or 0) < 1e9:
+            return None
+        scale, score = scale * factor if score.op == "mul" else scale / factor, score.args[0]
+    return scale if score and score.op == "hole" else None

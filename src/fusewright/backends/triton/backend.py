@@ -2,61 +2,32 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache as remembered
 from typing import Any
 
 import numpy as np
 import torch
 import triton
 
-from fusewright import cache
 from fusewright.backends.interface import Kernel, Step
 from fusewright.backends.triton.generate import PREFERENCES, generate
-from fusewright.backends.triton.stream import (
-    Device,
-    Pointer,
-    StreamQueue,
-    options,
-    pointee,
-    torch_dtype,
-)
+from fusewright.backends.triton.launch import device_numbered, function_from, torch_dtype
+from fusewright.backends.triton.stream import StreamQueue
 from fusewright.errors import Error
 from fusewright.ir.arrays import is_torch, to_numpy, to_torch
 from fusewright.ir.dtypes import DType
 from fusewright.ir.spec import KernelSpec
 
 
-@remembered
-def function_from(source: str) -> Any:
-    """Triton reads a kernel's text from its file, so there must be one."""
-    path = cache.entry("triton", source, ".py", lambda path: path.write_text(source))
-    found = importlib.util.spec_from_file_location("fusewright_kernel", path)
-    assert found and found.loader
-    module = importlib.util.module_from_spec(found)
-    found.loader.exec_module(module)
-    return module.kernel
-
-
-@remembered
-def _device(number: int | None) -> Device:
-    place = torch.device("cpu") if number is None else torch.device("cuda", number)
-    overlaps = number is not None and torch.cuda.get_device_capability(place) >= (9, 0)
-    return Device(place, overlaps, torch.empty(3, dtype=torch.int64, device=place))
-
-
 class TritonBackend:
     preferences = PREFERENCES
     multiplies_halves = True
-    fingerprint = "triton"
-    """Triton keys its own cache by the GPU."""
 
     def __init__(self, number: int | None, interpreted: bool):
         if interpreted:
-            self.name, self._device = "cuda (interpreted)", _device(None)
+            self.name, self._device = "cuda (interpreted)", device_numbered(None)
             return
         if not torch.cuda.is_available():
             hint = "install a build of torch for your CUDA driver, or use target 'cpu'"
@@ -64,45 +35,47 @@ class TritonBackend:
         number = torch.cuda.current_device() if number is None else number
         if number >= (count := torch.cuda.device_count()):
             raise Error(f"there is no cuda:{number}", hint=f"choose a number below {count}")
-        self.name, self._device = f"cuda:{number}", _device(number)
+        self.name, self._device = f"cuda:{number}", device_numbered(number)
+
+    @property
+    def fingerprint(self) -> object:
+        """Triton keys its own cache by the GPU."""
+        return "triton", self._device.gpu
 
     def generate(self, spec: KernelSpec) -> Kernel:
-        return generate(spec)
+        return generate(spec, self._device.gpu)
 
     def load(self, kernels: Sequence[Kernel]) -> list[Any]:
-        functions = [function_from(kernel.source) for kernel in kernels]
+        """Each gets the same table, from the source of every form to its compiled code."""
+        forms = {form.source: form for kernel in kernels for form in kernel.forms}
+        code = {source: function_from(source) for source in forms}
         if self._device.is_real:
             # Triton's driver builds a helper on first use, which threads must not race to do.
             triton.runtime.driver.active.get_current_target()
-            distinct = dict(zip(functions, kernels, strict=True))
             with ThreadPoolExecutor() as workers:
-                list(workers.map(self._compile, distinct, distinct.values()))
-        return functions
-
-    def _compile(self, function: Any, kernel: Kernel) -> None:
-        """For aligned buffers and 32-bit indices. Triton makes other variants as it meets them."""
-        buffers = (Pointer(0, pointee(dtype)) for dtype in kernel.dtypes)
-        arguments = *buffers, self._device.unread_fault, 0, *(1 for _ in kernel.symbols)
-        with self.active():
-            function.warmup(*arguments, grid=(1,), **options(kernel, self._device))
+                code = dict(
+                    zip(forms, workers.map(self._device.compiled, forms.values()), strict=True)
+                )
+        return [code] * len(kernels)
 
     def queue(self, steps: Sequence[Step]) -> StreamQueue:
         return StreamQueue(steps, self._device)
 
     def active(self) -> AbstractContextManager[Any]:
-        return torch.cuda.device(self._device.place) if self._device.is_real else nullcontext()
+        other = self._device.is_real and torch.cuda.current_device() != self._device.number
+        return torch.cuda.device(self._device.place) if other else nullcontext()
 
     def empty(self, shape: Sequence[int], dtype: DType) -> torch.Tensor:
-        return torch.empty(tuple(shape), dtype=torch_dtype(dtype), device=self._device.place)
+        return self._device.empty(tuple(shape), torch_dtype(dtype))
 
     def view(self, array: Any) -> torch.Tensor | None:
         usable = is_torch(array) and array.device == self._device.place and array.is_contiguous()
-        return array.detach() if usable else None
+        return None if not usable else array.detach() if array.requires_grad else array
 
     def copy(self, array: Any) -> torch.Tensor:
         if not is_torch(array):
             array = to_torch(np.require(array, requirements=["C", "A", "W"]))
-        memory = torch.empty(array.shape, dtype=array.dtype, device=self._device.place)
+        memory = self._device.empty(array.shape, array.dtype)
         if not array.ndim and array.device.type == "cpu" and array.dtype.is_signed:
             return memory.fill_(array.item())  # Unlike a copy from the host, a graph can hold this.
         return memory.copy_(array.detach())

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
+from fusewright.backends.triton.tiling import Gpu
 from fusewright.backends.triton.values import Values, element
 from fusewright.ir import build
 from fusewright.ir.dtypes import DType
@@ -16,9 +17,10 @@ from fusewright.ir.spec import ONCE, KernelSpec, Store, filled, rewritten
 
 
 class KernelBuilder(Values):
-    def __init__(self, spec: KernelSpec):
+    def __init__(self, spec: KernelSpec, gpu: Gpu):
         super().__init__(spec.symbols)
-        self.task_count, self.warps, self.stages = ZERO, 4, 1
+        self.gpu, self.warps, self.stages = gpu, 4, 1
+        self.task_count = self.scratch = self.counters = ZERO
         self._alone = len(spec.parts) == 1
         self.line("begin(OVERLAP)")
         self.line("task = tl.program_id(0).to(INDEX)")
@@ -26,14 +28,22 @@ class KernelBuilder(Values):
             self.line(f"s{i} = tl.cast(s{i}, INDEX)")
 
     @contextmanager
-    def tasks(self, *extents: Index) -> Iterator[tuple[Index, ...]]:
-        """The body is one program, for each point of a grid."""
+    def tasks(self, *extents: Index, waits: bool = True) -> Iterator[tuple[Index, ...]]:
+        """The body is one program, for each point of a grid. Unless it `waits`, it must itself."""
         first, self.task_count = self.task_count, self.task_count + product(extents)
         mine = f"(task >= {self.index(first)}) & (task < {self.index(self.task_count)})"
         with self.block("" if self._alone else f"if {mine}"):
             flat = self.let(f"task - ({self.index(first)})", product(extents))
             places = zip(delinearize(flat, extents), extents, strict=True)
-            yield tuple(self.let(f"tl.cast({self.index(x)}, INDEX)", size) for x, size in places)
+            at = tuple(self.let(f"tl.cast({self.index(x)}, INDEX)", size) for x, size in places)
+            if waits:
+                self.wait()
+            with self.block(""):
+                yield at
+
+    def wait(self) -> None:
+        """No load or store may come before this, since the last launch may still be running."""
+        self.line("wait(OVERLAP)")
 
     def cases(self, number: Index, counts: Sequence[Index]) -> Iterator[Index]:
         """A branch for each run of `counts` numbers, which yields the position in the run."""

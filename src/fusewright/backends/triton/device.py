@@ -4,19 +4,120 @@ Triton's interpreter has no libdevice and no arithmetic on bf16, so neither is r
 """
 # mypy: ignore-errors
 
+import torch
 import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
+PTX = tl.constexpr(not triton.knobs.runtime.interpret and torch.version.hip is None)
+"""Each use of inline PTX has a plain form beside it, which computes the same."""
 
 
 @triton.jit
 def begin(OVERLAP: tl.constexpr):
-    """Lets the next launch get ready, then waits for the last one's results."""
+    """Lets the next launch get ready."""
     if OVERLAP:
         gdc_launch_dependents()
+
+
+@triton.jit
+def wait(OVERLAP: tl.constexpr):
+    if OVERLAP:
         gdc_wait()
+
+
+@triton.jit
+def fetch(pointer):
+    """Into L2, which is right even for memory that is still being written."""
+    if PTX:
+        text: tl.constexpr = "prefetch.global.L2 [$1];"
+        tl.inline_asm_elementwise(text, "=r,l", [pointer], tl.int32, False, 1)
+
+
+@triton.jit
+def hold(table, size: tl.constexpr):
+    """An entry for each thread, in what Triton takes for a scalar."""
+    if PTX:
+        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
+        return tl.load(table + lane % size)
+    else:
+        return 0
+
+
+@triton.jit
+def look_up(held, table, size: tl.constexpr, entry):
+    if PTX:
+        text: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
+        operands = held, entry.to(tl.int32)
+        return tl.inline_asm_elementwise(text, "=r,r,r", operands, tl.float32, False, 1)
+    else:
+        return tl.load(table + (entry & size - 1))
+
+
+@triton.jit
+def decode_pair(word, mask, base, unit, bias, scale, rest):
+    """`(((word & mask | base) * unit + bias) * scale + rest`, in each half of the word."""
+    dtype: tl.constexpr = scale.dtype
+    if PTX:
+        kind: tl.constexpr = "f16x2" if dtype == tl.float16 else "bf16x2"
+        text: tl.constexpr = (
+            "{.reg .b32 t, a, b; lop3.b32 t, $2, $3, $4, 0xea;"
+            "mov.b32 a, {$5, $5}; mov.b32 b, {$6, $6}; fma.rn." + kind + " t, t, a, b;"
+            "mov.b32 a, {$7, $7}; mov.b32 b, {$8, $8}; fma.rn." + kind + " t, t, a, b;"
+            "mov.b32 {$0, $1}, t;}"
+        )
+        operands = word, mask, base, unit, bias, scale, rest
+        return tl.inline_asm_elementwise(
+            text, "=h,=h,r,r,r,h,h,h,h", operands, (scale.dtype, scale.dtype), True, 1
+        )
+    else:
+        word, unit, bias, scale, rest = (
+            word & mask | base,
+            widen(unit),
+            widen(bias),
+            widen(scale),
+            widen(rest),
+        )
+        low = widen(word.to(tl.uint16).to(dtype, bitcast=True))
+        high = widen((word >> 16).to(tl.uint16).to(dtype, bitcast=True))
+        low, high = (low * unit + bias) * scale + rest, (high * unit + bias) * scale + rest
+        return narrow(low, dtype), narrow(high, dtype)
+
+
+@triton.jit
+def arrives_last(counter, count):
+    """True in one of `count` programs, which then sees what the others stored."""
+    tl.debug_barrier()
+    last = tl.atomic_add(counter, 1, sem="acq_rel") == count - 1
+    tl.store(counter, 0, last)
+    return last
+
+
+@triton.jit
+def add_shares(place, stride, count, live, MOST: tl.constexpr):
+    """In a fixed order, so that the result does not depend on who came last."""
+    total = tl.load(place, live, 0, cache_modifier=".cg")
+    for i in tl.static_range(1, MOST):
+        total += tl.load(place + i * stride, live & (i < count), 0, cache_modifier=".cg")
+    return total
+
+
+@triton.jit
+def merge_shares(tops, places, stride, count, live, GAIN: tl.constexpr):
+    """The softmax's total and sums over all shares. Each total lies after its top."""
+    top = tl.load(tops, live, 0, cache_modifier=".cg")
+    total, sums = tl.zeros(top.shape, top.dtype), tl.zeros(places.shape, top.dtype)
+    for first in range(0, count, 8):
+        for j in tl.static_range(8):
+            at, real = (first + j) * stride, live & (first + j < count)
+            own = tl.load(tops + at, real, float("-inf"), cache_modifier=".cg")
+            now = tl.maximum(top, own)
+            kept, added = tl.exp2((top - now) * GAIN), tl.exp2((own - now) * GAIN)
+            total = total * kept + added * tl.load(tops + at + 1, real, 0, cache_modifier=".cg")
+            sums = sums * kept + added * tl.load(places + at, real, 0, cache_modifier=".cg")
+            top = now
+    return total, sums
 
 
 @triton.jit
@@ -191,8 +292,12 @@ def pow(x, y):
 
 
 @triton.jit
-def soften(scores, top, total, sums):
-    """One step of an online softmax: the scores' weights, and the rows' state rescaled."""
+def soften(scores, top, total, sums, GAIN: tl.constexpr, SMALL: tl.constexpr):
+    """One step of an online softmax of `2 ** (scores * GAIN)`: the weights, and the rows' state.
+
+    Scores that are `SMALL` cannot overflow, and so take one multiply-add.
+    """
     now = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
-    weights, kept = tl.exp(scores - now), tl.exp(top - now)
+    weights = tl.exp2(scores * GAIN - now * GAIN if SMALL else (scores - now) * GAIN)
+    kept = tl.exp2((top - now) * GAIN)
     return weights, now, total * kept + tl.sum(weights, 1, keep_dims=True), sums * kept

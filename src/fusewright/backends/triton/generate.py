@@ -2,33 +2,40 @@
 
 from __future__ import annotations
 
+import math
 import re
+from dataclasses import replace
 
 from fusewright.backends.interface import Kernel
+from fusewright.backends.triton import layouts, tiling
 from fusewright.backends.triton.attention import emit_attention
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.loops import emit_loop, emit_sort
 from fusewright.backends.triton.matmul import emit_tiled
 from fusewright.backends.triton.matvec import emit_streamed
-from fusewright.ir.layout import Digit, Layout, Preferences
-from fusewright.ir.spec import Attention, KernelSpec, Loop, Sort
+from fusewright.ir.layout import Preferences
+from fusewright.ir.plan import When
+from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop, Sort
 
-FEW_ROWS, SORTED_ROWS = 16, 64
-
-
-def layout(columns: int, depth: int, per_word: int) -> Layout:
-    """A column is one stream. In 16 bytes of it, each field across the words is a run of depth."""
-    words = 1 if per_word == 1 else min(4, 32 // per_word)
-    runs = Digit("depth", words * per_word, -(-depth // (words * per_word)))
-    digits = Digit("column", 1, columns), runs, Digit("depth", 1, words)
-    return Layout(digits, (Digit("depth", words, per_word),))
+PREFERENCES = Preferences(
+    tiling.FEW_ROWS, tiling.SORTED_ROWS, layouts.layout, layouts.terms_layout, prologue_columns=1024
+)
 
 
-PREFERENCES = Preferences(FEW_ROWS, SORTED_ROWS, layout)
+def generate(spec: KernelSpec, gpu: tiling.Gpu) -> Kernel:
+    anchor = spec.parts[0]
+    if not isinstance(anchor, Contraction) or anchor.regime == "one":
+        return _generate(spec, gpu, None)
+    *smaller, (_, largest) = tiling.tilings(anchor, gpu).items()
+    kernel = _generate(spec, gpu, largest)
+    for top, tile in reversed(smaller):
+        beyond = When(anchor.row.extent, top + 1, math.inf), kernel
+        kernel = replace(_generate(spec, gpu, tile), beyond=beyond)
+    return kernel
 
 
-def generate(spec: KernelSpec) -> Kernel:
-    k = KernelBuilder(spec)
+def _generate(spec: KernelSpec, gpu: tiling.Gpu, tile: tiling.Tiling | None) -> Kernel:
+    k = KernelBuilder(spec, gpu)
     for part in spec.parts:
         if isinstance(part, Loop):
             emit_loop(k, part)
@@ -36,14 +43,14 @@ def generate(spec: KernelSpec) -> Kernel:
             emit_attention(k, part)
         elif isinstance(part, Sort):
             emit_sort(k, part)
-        elif part.regime == "one":
-            emit_streamed(k, part)
+        elif tile:
+            emit_tiled(k, part, tile)
         else:
-            emit_tiled(k, part)
+            emit_streamed(k, part)
     body = "\n".join(f"    {line}" for line in k.lines)
     helpers = sorted(set(re.findall(r"(?<![\w.])([a-z_]+)\(", body)) - {"range", "float"})
     numbers = ["step", *(f"s{i}" for i in range(len(spec.symbols)))]
-    parameters = ", ".join([*map(str, spec.buffers), "fault", *numbers])
+    parameters = ", ".join([*map(str, spec.buffers), "scratch", "counters", "fault", *numbers])
     lines = [
         "import triton",
         "import triton.language as tl\n",
@@ -52,5 +59,6 @@ def generate(spec: KernelSpec) -> Kernel:
         f"def kernel({parameters}, INDEX: tl.constexpr, OVERLAP: tl.constexpr):",
         f"{body}\n",
     ]
+    needs = {"scratch": 4 * k.scratch, "counters": k.counters, "reach": tuple(k.reach)}
     options = {"num_warps": k.warps, "num_stages": k.stages}
-    return Kernel.of(spec, "\n".join(lines), k.task_count, options=options, reach=tuple(k.reach))
+    return Kernel.of(spec, "\n".join(lines), k.task_count, options=options, **needs)

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from fusewright.backends.triton.builder import KernelBuilder
+from fusewright.backends.triton.prefetch import starts_early
 from fusewright.backends.triton.values import fitted
 from fusewright.ir.expr import find
 from fusewright.ir.index import ONE, Index, ceil_div, total
@@ -34,19 +35,28 @@ def emit_loop(k: KernelBuilder, part: Loop) -> None:
 
 @contextmanager
 def tiles(
-    k: KernelBuilder, part: Contraction, height: int, widths: Sequence[int], order: str
-) -> Iterator[tuple[Index, Index, Index]]:
-    """The body runs for each (b)atch and block of (r)ows and (c)olumns, last letter fastest."""
+    k: KernelBuilder,
+    part: Contraction,
+    height: int,
+    widths: Sequence[int],
+    order: str,
+    shares: Index = ONE,
+) -> Iterator[dict[str, Index]]:
+    """The body runs for each (b)atch, block of (r)ows and (c)olumns, and (s)hare of the depth.
+
+    The last letter is the fastest. If the part `starts_early`, the body must call `prefetch`.
+    """
     pairs = zip(part.sections, widths, strict=True)
     columns = total(ceil_div(section.column.extent, width) for section, width in pairs)
     counts = {"b": part.batch.extent, "r": ceil_div(part.row.extent, height), "c": columns}
+    counts["s"] = shares
     shared = part.owner[0] if part.owner else order
-    with k.tasks(*(counts[name] for name in shared)) as numbers:
+    with k.tasks(*(counts[x] for x in shared), waits=not starts_early(part)) as numbers:
         at = dict(zip(shared, numbers, strict=True))
         with k.block(""), ExitStack() as loops:
             for name in (name for name in order if name not in shared):
                 at[name] = loops.enter_context(k.loop(counts[name]))
-            yield at["b"], at["r"], at["c"]
+            yield at
         for loop in part.then:
             k.line("tl.debug_barrier()")
             by_rows = part.owner == "row"

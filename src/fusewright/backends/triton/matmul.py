@@ -1,64 +1,61 @@
 """Contractions with several rows, on tensor cores.
 
 The result is computed transposed: the left operand of a dot can come from registers, and it is
-the weight that gets decoded there.
+the weight that gets decoded there. Where tiles are too few to fill the GPU, programs share a
+tile's depth, and the last to finish adds their sums.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from fusewright.backends.triton import tiling
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.loops import tiles
+from fusewright.backends.triton.pairs import decoded_in_pairs
 from fusewright.backends.triton.planes import Planes
-from fusewright.backends.triton.values import fitted, full, power_of_two, register
-from fusewright.ir import build, dtypes
-from fusewright.ir.index import ZERO, Index, Var, ceil_div, total
+from fusewright.backends.triton.prefetch import prefetch
+from fusewright.backends.triton.tiling import Tiling
+from fusewright.backends.triton.values import full, register
+from fusewright.ir import build
+from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, clamp, product, total
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Contraction, Section, Weight
 
-SMALLEST_DOT = 16
+
+class _Share(NamedTuple):
+    """Which part of which tile's depth a program has."""
+
+    number: Index
+    among: Index
+    tile: Index
 
 
-class Tiling(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-
-
-def _tiling(part: Contraction) -> Tiling:
-    columns = total(section.column.extent for section in part.sections)
-    together = power_of_two(max(len(section.weights) for section in part.sections))
-    if not dtypes.is_half(part.operands):
-        side = 32 if part.operands == dtypes.F32 else SMALLEST_DOT
-        wanted = Tiling(side if part.regime == "many" else SMALLEST_DOT, side, 32)
-    elif part.regime != "many":
-        wanted = Tiling(SMALLEST_DOT, 32, 128 // together)
-    elif columns.typical >= 2048:
-        wanted = Tiling(128, 128 // together, 64)
-    else:
-        wanted = Tiling(64, 128 // max(together, 2), 64)
-    depth = max(wanted.depth, 32)
-    while depth > 32 and part.depth.extent % depth is not ZERO:
-        depth //= 2
-    rows = fitted(wanted.rows, part.row.extent, SMALLEST_DOT)
-    return Tiling(rows, fitted(wanted.columns, columns, SMALLEST_DOT), depth)
-
-
-def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
-    tile = _tiling(part)
-    k.warps, k.stages = 8 if tile.rows * tile.columns >= 128 * 128 else 4, 3
+def emit_tiled(k: KernelBuilder, part: Contraction, tile: Tiling) -> None:
+    k.warps, k.stages = tile.warps, tile.stages
     counts = [ceil_div(section.column.extent, tile.columns) for section in part.sections]
-    with tiles(k, part, tile.rows, [tile.columns] * len(counts), "bcr") as (
-        batch,
-        row_block,
-        number,
-    ):
-        rows = part.rows_of(batch)
+    row_blocks = ceil_div(part.row.extent, tile.rows)
+    programs = product((part.batch.extent, total(counts), row_blocks))
+    wanted = tile.crowd * k.gpu.processors
+    most = min(wanted // max(total(counts).low, 1), tiling.MOST_SHARES)
+    among = tiling.shares(programs, wanted, clamp(part.depth.extent // tiling.LEAST_SHARE, most))
+    if among is not ONE:
+        together = max(len(section.weights) for section in part.sections)
+        k.counters = programs * clamp(among - 1, 1)
+        k.scratch = k.counters * among * together * clamp(part.row.extent, tile.rows) * tile.columns
+    with tiles(k, part, tile.rows, [tile.columns] * len(counts), "bcsr", among) as task:
+        batch, row_block = task["b"], task["r"]
+        count = among if among.constant else k.let(k.index(among - 1), among.high) + 1
+        number = (batch * total(counts) + task["c"]) * row_blocks + row_block
+        share, rows = (
+            _Share(ZERO if among is ONE else task["s"], count, number),
+            part.rows_of(batch),
+        )
         with k.only_if(build.index(rows - row_block * tile.rows if part.filled else 1)):
             at = {part.batch: batch, part.row: k.block_of(rows, row_block, tile.rows, 1, 2)}
-            for block, section in zip(k.cases(number, counts), part.sections, strict=True):
-                _emit_section(k, part, section, tile, at, block)
+            for block, section in zip(k.cases(task["c"], counts), part.sections, strict=True):
+                _emit_section(k, part, section, tile, at, block, share)
 
 
 def _emit_section(
@@ -68,19 +65,32 @@ def _emit_section(
     tile: Tiling,
     outer: dict[Var, Index],
     block: Index,
+    share: _Share,
 ) -> None:
-    length, columns = part.depth.extent, section.column.extent
+    length, columns, steps = (
+        part.depth.extent,
+        section.column.extent,
+        part.depth.extent // tile.depth,
+    )
+    start, stop = ZERO, steps
+    if share.among is not ONE:
+        ends = (steps * (share.number + i) // share.among for i in (0, 1))
+        start, stop = (k.let(k.index(x), steps + 1) for x in ends)
+    first = {**outer, section.column: block * tile.columns, part.depth: start * tile.depth}
+    prefetch(k, part, section, first, tile.columns, tiling.LEAST_SHARE)
     at = {**outer, section.column: k.block_of(columns, block, tile.columns, 0, 2)}
     deep = {**outer, section.column: k.block_of(columns, block, tile.columns, 0, 3)}
     zeros = full((tile.columns, tile.rows), 0, register(part.accumulator))
-    sums = [k.variable(zeros) for _ in section.weights]
+    sums, shape = [k.variable(zeros) for _ in section.weights], (tile.columns, tile.depth)
 
     def plain(weight: Weight, step: Index) -> str:
         depth = k.block_of(length, step, tile.depth, 1, 2)
         value = substitute(weight.value, {**at, part.depth: depth})
-        return k.operand(value, part.operands, (tile.columns, tile.depth), depth)
+        return k.operand(value, part.operands, shape, depth)
 
     def unpacked(weight: Weight, step: Index) -> str:
+        if paired := decoded_in_pairs(k, part, weight, at, deep, step * tile.depth, shape):
+            return paired
         planes = Planes.of(weight)
         if not planes.field_bits:
             return plain(weight, step)
@@ -99,10 +109,36 @@ def _emit_section(
             left = unpacked(weight, step) if whole else plain(weight, step)
             k.line(f"{name} = dot({left}, {right}, {name})")
 
-    with k.loop(length // tile.depth) as step:
+    with k.loop(stop, start) as step:
         multiply(step, whole=True)
     if length % tile.depth is not ZERO:
-        with k.block(f"if {k.index(length % tile.depth)} > 0"):
-            multiply(length // tile.depth, whole=False)
+        with k.block(f"if ({k.index(length % tile.depth)} > 0) & ({k.index(share.number)} == 0)"):
+            multiply(steps, whole=False)
     lanes = at[part.row], at[section.column]
-    k.finish(section.stores, at, [k.named(x, part.accumulator, *lanes) for x in sums])
+    with k.block("" if share.among is ONE else f"if {_added(k, part, tile, share, sums)}"):
+        k.finish(section.stores, at, [k.named(x, part.accumulator, *lanes) for x in sums])
+
+
+def _added(
+    k: KernelBuilder, part: Contraction, tile: Tiling, share: _Share, sums: Sequence[str]
+) -> str:
+    """True in the one program where `sums` have become the whole tile's."""
+    among, height = k.index(share.among), clamp(part.row.extent, tile.rows)
+    together = max(len(section.weights) for section in part.sections)
+    size, done = height * tile.columns, k.variable("task >= 0")
+    with k.block(f"if {among} > 1"):
+        row = k.lane(tile.rows, height, 1, 2)
+        inside = row * tile.columns + k.lane(tile.columns, tile.columns, 0, 2)
+        live, first = " & ".join(k.mask(row)) or "(task >= 0)", share.tile * together
+        places = [
+            k.variable(f"scratch + ({k.index((first + i) * share.among * size + inside)})")
+            for i in range(len(sums))
+        ]
+        for place, name in zip(places, sums, strict=True):
+            k.line(f"tl.store({place} + ({k.index(share.number * size)}), {name}, {live})")
+        k.line(f"{done} = arrives_last(counters + ({k.index(share.tile)}), {among})")
+        with k.block(f"if {done}"):
+            for place, name in zip(places, sums, strict=True):
+                others = f"{k.index(size)}, {among}, {live}, {share.among.high}"
+                k.line(f"{name} = add_shares({place}, {others})")
+    return done

@@ -1,119 +1,139 @@
-"""Contractions with one row. A thread owns whole groups, and applies each scale once."""
+"""Contractions with one row. A thread owns chunks of depth, and applies each scale once.
+
+Tiles are [threads, columns]. Each position in a chunk is spelled out, so that its shift is a
+constant and its activation stays in a register for all of a program's columns.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterable, Sequence
+from functools import partial, reduce
 
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.loops import tiles
-from fusewright.backends.triton.planes import Planes
-from fusewright.backends.triton.values import fitted, full, register
+from fusewright.backends.triton.prefetch import prefetch
+from fusewright.backends.triton.tiling import Streaming, chunk_of, streaming
+from fusewright.backends.triton.values import full, register
 from fusewright.ir import build
-from fusewright.ir.access import runs_along
 from fusewright.ir.build import op
-from fusewright.ir.dtypes import F16, F32
+from fusewright.ir.dtypes import F16, F32, I32
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import ZERO, Index, Var, ceil_div, total
+from fusewright.ir.index import ZERO, Index, Var, ceil_div
 from fusewright.ir.rewrite import Rewriter
-from fusewright.ir.spec import Contraction, Section, Weight
+from fusewright.ir.spec import Contraction, Field, Section, Weight
 
-TILE = 1024
-"""Chunks times columns, in one step of one program."""
-ENOUGH_PROGRAMS = 256
-SUBNORMAL_GAIN = 2.0**49
+LIFT = 100
+"""Activations that meet subnormal codes are raised by this power of two."""
+MANTISSA, LEAST_POWER = 23, -149
 
 
 def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
-    widths = [_width(part, section) for section in part.sections]
-    counts = [ceil_div(x.column.extent, n) for x, n in zip(part.sections, widths, strict=True)]
-    with tiles(k, part, 1, widths, "brc") as (batch, row, number):
-        for block, section, width in zip(
-            k.cases(number, counts), part.sections, widths, strict=True
-        ):
-            column, extent = section.column, section.column.extent
-            at = {part.batch: batch, part.row: row, column: k.block_of(extent, block, width, 1, 3)}
-            sums: dict[Weight, str] = {}
-            for planes in dict.fromkeys(map(Planes.of, section.weights)):
-                alike = [x for x in section.weights if Planes.of(x) == planes]
-                sums |= _sum(k, part, alike, planes, at, width)
-            at[column] = k.block_of(extent, block, width, 0, 1)
-            holes = [k.named(sums[x], part.accumulator, at[column]) for x in section.weights]
-            k.finish(section.stores, at, holes)
+    plan = streaming(part, k.gpu)
+    k.warps, span = plan.warps, plan.columns * plan.blocks
+    counts = [ceil_div(section.column.extent, span) for section in part.sections]
+    with tiles(k, part, 1, [span] * len(counts), "brc") as task:
+        for number, section in zip(k.cases(task["c"], counts), part.sections, strict=True):
+            at = {part.batch: task["b"], part.row: task["r"], section.column: number * span}
+            prefetch(k, part, section, {**at, part.depth: ZERO}, span, part.depth.extent.typical)
+            _emit_section(k, part, section, plan, at, number)
 
 
-def _width(part: Contraction, section: Section) -> int:
-    weight, columns = section.weights[0], section.column.extent
-    if runs_along(weight.value, section.column):
-        return fitted(32, columns, 2)
-    width = TILE // fitted(128, part.depth.extent // Planes.of(weight).chunk, 32)
-    everything = total(x.column.extent for x in part.sections).typical
-    while width > 4 and everything < width * ENOUGH_PROGRAMS:
-        width //= 2
-    return fitted(width, columns, 2)
-
-
-def _sum(
+def _emit_section(
     k: KernelBuilder,
     part: Contraction,
-    weights: Sequence[Weight],
-    planes: Planes,
+    section: Section,
+    plan: Streaming,
     at: dict[Var, Index],
-    width: int,
-) -> dict[Weight, str]:
-    length, chunk, kind = part.depth.extent, planes.chunk, register(part.accumulator)
-    chunks = length // chunk
-    height = fitted(max(TILE // width, 32), chunks, 2)
-    sums = {weight: k.variable(full((height, width), 0, kind)) for weight in weights}
-    with k.loop(ceil_div(chunks, height)) as step:
-        first = k.block_of(chunks, step, height, 0, 3) * chunk
-        word = planes.position(k.lane(planes.words, planes.words, 2, 3))
-        places = [Rewriter({**at, part.depth: first + word + x}) for x in planes.offsets]
-        for weight, name in sums.items():
-            products = k.variable(full((height, width, planes.words), 0, kind))
-            factors = [_subnormal_factors(part, weight, place) for place in places]
-            gain = SUBNORMAL_GAIN if all(factors) else 1.0
-            for place, pair in zip(places, factors, strict=True):
-                plain = build.cast(weight.affine.code, F32) if weight.affine else weight.value
-                code, factor = (
-                    pair if pair and all(factors) else map(place, (plain, part.activation))
-                )
-                k.line(f"{products} += {k.value(code)} * {k.value(factor)}")
-            term = f"tl.sum({products}, 2, keep_dims=True)"
-            if affine := weight.affine:
-                group = Rewriter({**at, part.depth: first})
-                term = f"{term} * {gain} * {k.value(group(affine.scale))}"
-                if affine.offset.value != 0:
-                    inputs = " + ".join(k.value(place(part.activation)) for place in places)
-                    spread = f"tl.broadcast_to({inputs}, {(height, 1, planes.words)})"
-                    term += (
-                        f" + tl.sum({spread}, 2, keep_dims=True) * {k.value(group(affine.offset))}"
-                    )
-            for mask in k.mask(first):
-                term = f"tl.where({mask}, {term}, 0)"
-            k.line(f"{name} += tl.sum({term}, 2)")
-    results = {weight: k.variable(f"tl.sum({name}, 0)") for weight, name in sums.items()}
-    if length % chunk is not ZERO:
-        with k.block(f"if {k.index(length % chunk)} > 0"):
-            last = k.block_of(length, chunks, chunk, 0, 3)
-            place = Rewriter({**at, part.depth: last})
-            for weight, name in results.items():
-                rest = place(op("mul", part.activation, weight.value))
-                tile = k.operand(rest, part.accumulator, (chunk, width, 1), last)
-                k.line(f"{name} += tl.sum(tl.sum({tile}, 2), 0)")
-    return results
+    number: Index,
+) -> None:
+    columns, length = section.column.extent, part.depth.extent
+    chunk = max(map(chunk_of, section.weights))
+    chunks, kind = length // chunk, register(part.accumulator)
+    steps = ceil_div(chunks, plan.threads)
+    # With one step, activations do not change from block to block, and are computed once.
+    only = k.block_of(chunks, ZERO, plan.threads, 0, 2) if steps.constant == 1 else None
+    with k.loop(plan.blocks) as turn:
+        block = number * plan.blocks + turn
+        at = {**at, section.column: k.block_of(columns, block, plan.columns, 1, 2)}
+        sums = [k.variable(full((plan.threads, plan.columns), 0, kind)) for _ in section.weights]
+        with k.loop(steps) as step:
+            first = chunk * (only or k.block_of(chunks, step, plan.threads, 0, 2))
+            places = [Rewriter({**at, part.depth: first + i}) for i in range(chunk)]
+            terms = [_chunk_sum(part, weight, places) for weight in section.weights]
+            k.load_together(*terms)
+            for name, term in zip(sums, terms, strict=True):
+                text = k.value(term)
+                for mask in k.mask(first):
+                    text = f"tl.where({mask}, {text}, 0)"
+                k.line(f"{name} += {text}")
+        results = [k.variable(f"tl.sum({name}, 0)") for name in sums]
+        if length % chunk is not ZERO:
+            with k.block(f"if {k.index(length % chunk)} > 0"):
+                last = k.block_of(length, chunks, chunk, 0, 2)
+                place = Rewriter({**at, part.depth: last})
+                for weight, name in zip(section.weights, results, strict=True):
+                    rest = place(op("mul", part.activation, weight.value))
+                    tile = k.operand(rest, part.accumulator, (chunk, plan.columns), last)
+                    k.line(f"{name} += tl.sum({tile}, 0)")
+        at[section.column] = k.block_of(columns, block, plan.columns, 0, 1)
+        holes = [k.named(name, part.accumulator, at[section.column]) for name in results]
+        k.finish(section.stores, at, holes)
 
 
-def _subnormal_factors(part: Contraction, weight: Weight, at: Rewriter) -> tuple[Expr, Expr] | None:
+def _total(terms: Iterable[Expr]) -> Expr:
+    return reduce(partial(op, "add"), terms)
+
+
+def _chunk_sum(part: Contraction, weight: Weight, places: Sequence[Rewriter]) -> Expr:
+    inputs = [place(part.activation) for place in places]
+    if not (affine := weight.affine):
+        return _total(op("mul", at(weight.value), x) for at, x in zip(places, inputs, strict=True))
+    codes = [place(build.cast(affine.code, F32)) for place in places]
+    factors, gains = inputs, list[Expr]()
+    if affine.field and all(_shift(affine.field, place) is not None for place in places):
+        codes, factors, gains = _subnormals(affine.field, places, inputs, part.operands == F16)
+    size, terms = math.gcd(affine.group, len(places)), []
+    for start in range(0, len(places), size):
+        run, group = slice(start, start + size), places[start]
+        dot = _total(map(partial(op, "mul"), codes[run], factors[run]))
+        dot = reduce(partial(op, "mul"), gains, dot)
+        summed, zero = _total(inputs[run]), build.cast(group(affine.zero), F32)
+        dot = dot if zero.value == 0 else op("sub", dot, op("mul", zero, summed))
+        terms.append(op("mul", dot, group(affine.scale)))
+        if affine.rest.value != 0:
+            terms.append(op("mul", summed, group(affine.rest)))
+    return _total(terms)
+
+
+def _shift(field: Field, place: Rewriter) -> int | None:
+    return place.index(field.shift).constant if field.bits <= 8 else None
+
+
+def _subnormals(
+    field: Field, places: Sequence[Rewriter], inputs: Sequence[Expr], are_small: bool
+) -> tuple[list[Expr], list[Expr], list[Expr]]:
     """A field, masked where it lies, is a subnormal float: decoding it takes one instruction.
 
-    The activation is scaled up to meet it, which only an f16's range leaves room for.
+    Gives codes, the activations that were raised to meet them, and what their sum is multiplied by.
     """
-    field = weight.affine and weight.affine.field
-    shift = at.index(field.shift).constant if field else None
-    if not field or shift is None or field.bits > 8 or part.operands != F16:
-        return None
-    word = at(field.word)
-    if shift + field.bits > 23:
-        word, shift = op("shr", word, 12), shift - 12
-    code = build.make("bitcast", F32, op("and", word, ((1 << field.bits) - 1) << shift))
-    return code, op("mul", at(part.activation), 2.0 ** (149 - shift) / SUBNORMAL_GAIN)
+    gains = [build.const(2.0 ** (-LEAST_POWER - LIFT), F32)]
+    if not are_small:
+        # Only an f16 leaves room for that. Others are first brought near 1, by a power of two.
+        powers = (op("and", build.make("bitcast", I32, x), 255 << MANTISSA) for x in inputs)
+        top = op(
+            "min",
+            reduce(partial(op, "max"), powers, build.const(1 << MANTISSA, I32)),
+            253 << MANTISSA,
+        )
+        inverse = build.make("bitcast", F32, op("sub", build.const(254 << MANTISSA, I32), top))
+        inputs = [op("mul", x, inverse) for x in inputs]
+        gains.append(build.make("bitcast", F32, top))
+    codes, factors = [], []
+    for place, x in zip(places, inputs, strict=True):
+        word, shift = place(field.word), _shift(field, place) or 0
+        if shift + field.bits > MANTISSA:
+            word, shift = op("shr", word, 12), shift - 12
+        codes.append(build.make("bitcast", F32, op("and", word, ((1 << field.bits) - 1) << shift)))
+        factors.append(op("mul", x, 2.0 ** (LIFT - shift)))
+    return codes, factors, gains

@@ -6,7 +6,6 @@ first become a dimension of the tile. The others are spelled out, a plane for ea
 
 from __future__ import annotations
 
-import math
 from itertools import groupby
 from typing import NamedTuple
 
@@ -18,7 +17,7 @@ LONGEST_CHUNK, FLOAT_CHUNK = 32, 8
 
 class Planes(NamedTuple):
     chunk: int
-    """Steps of depth that share their scales."""
+    """Steps of depth."""
     field_bits: tuple[int, ...]
     """The place value of each bit that picks a field, lowest first."""
 
@@ -26,7 +25,7 @@ class Planes(NamedTuple):
     def of(cls, weight: Weight) -> Planes:
         if not weight.affine and not weight.digits:
             return cls(FLOAT_CHUNK, ())
-        chunk = math.gcd(weight.affine.group if weight.affine else 0, LONGEST_CHUNK)
+        chunk = LONGEST_CHUNK
         digits = [
             (low, low * extent) for low, extent in weight.digits if chunk % (low * extent) == 0
         ]

@@ -4,73 +4,42 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 
-from fusewright.backends.interface import Fault, Kernel, Step
-from fusewright.ir.dtypes import BOOL, DType
+from fusewright.backends.interface import Fault, Step
+from fusewright.backends.triton.launch import LAST_POINTERS, Device, Pointer, function_from, pointee
 from fusewright.ir.index import LARGEST_SIZE
 
 _ONE_AT_A_TIME = threading.Lock()
 """Neither Triton's interpreter nor the capture of a graph may run twice at once."""
-
-
-class Device(NamedTuple):
-    place: torch.device
-    overlaps: bool
-    """A launch may get ready while the one before it ends."""
-    unread_fault: torch.Tensor
-
-    @property
-    def is_real(self) -> bool:
-        return bool(self.place.type == "cuda")
-
-
-def torch_dtype(dtype: DType) -> torch.dtype:
-    return getattr(torch, dtype.name)
-
-
-def pointee(dtype: DType) -> torch.dtype:
-    return torch.uint8 if dtype == BOOL else torch_dtype(dtype)
-
-
-class Pointer:
-    """All that Triton asks of a tensor, and much cheaper to make than a view."""
-
-    def __init__(self, address: int, dtype: torch.dtype):
-        self.address, self.dtype = address, dtype
-
-    def data_ptr(self) -> int:
-        return self.address
-
-
-def options(kernel: Kernel, device: Device, wide: bool = False) -> dict[str, Any]:
-    constants = {"INDEX": tl.int64 if wide else tl.int32, "OVERLAP": device.overlaps}
-    return {**kernel.options, **constants, "launch_pdl": device.overlaps}
+ALIGNMENT = 16
 
 
 def _is_wide(step: Step) -> bool:
     sizes = dict(zip(step.kernel.symbols, step.sizes, strict=True))
-    return any(x.evaluate(sizes) > LARGEST_SIZE for x in step.kernel.reach)
+    reach = (x.evaluate(sizes) for x in step.kernel.reach)
+    return max((0, *step.sizes, *reach)) > LARGEST_SIZE
 
 
 class StreamQueue:
-    scratch_bytes = 0
-
     def __init__(self, steps: Sequence[Step], device: Device):
         self._steps, self._device = steps, device
-        self._options = [options(step.kernel, device, _is_wide(step)) for step in steps]
-        self._types = [[pointee(dtype) for dtype in step.kernel.dtypes] for step in steps]
         self._checks = any(step.kernel.checks_indices for step in steps)
+        self._counters = max((step.counters for step in steps), default=0)
+        self.scratch_bytes = max((step.scratch for step in steps), default=0)
+        kinds = {(id(step.kernel), step.sizes): step for step in steps}
+        self._wide = {kind for kind, step in kinds.items() if _is_wide(step)}
 
     def run(self, memories: Sequence[torch.Tensor]) -> Fault | None:
         # Inside the caller's graph nothing may wait, so a fault is harmless but goes unreported.
-        capturing = self._device.is_real and torch.cuda.is_current_stream_capturing()
-        if capturing or not self._checks:
-            self._launch(memories, self._device.unread_fault)
+        if not self._checks or self._capturing():
+            self._launch(memories, self._device.unread)
             return None
         fault = self._new_fault()
         self._launch(memories, fault)
@@ -93,6 +62,9 @@ class StreamQueue:
 
         return replay
 
+    def _capturing(self) -> bool:
+        return bool(self._device.is_real and torch.cuda.is_current_stream_capturing())
+
     def _new_fault(self) -> torch.Tensor:
         """In the host's memory, so that clearing and reading it launch nothing."""
         return torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=self._device.is_real)
@@ -107,21 +79,47 @@ class StreamQueue:
         return Fault(step - 1, value, limit)
 
     def _launch(self, memories: Sequence[torch.Tensor], fault: torch.Tensor) -> None:
-        if self._device.is_real:
-            starts = [memory.data_ptr() for memory in memories]
-            self._each(lambda i, at, dtype: Pointer(starts[i] + at, dtype), fault)
+        device = self._device
+        stream = (
+            triton.runtime.driver.active.get_current_stream(device.number) if device.is_real else 0
+        )
+        scratch = counters = device.unread
+        if self._counters:
+            scratch = device.empty((self.scratch_bytes,), torch.uint8)
+            counters = device.counters(self._counters, None if self._capturing() else stream)
+        memories = *memories, scratch, counters, fault
+        if not device.is_real:
+            with _ONE_AT_A_TIME, np.errstate(all="ignore"):
+                self._through_triton(lambda i, at, dtype: _view(memories[i], at, dtype))
             return
+        starts = [memory.data_ptr() for memory in memories]
+        if self._wide or any(start % ALIGNMENT for start in starts):
+            self._through_triton(lambda i, at, dtype: Pointer(starts[i] + at, dtype))
+            return
+        for launch, places, rest in self._direct:
+            launch(*[starts[i] + at for i, at in places], *rest, stream=stream)
 
-        def view(i: int, at: int, dtype: torch.dtype) -> torch.Tensor:
-            raw = memories[i].reshape(-1).view(torch.uint8)
-            return raw[at : len(raw) - (len(raw) - at) % dtype.itemsize].view(dtype)
+    @cached_property
+    def _direct(self) -> list[tuple[Any, Sequence[tuple[int, int]], tuple[Any, ...]]]:
+        """Choosing a variant takes Triton longer than launching it."""
+        constants = tl.int32, self._device.overlaps
+        return [
+            (x.code[x.kernel.source][x.tasks, 1, 1], _places(x), (i, *x.sizes, *constants))
+            for i, x in enumerate(self._steps)
+        ]
 
-        with _ONE_AT_A_TIME, np.errstate(all="ignore"):
-            self._each(view, fault)
-
-    def _each(self, pointer: Callable[[int, int, torch.dtype], Any], fault: torch.Tensor) -> None:
+    def _through_triton(self, pointer: Callable[[int, int, torch.dtype], Any]) -> None:
         for i, step in enumerate(self._steps):
-            buffers = (
-                pointer(*x, dtype) for x, dtype in zip(step.operands, self._types[i], strict=True)
-            )
-            step.code[(step.tasks,)](*buffers, fault, i, *step.sizes, **self._options[i])
+            types = *map(pointee, step.kernel.dtypes), *LAST_POINTERS
+            pointers = (pointer(*x, dtype) for x, dtype in zip(_places(step), types, strict=True))
+            options = self._device.options(step.kernel, (id(step.kernel), step.sizes) in self._wide)
+            function_from(step.kernel.source)[(step.tasks,)](*pointers, i, *step.sizes, **options)
+
+
+def _places(step: Step) -> Sequence[tuple[int, int]]:
+    return *step.operands, (-3, 0), (-2, 0), (-1, 0)
+
+
+def _view(memory: torch.Tensor, at: int, dtype: torch.dtype) -> torch.Tensor:
+    raw = memory.reshape(-1).view(torch.uint8)
+    return raw[at : len(raw) - (len(raw) - at) % dtype.itemsize].view(dtype)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -10,8 +11,8 @@ from typing import NamedTuple
 
 from fusewright.backends.code import Code
 from fusewright.ir import build, dtypes, scalar_ops
-from fusewright.ir.dtypes import BF16, BOOL, F16, F32, I32, I64, DType
-from fusewright.ir.expr import Expr, loaded_atoms, may_wrap, postorder
+from fusewright.ir.dtypes import BF16, BOOL, F32, I32, I64, DType
+from fusewright.ir.expr import Expr, find, loaded_atoms, may_wrap, postorder
 from fusewright.ir.index import (
     LARGEST_SIZE,
     ONE,
@@ -33,7 +34,7 @@ from fusewright.ir.rewrite import substitute
 
 INFIX = {**scalar_ops.INFIX, "quot": "//", "rem": "%"}
 BUILT_IN = frozenset({"abs", "exp", "log", "erf", "sin", "cos"})
-FOLD_TILE = 2048
+FOLD_TILE, VECTOR_BYTES, WARP = 4096, 16, 32
 
 
 class Lane(NamedTuple):
@@ -76,6 +77,7 @@ class Values(Code):
         self.lanes: dict[Var, Lane] = {}
         self.reach: dict[Index, None] = {}
         """Sizes that must fit in 32 bits, for indices to have 32 bits."""
+        self._runs: dict[Expr, tuple[Expr, ...]] = {}
 
     def variable(self, text: str, prefix: str = "v") -> str:
         name = self.name(prefix)
@@ -110,13 +112,18 @@ class Values(Code):
         return number * size + self.lane(size, extent - number * size, dim, rank)
 
     @contextmanager
-    def loop(self, stop: IndexLike, start: IndexLike = 0) -> Iterator[Index]:
+    def loop(
+        self, stop: IndexLike, start: IndexLike = 0, stages: int | None = None
+    ) -> Iterator[Index]:
         start, stop = as_index(start), as_index(stop)
         if start is ZERO and stop is ONE:
             yield ZERO
             return
         i = self.var("i", stop.upper)
-        header = f"for {i} in range({self.index(start)}, {self.index(stop)})"
+        ends = f"{self.index(start)}, {self.index(stop)}"
+        header = f"for {i} in " + (
+            f"tl.range({ends}, num_stages={stages})" if stages else f"range({ends})"
+        )
         with self.block(header, barrier=i.high == 0):
             self.bind(i)
             self.line(f"{i} = tl.cast({i}, INDEX)")
@@ -182,12 +189,65 @@ class Values(Code):
             text = f"tl.maximum(tl.minimum({text}.to(INDEX), {self.index(atom.limit - 1)}), 0)"
         return self.variable(f"{text}.to(INDEX)", "j")
 
+    def load_together(self, *roots: Expr) -> None:
+        """From now on, their loads of neighbours come from one vector. Tiles have two axes."""
+        places: dict[tuple[object, Index], dict[int, Expr]] = defaultdict(dict)
+        for e in find("load", *roots):
+            if any(x in e.free and lane.rank == 2 for x, lane in self.lanes.items()):
+                places[e.attr, e.indices[0] - e.indices[0].offset][e.indices[0].offset] = e
+        for loads in places.values():
+            for first in sorted(loads):
+                size = VECTOR_BYTES // loads[first].dtype.itemsize if first in loads else 0
+                while size > 1 and (
+                    first % size or any(first + i not in loads for i in range(size))
+                ):
+                    size //= 2
+                if size > 1:
+                    run = tuple(loads.pop(first + i) for i in range(size))
+                    self._runs |= dict.fromkeys(run, run)
+
     def _raw(self, e: Expr) -> str:
         def emit() -> str:
             mask = f", {' & '.join(masks)}, 0" if (masks := self.mask(e)) else ""
             return self.variable(f"tl.load({e.attr} + ({self.index(e.indices[0])}){mask})")
 
+        if run := self._runs.get(e):
+            return f"{self.define(run, e.free, partial(self._run, run))}_{run.index(e)}"
         return self.define(("raw", e), e.free, emit)
+
+    def _run(self, run: Sequence[Expr]) -> str:
+        """Defines `name_0`, `name_1` and so on, and gives that name."""
+        first, name, shape = run[0], self.name("v"), [1, 1]
+        for lane in (lane for x, lane in self.lanes.items() if x in first.free):
+            shape[lane.dim] = lane.size
+        masks = " & ".join(self.mask(first))
+        start = f"({first.attr} + ({self.index(first.indices[0])}))[:, :, None]"
+        mask = f", ({masks})[:, :, None], 0" if masks else ""
+        pieces = {0: self.variable(f"tl.load({start} + tl.arange(0, {len(run)}){mask})")}
+        while (step := len(pieces)) < len(run):
+            left = len(run) // step // 2
+            for i, piece in list(pieces.items()):
+                names = (self.name("v") if left > 1 else f"{name}_{x}" for x in (i, i + step))
+                pieces[i], pieces[i + step] = names
+                pairs = f"tl.reshape({piece}, {(*shape, left, 2)})" if left > 1 else piece
+                self.line(f"{pieces[i]}, {pieces[i + step]} = tl.split({pairs})")
+        return name
+
+    def _looked_up(self, e: Expr) -> str | None:
+        """A table that a warp's threads can hold between them is read from their registers."""
+        key = (e.indices[0] - e.indices[0].offset).atom
+        if not isinstance(key, Loaded) or not key.fits or e.dtype != F32:
+            return None
+        if (size := key.limit.constant) not in (4, 8, 16, WARP):
+            return None
+        entry = key.value
+        while entry.op == "cast" and entry.bounds == entry.args[0].bounds:
+            entry = entry.args[0]
+        # The table repeats across the warp, so bits above its size change nothing.
+        entry = entry.args[0] if entry.op == "and" and entry.args[1].value == size - 1 else entry
+        start = f"{e.attr} + {e.indices[0].offset}"
+        held = self.define((start, size), (), lambda: self.variable(f"hold({start}, {size})"))
+        return f"look_up({held}, {start}, {size}, {self.value(entry)})"
 
     def _emit(self, e: Expr) -> str:
         if e.op == "fold":
@@ -198,7 +258,7 @@ class Values(Code):
         elif e.op == "index":
             text = f"tl.cast({self.index(e.indices[0])}, {register(e.dtype)})"
         elif e.op == "load":
-            text = _widened(self._raw(e), e.dtype)
+            text = self._looked_up(e) or _widened(self._raw(e), e.dtype)
         else:
             text = _operation(e, *operands)
         if may_wrap(e):
@@ -245,7 +305,7 @@ def _widened(text: str, dtype: DType) -> str:
         return f"{text} != 0"
     if dtype.itemsize >= 4:
         return text
-    return f"widen({text})" if dtype in (F16, BF16) else f"{text}.to({register(dtype)})"
+    return f"widen({text})" if dtype == BF16 else f"{text}.to({register(dtype)})"
 
 
 def _operation(e: Expr, *args: str) -> str:
@@ -273,8 +333,10 @@ def _operation(e: Expr, *args: str) -> str:
         case "round":
             return f"widen(narrow({a}, {element(e.dtype)}))"
         case "bitcast":
-            bits = f"narrow({a}, {element(source)}).to({element(e.dtype)}, bitcast=True)"
-            return _widened(bits, e.dtype)
+            a = a if source.itemsize >= 4 else f"narrow({a}, {element(source)})"
+            return _widened(f"{a}.to({element(e.dtype)}, bitcast=True)", e.dtype)
+        case "max" | "min" if dtypes.is_integer(source):
+            return f"tl.{e.op}imum({a}, {args[1]})"
     return f"{'tl.' if e.op in BUILT_IN else ''}{e.op}({', '.join(args)})"
 
 

@@ -1,0 +1,76 @@
+"""Which tiles of keys a tile of rows must visit, and which of those it sees whole."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusewright.backends.triton.builder import KernelBuilder
+from fusewright.backends.triton.tiling import Attending
+from fusewright.backends.triton.values import fitted, full
+from fusewright.ir import build
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Index, Var, ceil_div
+from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.spec import Attention
+
+SCANNED = 2048
+
+
+class KeyRange(NamedTuple):
+    """Tiles run from `first` to before `last`."""
+
+    first: Index
+    last: Index
+    clear_first: Index
+    clear_last: Index
+    stop: Index
+    """No key from here on is seen."""
+    rows: dict[Expr, Expr]
+    """What the mask's tests need to know of these rows."""
+    has_holes: bool
+
+
+def key_range(
+    k: KernelBuilder, part: Attention, at: dict[Var, Index], first_row: Index, tile: Attending
+) -> KeyRange:
+    limit, length = part.key.extent + 1, k.index(part.key.extent)
+
+    def extreme(bound: Expr, kind: str) -> str:
+        text = k.value(value := substitute(bound, at))
+        if not at[part.row].free.isdisjoint(value.free & set(k.lanes)):
+            for mask in k.mask(at[part.row]):
+                text = f"tl.where({mask}, {text}, {length if kind == 'min' else 0})"
+            text = f"tl.{kind}({text})"
+        return k.variable(f"tl.maximum(tl.minimum({text}, {length}), 0).to(INDEX)")
+
+    start, stop = extreme(part.start, "min"), extreme(part.stop, "max")
+    clear_start, clear_stop = extreme(part.start, "max"), extreme(part.stop, "min")
+    rows = part.row_ranges(at[part.batch], first_row, tile.rows, part.clear)
+    for each in rows.values():
+        k.value(each)
+    if part.seen is not build.TRUE or part.clear is not build.TRUE:
+        size, end = fitted(SCANNED, part.key.extent, 2), k.let(f"{stop} + 0", limit)
+        lowest, highest, unclear = (
+            k.variable(f"{full((size,), 0, 'INDEX')} + {x}") for x in (stop, 0, stop)
+        )
+        with k.loop(ceil_div(end, size)) as step:
+            key = k.block_of(end, step, size, 0, 1)
+            here, live = k.variable(k.index(key)), " & ".join(k.mask(key))
+            tests = Rewriter({part.batch: at[part.batch], part.key: key}, exact=rows)
+            seen = k.variable(f"{live} & {k.value(tests(part.seen))}")
+            doubtful = f"{live} & ({here} >= {clear_start}) & ({k.value(tests(part.clear))} == 0)"
+            k.line(f"{lowest} = tl.where({seen}, tl.minimum({lowest}, {here}), {lowest})")
+            k.line(f"{highest} = tl.where({seen}, {here} + 1, {highest})")
+            k.line(f"{unclear} = tl.where({doubtful}, tl.minimum({unclear}, {here}), {unclear})")
+        k.line(f"{start}, {stop} = tl.maximum({start}, tl.min({lowest})), tl.max({highest})")
+        k.line(f"{clear_stop} = tl.minimum({clear_stop}, tl.min({unclear}))")
+    last = k.let(f"tl.cdiv({stop}, {tile.keys})", limit)
+    return KeyRange(
+        k.let(f"tl.minimum({start} // {tile.keys}, {last})", limit),
+        last,
+        k.let(f"tl.cdiv({clear_start}, {tile.keys})", limit),
+        k.let(f"{clear_stop} // {tile.keys}", limit),
+        k.let(stop, limit),
+        rows,
+        part.seen is not build.TRUE,
+    )

@@ -1,0 +1,95 @@
+"""Decoding weights two at a time, straight into the registers that tensor cores read.
+
+A code, masked into the mantissa of a power of two, is that power plus the code. One multiply-add
+takes off the power and the zero, exactly, and another applies the scale.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+
+import ml_dtypes
+import numpy as np
+
+from fusewright.backends.triton.builder import KernelBuilder
+from fusewright.backends.triton.tiling import chunk_of
+from fusewright.ir import build, dtypes
+from fusewright.ir.build import const, op
+from fusewright.ir.dtypes import F32, U32, DType
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Index, Var
+from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.spec import Affine, Contraction, Weight
+
+WORDS, SPAN, BOTH = 4, 8, 0x10001
+
+
+def decoded_in_pairs(
+    k: KernelBuilder,
+    part: Contraction,
+    weight: Weight,
+    flat: Mapping[Var, Index],
+    deep: Mapping[Var, Index],
+    start: Index,
+    shape: tuple[int, int],
+) -> str | None:
+    """The tile [columns, depth] from `start`, if neighbours lie in the halves of a word.
+
+    The column is a lane of two axes in `flat`, and of three in `deep`.
+    """
+    affine, dtype, chunk = weight.affine, part.operands, chunk_of(weight)
+    if not affine or not affine.field or not dtypes.is_half(dtype) or shape[1] % chunk:
+        return None
+    field, room = affine.field, ml_dtypes.finfo(dtype).nmant
+    if field.bits > room or affine.group % SPAN or max(map(abs, affine.zero.bounds)) > 1 << room:
+        return None
+    # Words load as a tile of two axes, which Triton swizzles in shared memory.
+    chunks = shape[1] // chunk
+    lane, found = k.lane(chunks * WORDS, chunks * WORDS, 1, 2), {}
+    for offset in range(0, chunk, SPAN):
+        first = start + lane // WORDS * chunk + lane % WORDS * 2 + offset
+        low, high = (Rewriter({**flat, part.depth: first + i}) for i in (0, 1))
+        word, shift = low(field.word), low.index(field.shift).constant
+        if shift is None or (high(field.word), high.index(field.shift).constant) != (
+            word,
+            shift + 16,
+        ):
+            return None
+        found[offset] = word, shift
+
+    first, size = start + k.lane(chunks, chunks, 1, 3) * chunk, math.gcd(affine.group, chunk)
+    pairs = []
+    for offset, (word, shift) in found.items():
+        if shift + field.bits > room:
+            moved = 8 if 0 <= shift - 8 <= room - field.bits else shift
+            word, shift = op("shr", word, moved), shift - moved
+        group = Rewriter({**deep, part.depth: first + offset // size * size})
+        words = f"tl.broadcast_to({k.value(word)}, {(shape[0], chunks * WORDS)})"
+        operands = [f"tl.reshape({words}, {(shape[0], chunks, WORDS)})"]
+        operands += map(k.value, _masks(field.bits, shift, dtype))
+        operands += (k.narrow(group(x), dtype) for x in _terms(affine, field.bits, shift, room))
+        names = f"{k.name('v')}, {k.name('v')}"
+        k.line(f"{names} = decode_pair({', '.join(operands)})")
+        pairs.append(f"tl.join({names})")
+    order = 0, 1, *range(2 + len(pairs).bit_length(), 3, -1), 2, 3
+    while len(pairs) > 1:
+        pairs = [f"tl.join({a}, {b})" for a, b in zip(pairs[::2], pairs[1::2], strict=True)]
+    return k.variable(f"tl.reshape(tl.permute({pairs[0]}, {order}), {shape})")
+
+
+def _masks(bits: int, shift: int, dtype: DType) -> tuple[Expr, Expr]:
+    """The field, and the power of two whose mantissa counts in ones."""
+    power = np.array(1 << ml_dtypes.finfo(dtype).nmant, dtype).view(np.uint16)
+    return const((((1 << bits) - 1) << shift) * BOTH, U32), const(int(power) * BOTH, U32)
+
+
+def _terms(affine: Affine, bits: int, shift: int, room: int) -> tuple[Expr, ...]:
+    """The factor and the addend of each multiply-add."""
+    zero, rest = build.cast(affine.zero, F32), affine.rest
+    if rest.value != 0 and zero.value == 0:
+        # Measured from the middle code, neither term is larger than the weights.
+        zero = const(1 << bits - 1, F32)
+        rest = op("add", rest, op("mul", affine.scale, zero))
+    bias = op("sub", const(-(1 << room - shift), F32), zero)
+    return const(2.0**-shift, F32), bias, affine.scale, rest

@@ -1,0 +1,178 @@
+"""Tile sizes, from rules that were measured on an H100. No kernel is tuned on the user's time."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusewright.backends.triton.layouts import RUN, TERM_COLUMNS
+from fusewright.backends.triton.values import WARP, fitted, power_of_two
+from fusewright.ir import dtypes
+from fusewright.ir.access import runs_along
+from fusewright.ir.expr import Expr, find
+from fusewright.ir.index import ONE, ZERO, Index, Var, clamp, total
+from fusewright.ir.rewrite import substitute
+from fusewright.ir.spec import Attention, Contraction, Weight
+
+SMALLEST_DOT, FLOAT_CHUNK, LONGEST_CHUNK = 16, 8, 128
+FEW_ROWS, SORTED_ROWS = 16, 64
+
+
+class Gpu(NamedTuple):
+    processors: int
+    shared_bytes: int
+    """The most that one program may have."""
+
+
+H100 = Gpu(132, 227 << 10)
+
+
+class Streaming(NamedTuple):
+    columns: int
+    threads: int
+    """Each takes one chunk of depth in a step."""
+    warps: int
+    blocks: int
+    """So many blocks of columns follow each other in a program."""
+
+
+def chunk_of(weight: Weight) -> int:
+    """Steps of depth whose codes lie in words of their own."""
+    return max(weight.run(LONGEST_CHUNK), RUN) if weight.affine or weight.digits else FLOAT_CHUNK
+
+
+def _together(part: Contraction) -> int:
+    return power_of_two(max(len(section.weights) for section in part.sections))
+
+
+def _columns(part: Contraction) -> Index:
+    return total(section.column.extent for section in part.sections)
+
+
+def streaming(part: Contraction, gpu: Gpu) -> Streaming:
+    section, columns = part.sections[0], _columns(part)
+    chunks = part.depth.extent // chunk_of(section.weights[0])
+    if runs_along(section.weights[0].value, section.column):
+        return Streaming(fitted(32, columns, 2), fitted(32, chunks, 2), 4, 1)
+    threads, width = fitted(128, chunks, WARP), max(TERM_COLUMNS // _together(part), 2)
+    while width > 4 and columns.typical < 2 * width * gpu.processors:
+        width //= 2
+    return Streaming(fitted(width, columns, 2), threads, threads // WARP, 1)
+
+
+class Tiling(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int = 4
+    stages: int = 3
+    crowd: int = 0
+    """The depth is shared among programs until each processor has so many."""
+
+
+# By the most rows that each is for.
+_HALF_TILES = {
+    FEW_ROWS: Tiling(16, 64, 128, 4, 4, 4),
+    32: Tiling(32, 64, 128, 4, 4, 4),
+    64: Tiling(64, 64, 128, 4, 3, 3),
+    256: Tiling(128, 64, 128, 4, 3, 2),
+    1 << 62: Tiling(256, 128, 128, 8, 3),
+}
+_SORTED_TILE = Tiling(SORTED_ROWS, 128, 128, 4, 3)
+MOST_SHARES, LEAST_SHARE = 8, 512
+LARGE_WEIGHT, SPARE_BYTES = 1 << 18, 4 << 10
+
+
+def tilings(part: Contraction, gpu: Gpu) -> dict[int, Tiling]:
+    """Each with the most rows that it is for, fewest first."""
+    if not dtypes.is_half(part.operands):
+        side = 32 if part.operands == dtypes.F32 else SMALLEST_DOT
+        wanted = {0: Tiling(side if part.regime == "many" else SMALLEST_DOT, side, 32)}
+    elif part.filled:
+        wanted = {0: _SORTED_TILE}
+    elif part.regime != "many":
+        wanted = {0: _HALF_TILES[FEW_ROWS]}
+    elif _columns(part).high * part.depth.extent.high < LARGE_WEIGHT:
+        wanted = {0: Tiling(64, 64, 64)}
+    else:
+        rows = part.row.extent
+        tops = [top for top in _HALF_TILES if top > FEW_ROWS and top >= rows.low]
+        needed = 1 + sum(top < rows.high for top in tops[:-1])
+        wanted = {top: _HALF_TILES[top] for top in tops[:needed]}
+    return {top: _fitted(tile, part, gpu) for top, tile in wanted.items()}
+
+
+def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
+    weights = [weight for section in part.sections for weight in section.weights]
+    depth, together = tile.depth, _together(part)
+    if not all(weight.affine for weight in weights):
+        depth = min(depth, 64)
+    while depth > 32 and part.depth.extent % depth is not ZERO:
+        depth //= 2
+    rows, columns = fitted(tile.rows, part.row.extent, SMALLEST_DOT), tile.columns
+    while together * rows * columns > 128 * WARP * tile.warps and rows > SMALLEST_DOT:
+        rows, columns = (rows, columns // 2) if columns > 16 * tile.warps else (rows // 2, columns)
+    columns = fitted(columns, _columns(part), SMALLEST_DOT)
+    warps = tile.warps if rows * columns * together >= 128 * 128 else 4
+    # What the stages load waits in shared memory.
+    staged = rows * _bytes(part.activation, part.depth)
+    staged += columns * max(
+        sum(_bytes(w.value, part.depth) for w in x.weights) for x in part.sections
+    )
+    while depth > 32 and tile.stages * depth * staged > gpu.shared_bytes - SPARE_BYTES:
+        depth //= 2
+    crowd = 0 if part.owner else tile.crowd
+    return Tiling(rows, columns, depth, warps, tile.stages, crowd)
+
+
+def _bytes(e: Expr, depth: Var) -> float:
+    """What it loads for one step of depth."""
+    return sum(x.dtype.itemsize / _steps(x, depth) for x in find("load", e) if depth in x.free)
+
+
+def _steps(load: Expr, depth: Var) -> float:
+    """Of depth, for each element that it reads."""
+    places = {substitute(load, {depth: i}) for i in range(min(LONGEST_CHUNK, depth.extent.high))}
+    return LONGEST_CHUNK / max(len(places), 1)
+
+
+def shares(programs: Index, wanted: int, most: Index) -> Index:
+    """Into how many the work of each program is cut, so that there are nearly so many in all."""
+    return (
+        ONE
+        if most.high <= 1
+        else 1 + clamp(wanted // (1 + clamp(programs - 1)) - 1, clamp(most - 1))
+    )
+
+
+class Attending(NamedTuple):
+    rows: int
+    keys: int
+    depth: int
+    columns: int
+    warps: int
+    stages: int
+    crowd: int
+
+
+_ATTENDING = {
+    "few": Attending(SMALLEST_DOT, 64, 128, 128, 4, 3, 2),
+    "many": Attending(128, 64, 128, 128, 8, 3, 0),
+}
+
+
+def attending(part: Attention, gpu: Gpu) -> Attending:
+    tile = _ATTENDING["many" if part.regime == "many" else "few"]
+    if not dtypes.is_half(part.operands):
+        side, widest = (32, 64) if part.operands == dtypes.F32 else (SMALLEST_DOT, SMALLEST_DOT)
+        crowd = tile.crowd if part.operands == dtypes.F32 else 0
+        tile = Attending(min(tile.rows, side), side, widest, widest, 4, 1, crowd)
+    loops = part.row, part.key, part.depth, part.column
+    rows, keys, depth, columns = (
+        fitted(size, x.extent, SMALLEST_DOT) for size, x in zip(tile, loops, strict=False)
+    )
+    staged = keys * (
+        depth * _bytes(part.keys, part.depth) + columns * _bytes(part.values, part.column)
+    )
+    room = gpu.shared_bytes - SPARE_BYTES - rows * depth * part.operands.itemsize
+    stages = max(min(tile.stages, int(room // max(staged, 1))), 1)
+    return Attending(rows, keys, depth, columns, tile.warps if rows > 64 else 4, stages, tile.crowd)
