@@ -108,8 +108,8 @@ def interpreted(path, ids, quantization=None):
     return fw.evaluate(program, *(np.asarray(args[i]) for i in range(len(args))))[0]
 
 
-def check(path, reference, target, quantization=None, launches=5):
-    """Prefill and decode give the reference's logits, in so many launches for each layer."""
+def check(path, reference, target, quantization=None, more_launches=0):
+    """Prefill and decode give the reference's logits, in a few launches for each layer."""
     ids, want = IDS[:40], logits(reference, IDS[:40])
     if target == "interpreted":
         assert divergence(want, interpreted(path, ids, quantization)) < 2e-4
@@ -121,7 +121,11 @@ def check(path, reference, target, quantization=None, launches=5):
         assert divergence(want[:length], got) < 2e-4
     assert divergence(want[37:], decoded_logits(model, ids, 37)) < 2e-4
     assert divergence(want[[3, 21, 10]], batched_logits(model, ids, [3, 21, 10])) < 2e-4
-    assert model.explain().launches <= launches * reference.config.num_hidden_layers + 3
+    # The norms of heads, and a router, are a launch each.
+    launches = (
+        5 + more_launches + (reference.config.model_type in ("qwen3", "mixtral", "granitemoe"))
+    )
+    assert model.explain().launches <= launches * reference.config.num_hidden_layers + 2
 
 
 def logits(model, ids):

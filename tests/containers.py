@@ -178,7 +178,7 @@ def _gguf_tensors(model, architecture):
 
 
 def gguf_file(path, model, types=("F16",), change=lambda writer, tensors: None, **options):
-    """Matrices take `types` in turn. `change` may edit the keys and tensors before they are saved."""
+    """Matrices take `types` in turn. `change` may edit the keys and tensors first."""
     import gguf
     from oracles import blocks
 

@@ -18,28 +18,21 @@ import fusewright as fw
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return checkpoints.save(tmp_path_factory.mktemp("model"))
+    folder = checkpoints.save(tmp_path_factory.mktemp("model"))
+    template = "{% for m in messages %}[{{ m.role }}]{{ m.content }}{% endfor %}[assistant]"
+    (folder / "chat_template.jinja").write_text(template)
+    return folder
 
 
-def command(*args, flags=(), **variables):
+def command(*args, flags=(), stdin=b"", **variables):
     variables = {"HF_HUB_OFFLINE": "1", "TRITON_INTERPRET": "0", **variables}
     line = [sys.executable, *flags, "-m", "fusewright", *map(str, args)]
-    return subprocess.run(line, capture_output=True, env={**os.environ, **variables})
+    return subprocess.run(line, input=stdin, capture_output=True, env={**os.environ, **variables})
 
 
 def test_generate_prints_only_the_text_and_never_imports_torch(folder, tmp_path):
     want = fw.load_model(folder, quantization="q4f16_0", target="cpu").generate("Hi", max_tokens=9)
-    args = (
-        "generate",
-        folder,
-        "Hi",
-        "--quantization",
-        "q4f16_0",
-        "--max-tokens",
-        9,
-        "--target",
-        "cpu",
-    )
+    args = "generate", folder, "Hi", "--quantization=q4f16_0", "--max-tokens=9", "--target=cpu"
     for is_cold in (True, False):
         done = command(*args, flags=["-X", "importtime"], FUSEWRIGHT_CACHE=str(tmp_path))
         assert (done.returncode, done.stdout.decode()) == (0, want + "\n")
@@ -47,6 +40,26 @@ def test_generate_prints_only_the_text_and_never_imports_torch(folder, tmp_path)
         assert not any(line.endswith(b" torch") for line in done.stderr.splitlines())
     command(*args, "--json", "-o", tmp_path / "out.json")
     assert json.loads((tmp_path / "out.json").read_text()) == {"text": want}
+
+
+def test_several_prompts(folder):
+    want = fw.load_model(folder, target="cpu").generate(["Hi", "Hello"], max_tokens=9)
+    done = command("generate", folder, "Hi", "Hello", "--max-tokens=9", "--target=cpu", "--json")
+    assert json.loads(done.stdout) == {"texts": want}
+
+
+def test_chat_replies_to_each_line(folder, tmp_path):
+    model, messages = fw.load_model(folder, target="cpu"), [{"role": "system", "content": "Be"}]
+    for line in ("Hi", "Ça va?"):
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": model.chat(messages, max_tokens=9)})
+    args = "chat", folder, "--system=Be", "--max-tokens=9", "--target=cpu"
+    done = command(*args, "-o", tmp_path / "log", stdin="\ufeffHi\r\n\nÇa va?".encode())
+    want = "".join(x["content"] + "\n" for x in messages[2::2])
+    assert (done.returncode, done.stdout.decode()) == (0, want)
+    assert json.loads((tmp_path / "log").read_bytes()) == messages
+    done = command(*args, stdin=b"caf\xe9\n", PYTHONIOENCODING="utf-8")
+    assert done.stderr.endswith(b"is not valid text, at character 3\n")
 
 
 def test_explain(folder):

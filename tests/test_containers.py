@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from functools import partial
+from types import SimpleNamespace
 
 import checkpoints
 import containers
@@ -86,6 +87,56 @@ def test_gguf(name, target, tmp_path):
     check(containers.gguf_file(tmp_path / "m.gguf", model, types.split()), model, target)
 
 
+def test_asking_for_the_format_that_a_file_has_changes_nothing(tmp_path):
+    path = containers.gguf_file(tmp_path / "m.gguf", model := small(), ["Q4_0", "Q8_0"])
+    check(path, model, "cpu", "Q4_0")
+    with pytest.raises(fw.Error, match=r"m\.gguf: the tensor token_embd\.weight is Q4_0 already"):
+        fw.load_model(path, quantization="q4f16_0", target="cpu")
+
+
+def test_tensors_that_the_config_has_no_use_for_get_a_warning(tmp_path):
+    edit(checkpoints.save(tmp_path) / "config.json", **ONE_LAYER)
+    with pytest.warns(fw.SourceWarning, match=r"the tensor model\.layers\.1\.\S+ and 8 more"):
+        traced(tmp_path)
+
+
+def test_a_hub_name_downloads_only_what_it_needs(originals, tmp_path, monkeypatch):
+    hub, cache, asked = tmp_path / "hub", tmp_path / "cache", []
+    shutil.copytree(originals / "safetensors", hub / "me/float")
+    shutil.copy(originals / "pickle/pytorch_model.bin", hub / "me/float")
+    (hub / "me/gguf").mkdir()
+    containers.gguf_file(hub / "me/gguf/m-Q4_0.gguf", small())
+    containers.gguf_file(hub / "me/gguf/m.Q8_0.gguf", small(), split_max_tensors=7)
+
+    def model_info(name):
+        asked.append(name)
+        return SimpleNamespace(
+            siblings=[SimpleNamespace(rfilename=x) for x in os.listdir(hub / name)]
+        )
+
+    def snapshot_download(name, allow_patterns):
+        home = cache / f"models--{name.replace('/', '--')}"
+        for part in ("refs", "snapshots/0"):
+            (home / part).mkdir(parents=True, exist_ok=True)
+        (home / "refs/main").write_text("0")
+        for file in (x for pattern in allow_patterns for x in (hub / name).glob(pattern)):
+            shutil.copy(file, home / "snapshots/0")
+        return home / "snapshots/0"
+
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
+    monkeypatch.setattr("huggingface_hub.model_info", model_info)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
+    for name in ("me/gguf:q4_0", "me/gguf:Q4_0", "me/gguf/m-Q4_0.gguf"):
+        assert os.listdir(find(name).path.parent) == ["m-Q4_0.gguf"]
+    assert not (find("me/float").path / "pytorch_model.bin").exists()
+    assert asked == ["me/gguf", "me/float"]
+    find("me/gguf:Q8_0").files[1].unlink()
+    assert len(find("me/gguf:Q8_0").files) == 2
+    for name in ("me/gguf", "me/gguf:Q5_0"):
+        with pytest.raises(fw.Error, match=r"name one of m-Q4_0\.gguf, m\.Q8_0-00001"):
+            find(name)
+
+
 def test_a_split_gguf_file(tmp_path):
     containers.gguf_file(tmp_path / "m.gguf", model := small(), split_max_tensors=5)
     check(tmp_path, model, "interpreted")
@@ -117,6 +168,7 @@ METHODS = {
     "gptq experts": (gptq(), {}, MIXTRAL),
     "gptq experts, act-order": (gptq(desc_act=True), {"shuffles": True}, MIXTRAL),
     "awq": (AWQ, {}, {}),
+    "awq neox": (AWQ, {}, NEOX),
     "awq experts": (AWQ, {}, MIXTRAL),
     "compressed": (compressed(), {}, {}),
     "compressed, with zeros": (
@@ -144,7 +196,27 @@ def quantized(folder, name):
 @targets
 @pytest.mark.parametrize("name", METHODS)
 def test_quantized_folders(name, target, tmp_path):
-    check(*quantized(tmp_path, name), target)
+    # Matrices that each have an order of their own cannot share a launch.
+    check(*quantized(tmp_path, name), target, more_launches=3 * ("act-order" in name))
+
+
+@pytest.mark.parametrize("target", ["cpu", ON_GPU])
+def test_matrices_in_one_act_order_share_a_launch(target, tmp_path):
+    import oracles
+
+    def make(depth, columns, seed):
+        return oracles.gptq(depth, columns, shuffles=True)
+
+    model, fields = small(), ["qweight", "qzeros", "scales", "g_idx"]
+    check(containers.quantized_folder(tmp_path, model, make, fields, gptq()), model, target)
+
+
+def test_awq_scales_the_activations_of_neox(tmp_path):
+    folder, model = quantized(tmp_path, "awq neox")
+    scales, state = torch.linspace(0.3, 2, 96).half(), load_file(folder / "model.safetensors")
+    save_file(state | {"gpt_neox.layers.0.mlp.act.scales": scales}, folder / "model.safetensors")
+    model.gpt_neox.layers[0].mlp.dense_4h_to_h.weight /= scales
+    check(folder, model, "interpreted")
 
 
 def test_gptq_settings_and_weights_in_files_of_their_own(tmp_path):

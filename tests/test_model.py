@@ -7,13 +7,12 @@ import checkpoints
 import numpy as np
 import pytest
 import torch
-from checkpoints import decoded_logits, divergence, logits, oracle
+from checkpoints import IDS, ON_GPU, check, decoded_logits, divergence, logits, oracle
 
 import fusewright as fw
 from fusewright.engine import text
 from fusewright.engine.sampling import Sampler
 
-IDS = np.random.default_rng(0).integers(0, 250, 600).tolist()
 VARIANTS = {
     "tied": {"tie_word_embeddings": True},
     "bf16, sharded": {"dtype": torch.bfloat16, "max_shard_size": "60KB", "num_key_value_heads": 4},
@@ -35,18 +34,21 @@ def model(folder):
     return fw.load_model(folder, target="cpu", max_seq_len=700)
 
 
+@pytest.mark.parametrize("target", ["cpu", ON_GPU])
 @pytest.mark.parametrize("quantization", [None, "q4f16_0"])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_logits_match_transformers(variant, quantization, target, tmp_path):
     folder = checkpoints.save(tmp_path, **VARIANTS[variant])
-    model = fw.load_model(folder, quantization=quantization, target=target)
-    want = logits(oracle(folder, quantization), IDS[:40])
-    for length in (1, 5, 40):
-        got = model.logits(IDS[:length])
-        assert (got.dtype, got.shape) == (np.float32, want[:length].shape)
-        assert divergence(want[:length], got) < 2e-4
-    assert divergence(got[37:], decoded_logits(model, IDS[:40], 37)) < 2e-4
-    assert model.explain().launches <= 5 * 2 + 3
+    check(folder, oracle(folder, quantization), target, quantization)
+
+
+@pytest.mark.parametrize(("kind", "quantization"), [("llama", "q4f16_0"), ("gpt_neox", None)])
+def test_a_step_in_triton(kind, quantization, tmp_path):
+    """Short, because without a GPU it runs in Triton's interpreter."""
+    folder = checkpoints.save(tmp_path, kind=kind, num_hidden_layers=1)
+    model = fw.load_model(folder, quantization=quantization, target="cuda", max_seq_len=16)
+    want = logits(oracle(folder, quantization), IDS[:4])
+    assert divergence(want[3:], decoded_logits(model, IDS[:4], 3)) < 2e-4
 
 
 @pytest.mark.parametrize("quantization", [None, "q4f16_0"])
@@ -72,7 +74,8 @@ def test_a_long_prompt_runs_in_chunks(model, folder):
 def test_greedy_text_matches_transformers(model, folder):
     ids = model.tokenizer.encode("Hello").ids
     want = oracle(folder).generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False)
-    assert model.generate("Hello", max_tokens=20) == model.tokenizer.decode(want[0, 5:].tolist())
+    whole_characters = model.tokenizer.decode(want[0, 5:].tolist()).rstrip("\ufffd")
+    assert model.generate("Hello", max_tokens=20) == whole_characters
 
 
 def test_seeds_repeat_and_streams_may_interleave(model):
@@ -95,6 +98,27 @@ def test_generation_ends_where_it_should(model, folder, tmp_path):
     shutil.copytree(folder, tmp_path / "copy")
     (tmp_path / "copy/generation_config.json").write_text(json.dumps({"eos_token_id": [first]}))
     assert fw.load_model(tmp_path / "copy", target="cpu").generate("Hi") == ""
+
+
+PROMPTS = ["Hi", "A longer prompt, " * 9, "é", "日本語", "x" * 690, "Hi"]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stop": ["e", "A"]}, {"temperature": 0.8, "top_k": 5, "seed": 3}], ids=str
+)
+def test_a_batch_gives_what_each_prompt_gives_alone(model, options):
+    alone = [model.generate(prompt, max_tokens=30, **options) for prompt in PROMPTS]
+    assert len(set(alone)) > 3
+    assert model.generate(PROMPTS, max_tokens=30, **options) == alone
+
+
+def test_more_prompts_than_lanes(model):
+    prompts = [str(i) * (1 + i % 3) for i in range(70)]
+    assert model.generate(prompts, max_tokens=4) == [
+        model.generate(x, max_tokens=4) for x in prompts
+    ]
+    assert model.generate([]) == []
+    assert model.generate(["a", "b"], max_tokens=0) == ["", ""]
 
 
 def test_a_stop_string_may_span_pieces():
@@ -123,6 +147,8 @@ def test_sampling_keeps_what_transformers_keeps(top_k, top_p):
     [
         (lambda m: m.stream(""), "the prompt is empty"),
         (lambda m: m.stream("x" * 701), "has 701 tokens, but max_seq_len is 700"),
+        (lambda m: m.generate(["a", ""]), "prompt 1 is empty"),
+        (lambda m: m.chat([{"role": "user", "content": "Hi"}]), "has no chat template"),
         (lambda m: m.stream(7), "must be a string"),
         (lambda m: m.stream("\udcff"), "not valid text"),
         (lambda m: m.stream("x", temperature=-1), "temperature must be a number"),

@@ -74,9 +74,10 @@ def _by_scores(keys: Settings, numbers: dict[str, int], kinds: list[int]) -> Tok
     """SentencePiece joins the pair that makes the best piece, so each cut of one is a merge."""
     scores = keys.listed("scores", float, None, len(keys.values["tokens"]))
     plain = (token for token, number in numbers.items() if kinds[number] == NORMAL)
-    ranked = sorted(plain, key=lambda token: -scores[numbers[token]])
-    cuts = ((token[:i], token[i:]) for token in ranked for i in range(1, len(token)))
+    cuts = ((token[:i], token[i:]) for token in plain for i in range(1, len(token)))
     merges = [(a, b) for a, b in cuts if a in numbers and b in numbers]
+    # Among equals it joins the leftmost pair, so a run of spaces grows from its start.
+    merges.sort(key=lambda pair: (-scores[numbers["".join(pair)]], -len(pair[0])))
     unknown = special(keys, "unknown")
     model = models.BPE(numbers, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True)
     tokenizer = Tokenizer(model)

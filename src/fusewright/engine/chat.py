@@ -13,7 +13,7 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from fusewright.checkpoints.checkpoint import Template
+from fusewright.checkpoints.checkpoint import Template, integers_in
 from fusewright.errors import Error
 
 _BREAK = "\U0010fffe"
@@ -56,8 +56,8 @@ class Chat:
         names = [x.content for x in added.values() if x.special and len(x.content) > 1]
         longest_first = map(re.escape, sorted(names, key=len, reverse=True))
         self._special = re.compile(f"({'|'.join(longest_first) or '(?!)'})")
-        ends = {template.variables.get("eos_token"), *template.stops}
-        self.end_tokens = frozenset(number for number, x in added.items() if x.content in ends)
+        ends = (template.variables.get("eos_token"), *template.stops)
+        self.end_tokens = integers_in([tokenizer.token_to_id(x) for x in ends if x])
         self.stops = template.stops
 
     def ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
