@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import runpy
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -53,6 +54,9 @@ TopP = Annotated[float | None, typer.Option(help="Sample within this probability
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End before this text. Repeatable.")]
 Activations = Annotated[str | None, typer.Option(help="float.")]
+BENCHMARKS = (
+    "matmul, model or formats; on a GPU also shapes, attention or experts. Join with commas."
+)
 
 
 @app.command()
@@ -233,7 +237,11 @@ def explain(
 @app.command()
 def bench(
     model: Annotated[str | None, typer.Argument(help="Default: SmolLM2-135M on a CPU.")] = None,
-    only: Annotated[str | None, typer.Option(help="matmul or model.")] = None,
+    only: Annotated[str | None, typer.Option(help=BENCHMARKS)] = None,
+    define: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Python that defines more formats to time."),
+    ] = None,
     quantization: Annotated[str, typer.Option(help="The model's format.")] = "q4f16_0",
     target: Target = "auto",
     threads: Threads = None,
@@ -243,6 +251,8 @@ def bench(
     """Time generated kernels beside their peers, in turn."""
     from fusewright.bench import suite
 
+    if define:
+        runpy.run_path(str(define))
     results = suite.run(model, only, quantization, target, threads)
     _emit([json.dumps(results.as_dict()) if as_json else str(results)], output)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
@@ -13,8 +13,10 @@ from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.cpu.pool import CACHE_LINE
 from fusewright.backends.interface import Kernel, Step
 from fusewright.bench.matmul import COLUMNS, DEPTH, Problem
-from fusewright.bench.timing import Result, in_turn, seconds, verify
-from fusewright.ir.dtypes import F32
+from fusewright.bench.timing import Result, Timer, in_turn, seconds, verify
+from fusewright.bench.weights import random_packed
+from fusewright.driver.executable import Executable
+from fusewright.ir.dtypes import F32, Array
 from fusewright.ir.index import ZERO
 
 ROTATED_BYTES = 768 << 20
@@ -22,12 +24,11 @@ READ_TASK, ARITHMETIC_TASK, ARITHMETIC_TASKS = 1 << 20, 3 << 22, 1024
 
 
 def matmuls(backend: CpuBackend) -> Iterator[Result]:
-    problem = Problem()
-    copies = problem.copies(ROTATED_BYTES, backend.name, backend.threads)
+    problem = Problem(random_packed("q4f16_0", DEPTH, COLUMNS), backend.name, backend.threads)
+    copies = problem.copies(ROTATED_BYTES)
     one, many = problem.input(1), problem.input(512)
-    decoded = problem.decoded()
     for x in (one, many):
-        verify(problem.name(len(x)), copies[0](x), x.astype(F32) @ decoded)
+        verify(problem.name(len(x)), copies[0](x), problem.expected(x))
     ceiling = _ceilings(backend)
 
     ours = partial(seconds, lambda: [copy(one) for copy in copies])
@@ -42,6 +43,10 @@ def matmuls(backend: CpuBackend) -> Iterator[Result]:
         ARITHMETIC_TASKS * ARITHMETIC_TASK / times[1],
     )
     yield Result(problem.name(len(many)), "GFLOP/s", rates[0] / 1e9, "f32 peak", rates[1] / 1e9)
+
+
+def each_on(executables: Sequence[Executable], x: Array) -> Timer:
+    return lambda: seconds(lambda: [executable(x) for executable in executables]) / len(executables)
 
 
 def _ceilings(backend: CpuBackend) -> Callable[[str, int, int], Callable[[], float]]:

@@ -4,43 +4,60 @@ from __future__ import annotations
 
 import numpy as np
 
+from fusewright.bench.weights import Packed
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
-from fusewright.formats.define import dequantize
-from fusewright.ir.dtypes import F16, U32, Array
+from fusewright.ir.dtypes import F16, F32, Array, DType
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.trace import spec, trace
 
 DEPTH, COLUMNS = 4096, 12288
 
 
-def matmul(x: Tensor, words: Tensor, scales: Tensor) -> Tensor:
-    return x @ dequantize((words, scales), "q4f16_0")
-
-
 class Problem:
-    def __init__(self) -> None:
-        self._random = np.random.default_rng(0)
-        self.words = self._random.integers(0, 1 << 32, (DEPTH // 8, COLUMNS), U32)
-        self.scales = self._random.uniform(0.005, 0.015, (DEPTH // 32, COLUMNS)).astype(F16)
-        self.nbytes = self.words.nbytes + self.scales.nbytes
+    """`x @ weight + bias` with the weight bound, for any number of rows or for so many."""
+
+    def __init__(
+        self,
+        weight: Packed,
+        target: str,
+        threads: int | None = None,
+        dtype: DType = F16,
+        rows: int | str = "rows",
+    ):
+        self.weight, self._dtype, self._random = weight, dtype, np.random.default_rng(0)
+        parts = [*weight.parts.values()]
+        decoding = trace(lambda *x: weight.decode(*x).astype(F32), *parts)
+        self.decoded = compile(decoding, target=target, threads=threads)
+        """Gives the weight as float32, from its parts."""
+        self.columns = decoding.results[0].shape[1].offset
+        self.bias = self._random.standard_normal(self.columns).astype(dtype)
+
+        def matmul(x: Tensor, bias: Tensor, *parts: Tensor) -> Tensor:
+            return x @ weight.decode(*parts).astype(dtype) + bias
+
+        program = trace(matmul, spec((rows, weight.depth), dtype), self.bias, *parts)
+        bind = dict(enumerate([self.bias, *parts], 1))
+        self.executable = compile(program, target=target, bind=bind, threads=threads, strict=True)
+        self.nbytes = min(weight.nbytes, sum(x.nbytes for x in self.executable._weights))
+        """Before or after repacking, whichever is less."""
 
     def name(self, rows: int) -> str:
-        return f"{DEPTH} x {COLUMNS} q4f16_0, {rows} row{'s' if rows > 1 else ''}"
+        shape = f"{self.weight.depth} x {self.columns}"
+        return f"{shape} {self.weight.format.name}, {rows} row{'s' if rows > 1 else ''}"
 
     def input(self, rows: int) -> Array:
-        return self._random.standard_normal((rows, DEPTH)).astype(F16)
+        return self._random.standard_normal((rows, self.weight.depth)).astype(self._dtype)
 
-    def decoded(self) -> Array:
-        codes = self.words[:, None] >> np.arange(0, 32, 4, dtype=U32)[:, None] & 15
-        groups = codes.astype(np.float32).reshape(-1, 32, COLUMNS) - 7
-        return np.asarray(groups * self.scales[:, None]).reshape(DEPTH, COLUMNS)
+    def expected(self, x: Array) -> Array:
+        return np.asarray(x.astype(F32) @ self.decoded(*self.weight.parts.values()) + self.bias)
 
-    def copies(self, nbytes: int, target: str, threads: int | None = None) -> list[Executable]:
-        """Executables with weights of their own, so many that no cache holds them."""
-        program = trace(matmul, spec(("rows", DEPTH), F16), self.words, self.scales)
-        bind = {"words": self.words, "scales": self.scales}
-        return [
-            compile(program, target=target, bind=bind, threads=threads, strict=True)
-            for _ in range(-(-nbytes // self.nbytes))
-        ]
+    def copies(self, nbytes: int) -> list[Executable]:
+        return copies(self.executable, -(-nbytes // self.nbytes))
+
+
+def copies(executable: Executable, count: int) -> list[Executable]:
+    """Each has weights of its own, so that no cache holds them all."""
+    backend, built = executable._backend, executable._built
+    weights = ([backend.copy(x) for x in executable._weights] for _ in range(count))
+    return [Executable(backend, built, each) for each in weights]

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 from fusewright import progress
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.cpu.pool import usable_cores
-from fusewright.bench import cpu, decode
+from fusewright.bench import cpu, decode, formats
 from fusewright.bench.timing import Result
 from fusewright.driver.targets import backend_for
 from fusewright.engine.load import load_model
 from fusewright.errors import Error, unknown
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PARTS = ("matmul", "model")
+USUAL = "matmul", "model"
+
+Parts: TypeAlias = dict[str, Callable[[], Iterable[Result]]]
 
 
 @dataclass(frozen=True)
@@ -25,48 +29,67 @@ class Results:
     results: list[Result]
 
     def as_dict(self) -> dict[str, Any]:
-        rows = [{**x._asdict(), "ratio": x.ours / x.peer} for x in self.results]
+        rows = [{**x._asdict(), "ratio": x.ratio} for x in self.results]
         return {"device": self.device, "results": rows}
 
     def __str__(self) -> str:
         width = max(len(x.name) for x in self.results)
         rows = [f"{self.device}\n\n{'':{width}}{'fusewright':>12}{'peer':>9}{'':10}{'ratio':>6}"]
-        for name, unit, ours, peer_name, peer in self.results:
-            rows.append(
-                f"{name:{width}}{ours:12.1f}{peer:9.1f} {unit:9}{ours / peer:6.2f}  of {peer_name}"
-            )
+        for x in self.results:
+            figures = f"{x.ours:12.1f}{x.peer:9.1f} {x.unit:9}{x.ratio:6.2f}"
+            rows.append(f"{x.name:{width}}{figures}  of {x.peer_name}")
         return "\n".join(rows)
 
 
 def run(
     model: str | None, only: str | None, quantization: str, target: str, threads: int | None
 ) -> Results:
-    parts = PARTS if only is None else (only.strip().lower(),)
-    if parts[0] not in PARTS:
-        raise unknown("benchmark", only, PARTS)
-    backend, results = backend_for(target, threads), []
-    threads = threads or usable_cores()
-    if isinstance(backend, CpuBackend):
-        place, device = "cpu", f"{backend.name}, {threads} threads"
-        matmuls = cpu.matmuls(backend)
-    elif "interpreted" in backend.name:
-        raise Error("Triton's interpreter is not worth timing", hint="unset TRITON_INTERPRET")
-    else:
-        import torch
+    backend, threads = backend_for(target, threads), threads or usable_cores()
+    place = "cpu" if isinstance(backend, CpuBackend) else backend.name
 
-        from fusewright.bench import gpu
-
-        place, device = backend.name, torch.cuda.get_device_name(backend.name)
-        matmuls = gpu.matmuls(place)
-    if "model" in parts and (model or only or place == "cpu"):
+    def named_model() -> Iterable[Result]:
         decode.require_peer()
         name = model or DEFAULT_MODEL
         loaded = load_model(name, quantization=quantization, target=backend.name, threads=threads)
-        with progress.stage("Timing the model"):
-            results.append(
-                decode.decode(loaded, f"{Path(name).name} {quantization}", place, threads)
-            )
-    if "matmul" in parts:
-        with progress.stage("Timing matmuls"), backend.active():
-            results[:0] = matmuls
+        return [decode.decode(loaded, f"{Path(name).name} {quantization}", place, threads)]
+
+    if isinstance(backend, CpuBackend):
+        device, parts = f"{backend.name}, {threads} threads", _on_cpu(backend)
+    else:
+        device, parts = _on_gpu(backend.name)
+    if model or place == "cpu":
+        parts["model"] = named_model
+    chosen = USUAL if only is None else [name.strip().lower() for name in only.split(",")]
+    if odd := [name for name in chosen if name not in parts]:
+        raise unknown("benchmark", odd[0], parts)
+    results: list[Result] = []
+    for name in chosen:
+        with progress.stage(f"Timing {name}"), backend.active():
+            results += parts[name]()
     return Results(device, results)
+
+
+def _on_cpu(backend: CpuBackend) -> Parts:
+    rates = partial(formats.rates, backend.name, backend.threads, cpu.ROTATED_BYTES, cpu.each_on)
+    return {"matmul": partial(cpu.matmuls, backend), "formats": rates}
+
+
+def _on_gpu(target: str) -> tuple[str, Parts]:
+    if "interpreted" in target:
+        raise Error("Triton's interpreter is not worth timing", hint="unset TRITON_INTERPRET")
+    import torch
+
+    from fusewright.bench.gpu import attention, experts, matmul, model, timing
+
+    def whole_model() -> Iterable[Result]:
+        decode.require_peer()
+        return model.model(target)
+
+    return torch.cuda.get_device_name(target), {
+        "matmul": partial(matmul.matmuls, target),
+        "shapes": partial(matmul.shapes, target),
+        "formats": partial(formats.rates, target, None, timing.ROTATED_BYTES, timing.each_on),
+        "attention": partial(attention.attention, target),
+        "experts": partial(experts.experts, target),
+        "model": whole_model,
+    }

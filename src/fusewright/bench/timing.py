@@ -5,12 +5,15 @@ from __future__ import annotations
 import statistics
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusewright.errors import Error
-from fusewright.ir.dtypes import Array
+from fusewright.ir.dtypes import BF16, Array
+
+Timer: TypeAlias = Callable[[], float]
+"""Gives seconds."""
 
 
 class Result(NamedTuple):
@@ -19,7 +22,12 @@ class Result(NamedTuple):
     ours: float
     peer_name: str
     peer: float
-    """Both are rates, so more is better."""
+    less_is_better: bool = False
+
+    @property
+    def ratio(self) -> float:
+        """Above 1, we are ahead."""
+        return self.peer / self.ours if self.less_is_better else self.ours / self.peer
 
 
 def seconds(call: Callable[[], object]) -> float:
@@ -28,13 +36,13 @@ def seconds(call: Callable[[], object]) -> float:
     return time.perf_counter() - start
 
 
-def in_turn(rounds: int, *timers: Callable[[], float]) -> list[float]:
+def in_turn(rounds: int, *timers: Timer) -> list[float]:
     """Each timer's median, after a round to warm up. Taking turns spreads drift evenly."""
     times = [[timer() for timer in timers] for _ in range(rounds + 1)]
     return [statistics.median(each) for each in zip(*times[1:], strict=True)]
 
 
-def verify(name: str, got: Array, want: Array) -> None:
+def verify(name: str, got: Array, want: Array, tolerance: float = 2e-3) -> None:
     error = np.linalg.norm(got.astype(want.dtype) - want) / np.linalg.norm(want)
-    if not error < 2e-3:
+    if not error < max(tolerance, 1e-2 if got.dtype == BF16 else 0):
         raise Error(f"{name} is wrong, with a relative error of {error:.2g}")

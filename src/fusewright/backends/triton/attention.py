@@ -183,8 +183,9 @@ class _Softmax:
 def _only_scaled(score: Expr | None) -> float | None:
     """The factor, if the score is the dot product times a constant above zero."""
     scale = 1.0
-    while score and (score := build.without_float_casts(score)).op in ("mul", "div"):
-        if not 1e-9 < (factor := score.args[1].value or 0) < 1e9:
+    while score and (score := build.without_float_casts(score)).op in ("mul", "div", "add"):
+        factor = score.args[1].value
+        if factor is None or not (factor == 0 if score.op == "add" else 1e-9 < factor < 1e9):
             return None
-        scale, score = scale * factor if score.op == "mul" else scale / factor, score.args[0]
+        scale, score = scale * factor ** {"mul": 1, "div": -1, "add": 0}[score.op], score.args[0]
     return scale if score and score.op == "hole" else None

@@ -86,6 +86,19 @@ def decode_pair(word, mask, base, unit, bias, scale, rest):
 
 
 @triton.jit
+def stack(a, b):
+    """Eight rows of each in turn. A thread of an MMA holds rows that lie eight apart."""
+    both = tl.reshape(tl.join(a, b), (a.shape[0] // 8, 8, a.shape[1], 2))
+    return tl.reshape(tl.permute(both, (0, 3, 1, 2)), (2 * a.shape[0], a.shape[1]))
+
+
+@triton.jit
+def unstack(x):
+    both = tl.permute(tl.reshape(x, (x.shape[0] // 16, 2, 8, x.shape[1])), (0, 2, 3, 1))
+    return tl.split(tl.reshape(both, (x.shape[0] // 2, x.shape[1], 2)))
+
+
+@triton.jit
 def arrives_last(counter, count):
     """True in one of `count` programs, which then sees what the others stored."""
     tl.debug_barrier()

@@ -7,7 +7,7 @@ tile's depth, and the last to finish adds their sums.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fusewright.backends.triton import tiling
@@ -16,7 +16,7 @@ from fusewright.backends.triton.loops import tiles
 from fusewright.backends.triton.pairs import decoded_in_pairs
 from fusewright.backends.triton.planes import Planes
 from fusewright.backends.triton.prefetch import prefetch
-from fusewright.backends.triton.tiling import Tiling
+from fusewright.backends.triton.tiling import Tiling, dots, stacked
 from fusewright.backends.triton.values import full, register
 from fusewright.ir import build
 from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, clamp, product, total
@@ -34,24 +34,20 @@ class _Share(NamedTuple):
 
 def emit_tiled(k: KernelBuilder, part: Contraction, tile: Tiling) -> None:
     k.warps, k.stages = tile.warps, tile.stages
-    counts = [ceil_div(section.column.extent, tile.columns) for section in part.sections]
+    widths = [tile.columns // stacked(part, section) for section in part.sections]
+    counts = [ceil_div(x.column.extent, n) for x, n in zip(part.sections, widths, strict=True)]
     row_blocks = ceil_div(part.row.extent, tile.rows)
     programs = product((part.batch.extent, total(counts), row_blocks))
     wanted = tile.crowd * k.gpu.processors
     most = min(wanted // max(total(counts).low, 1), tiling.MOST_SHARES)
     among = tiling.shares(programs, wanted, clamp(part.depth.extent // tiling.LEAST_SHARE, most))
-    if among is not ONE:
-        together = max(len(section.weights) for section in part.sections)
-        k.counters = programs * clamp(among - 1, 1)
-        k.scratch = k.counters * among * together * clamp(part.row.extent, tile.rows) * tile.columns
-    with tiles(k, part, tile.rows, [tile.columns] * len(counts), "bcsr", among) as task:
+    k.counters = programs * clamp(among - 1, 1)
+    k.scratch = k.counters * among * dots(part) * clamp(part.row.extent, tile.rows) * tile.columns
+    with tiles(k, part, tile.rows, widths, "bcsr", among) as task:
         batch, row_block = task["b"], task["r"]
         count = among if among.constant else k.let(k.index(among - 1), among.high) + 1
         number = (batch * total(counts) + task["c"]) * row_blocks + row_block
-        share, rows = (
-            _Share(ZERO if among is ONE else task["s"], count, number),
-            part.rows_of(batch),
-        )
+        share, rows = _Share(task["s"], count, number), part.rows_of(batch)
         with k.only_if(build.index(rows - row_block * tile.rows if part.filled else 1)):
             at = {part.batch: batch, part.row: k.block_of(rows, row_block, tile.rows, 1, 2)}
             for block, section in zip(k.cases(task["c"], counts), part.sections, strict=True):
@@ -67,21 +63,18 @@ def _emit_section(
     block: Index,
     share: _Share,
 ) -> None:
-    length, columns, steps = (
-        part.depth.extent,
-        section.column.extent,
-        part.depth.extent // tile.depth,
-    )
+    length, columns, stack = part.depth.extent, section.column.extent, stacked(part, section)
+    width, steps = tile.columns // stack, length // tile.depth
     start, stop = ZERO, steps
     if share.among is not ONE:
         ends = (steps * (share.number + i) // share.among for i in (0, 1))
         start, stop = (k.let(k.index(x), steps + 1) for x in ends)
-    first = {**outer, section.column: block * tile.columns, part.depth: start * tile.depth}
-    prefetch(k, part, section, first, tile.columns, tiling.LEAST_SHARE)
-    at = {**outer, section.column: k.block_of(columns, block, tile.columns, 0, 2)}
-    deep = {**outer, section.column: k.block_of(columns, block, tile.columns, 0, 3)}
+    first = {**outer, section.column: block * width, part.depth: start * tile.depth}
+    prefetch(k, part, section, first, width, tiling.FETCHED_DEPTH)
+    at = {**outer, section.column: k.block_of(columns, block, width, 0, 2)}
+    deep = {**outer, section.column: k.block_of(columns, block, width, 0, 3)}
     zeros = full((tile.columns, tile.rows), 0, register(part.accumulator))
-    sums, shape = [k.variable(zeros) for _ in section.weights], (tile.columns, tile.depth)
+    sums, shape = [k.variable(zeros) for _ in section.weights[::stack]], (width, tile.depth)
 
     def plain(weight: Weight, step: Index) -> str:
         depth = k.block_of(length, step, tile.depth, 1, 2)
@@ -98,24 +91,28 @@ def _emit_section(
         first = step * tile.depth + k.lane(chunks, chunks, 1, 3) * planes.chunk
         first += planes.position(k.lane(planes.words, planes.words, 2, 3))
         values = (substitute(weight.value, {**deep, part.depth: first + x}) for x in planes.offsets)
-        tiles = [k.operand(x, part.operands, (tile.columns, chunks, planes.words)) for x in values]
-        return k.variable(planes.interleave(tiles, tile.columns, chunks))
+        tiles = [k.operand(x, part.operands, (width, chunks, planes.words)) for x in values]
+        return k.variable(planes.interleave(tiles, width, chunks))
 
-    def multiply(step: Index, whole: bool) -> None:
+    def multiply(step: Index, decode: Callable[[Weight, Index], str]) -> None:
         depth = k.block_of(length, step, tile.depth, 0, 2)
         activation = substitute(part.activation, {**at, part.depth: depth})
         right = k.operand(activation, part.operands, (tile.depth, tile.rows), depth)
-        for weight, name in zip(section.weights, sums, strict=True):
-            left = unpacked(weight, step) if whole else plain(weight, step)
-            k.line(f"{name} = dot({left}, {right}, {name})")
+        for i, name in enumerate(sums):
+            left = ", ".join(decode(x, step) for x in section.weights[i * stack :][:stack])
+            k.line(f"{name} = dot({f'stack({left})' if stack > 1 else left}, {right}, {name})")
 
     with k.loop(stop, start) as step:
-        multiply(step, whole=True)
+        multiply(step, unpacked)
     if length % tile.depth is not ZERO:
         with k.block(f"if ({k.index(length % tile.depth)} > 0) & ({k.index(share.number)} == 0)"):
-            multiply(steps, whole=False)
+            multiply(steps, plain)
     lanes = at[part.row], at[section.column]
     with k.block("" if share.among is ONE else f"if {_added(k, part, tile, share, sums)}"):
+        if stack > 1:
+            sums = [
+                f"{x}[{i}]" for x in [k.variable(f"unstack({x})") for x in sums] for i in (0, 1)
+            ]
         k.finish(section.stores, at, [k.named(x, part.accumulator, *lanes) for x in sums])
 
 
@@ -124,12 +121,11 @@ def _added(
 ) -> str:
     """True in the one program where `sums` have become the whole tile's."""
     among, height = k.index(share.among), clamp(part.row.extent, tile.rows)
-    together = max(len(section.weights) for section in part.sections)
     size, done = height * tile.columns, k.variable("task >= 0")
     with k.block(f"if {among} > 1"):
         row = k.lane(tile.rows, height, 1, 2)
         inside = row * tile.columns + k.lane(tile.columns, tile.columns, 0, 2)
-        live, first = " & ".join(k.mask(row)) or "(task >= 0)", share.tile * together
+        live, first = " & ".join(k.mask(row)) or "(task >= 0)", share.tile * dots(part)
         places = [
             k.variable(f"scratch + ({k.index((first + i) * share.among * size + inside)})")
             for i in range(len(sums))

@@ -51,14 +51,19 @@ def _emit_section(
     chunk = max(map(chunk_of, section.weights))
     chunks, kind = length // chunk, register(part.accumulator)
     steps = ceil_div(chunks, plan.threads)
+
+    def own_chunk(step: Index) -> Index:
+        first = step * plan.threads
+        return first + k.lane(plan.threads, chunks - first, 0, 2, apart=True)
+
     # With one step, activations do not change from block to block, and are computed once.
-    only = k.block_of(chunks, ZERO, plan.threads, 0, 2) if steps.constant == 1 else None
+    only = own_chunk(ZERO) if steps.constant == 1 else None
     with k.loop(plan.blocks) as turn:
         block = number * plan.blocks + turn
         at = {**at, section.column: k.block_of(columns, block, plan.columns, 1, 2)}
         sums = [k.variable(full((plan.threads, plan.columns), 0, kind)) for _ in section.weights]
         with k.loop(steps) as step:
-            first = chunk * (only or k.block_of(chunks, step, plan.threads, 0, 2))
+            first = chunk * (only or own_chunk(step))
             places = [Rewriter({**at, part.depth: first + i}) for i in range(chunk)]
             terms = [_chunk_sum(part, weight, places) for weight in section.weights]
             k.load_together(*terms)

@@ -14,10 +14,11 @@ import numpy as np
 
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.tiling import chunk_of
+from fusewright.backends.triton.values import WARP
 from fusewright.ir import build, dtypes
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import F32, U32, DType
-from fusewright.ir.expr import Expr
+from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import Index, Var
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Affine, Contraction, Weight
@@ -65,10 +66,12 @@ def decoded_in_pairs(
             moved = 8 if 0 <= shift - 8 <= room - field.bits else shift
             word, shift = op("shr", word, moved), shift - moved
         group = Rewriter({**deep, part.depth: first + offset // size * size})
+        terms = [group(x) for x in _terms(affine, field.bits, shift, room)]
+        _stage(k, terms, (shape[0], chunks, WORDS))
         words = f"tl.broadcast_to({k.value(word)}, {(shape[0], chunks * WORDS)})"
         operands = [f"tl.reshape({words}, {(shape[0], chunks, WORDS)})"]
         operands += map(k.value, _masks(field.bits, shift, dtype))
-        operands += (k.narrow(group(x), dtype) for x in _terms(affine, field.bits, shift, room))
+        operands += (k.narrow(x, dtype) for x in terms)
         names = f"{k.name('v')}, {k.name('v')}"
         k.line(f"{names} = decode_pair({', '.join(operands)})")
         pairs.append(f"tl.join({names})")
@@ -76,6 +79,17 @@ def decoded_in_pairs(
     while len(pairs) > 1:
         pairs = [f"tl.join({a}, {b})" for a, b in zip(pairs[::2], pairs[1::2], strict=True)]
     return k.variable(f"tl.reshape(tl.permute({pairs[0]}, {order}), {shape})")
+
+
+def _stage(k: KernelBuilder, terms: list[Expr], shape: tuple[int, ...]) -> None:
+    """Triton stages no load of under a word for each thread, and then decodes in a slow layout.
+
+    So such a load fills the tile with copies.
+    """
+    for load in find("load", *terms):
+        count = math.prod(lane.size for x, lane in k.lanes.items() if x in load.free)
+        if count > 1 and count * load.dtype.itemsize < 4 * WARP * k.warps:
+            k.raw(load, shape)
 
 
 def _masks(bits: int, shift: int, dtype: DType) -> tuple[Expr, Expr]:

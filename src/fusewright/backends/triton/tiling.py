@@ -7,11 +7,11 @@ from typing import NamedTuple
 from fusewright.backends.triton.layouts import RUN, TERM_COLUMNS
 from fusewright.backends.triton.values import WARP, fitted, power_of_two
 from fusewright.ir import dtypes
-from fusewright.ir.access import runs_along
+from fusewright.ir.access import period, runs_along
 from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import ONE, ZERO, Index, Var, clamp, total
 from fusewright.ir.rewrite import substitute
-from fusewright.ir.spec import Attention, Contraction, Weight
+from fusewright.ir.spec import Attention, Contraction, Section, Weight
 
 SMALLEST_DOT, FLOAT_CHUNK, LONGEST_CHUNK = 16, 8, 128
 FEW_ROWS, SORTED_ROWS = 16, 64
@@ -78,7 +78,9 @@ _HALF_TILES = {
     1 << 62: Tiling(256, 128, 128, 8, 3),
 }
 _SORTED_TILE = Tiling(SORTED_ROWS, 128, 128, 4, 3)
-MOST_SHARES, LEAST_SHARE = 8, 512
+MOST_SHARES, LEAST_SHARE, FETCHED_DEPTH = 8, 512, 1024
+ACCUMULATORS = 128
+"""In each thread, at most."""
 LARGE_WEIGHT, SPARE_BYTES = 1 << 18, 4 << 10
 
 
@@ -101,27 +103,57 @@ def tilings(part: Contraction, gpu: Gpu) -> dict[int, Tiling]:
     return {top: _fitted(tile, part, gpu) for top, tile in wanted.items()}
 
 
+def stacked(part: Contraction, section: Section) -> int:
+    """Decoded weights go into a dot two at a time, so that it keeps its rows in fewer registers."""
+    decoded = all(x.affine for x in section.weights) and dtypes.is_half(part.operands)
+    return 2 if decoded and len(section.weights) % 2 == 0 and not part.owner else 1
+
+
+def dots(part: Contraction) -> int:
+    """The most that a step takes."""
+    return max(len(section.weights) // stacked(part, section) for section in part.sections)
+
+
 def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
-    weights = [weight for section in part.sections for weight in section.weights]
-    depth, together = tile.depth, _together(part)
-    if not all(weight.affine for weight in weights):
-        depth = min(depth, 64)
-    while depth > 32 and part.depth.extent % depth is not ZERO:
-        depth //= 2
     rows, columns = fitted(tile.rows, part.row.extent, SMALLEST_DOT), tile.columns
-    while together * rows * columns > 128 * WARP * tile.warps and rows > SMALLEST_DOT:
+    while dots(part) * rows * columns > ACCUMULATORS * WARP * tile.warps and rows > SMALLEST_DOT:
         rows, columns = (rows, columns // 2) if columns > 16 * tile.warps else (rows // 2, columns)
-    columns = fitted(columns, _columns(part), SMALLEST_DOT)
-    warps = tile.warps if rows * columns * together >= 128 * 128 else 4
-    # What the stages load waits in shared memory.
-    staged = rows * _bytes(part.activation, part.depth)
-    staged += columns * max(
-        sum(_bytes(w.value, part.depth) for w in x.weights) for x in part.sections
+    columns = fitted(columns, _columns(part) * _together(part), SMALLEST_DOT)
+    decodes = all(weight.affine for section in part.sections for weight in section.weights)
+    tile = tile._replace(
+        rows=rows,
+        columns=columns,
+        depth=tile.depth if decodes else min(tile.depth, 64),
+        warps=tile.warps if columns >= 16 * tile.warps else 4,
+        crowd=0 if part.owner else tile.crowd,
     )
-    while depth > 32 and tile.stages * depth * staged > gpu.shared_bytes - SPARE_BYTES:
-        depth //= 2
-    crowd = 0 if part.owner else tile.crowd
-    return Tiling(rows, columns, depth, warps, tile.stages, crowd)
+    room = (gpu.shared_bytes - SPARE_BYTES) / tile.stages
+    while tile.depth > RUN and (
+        part.depth.extent % tile.depth is not ZERO or _staged(tile, part) > room
+    ):
+        tile = tile._replace(depth=tile.depth // 2)
+    return tile
+
+
+def _staged(tile: Tiling, part: Contraction) -> float:
+    """The shared memory that one step's loads wait in."""
+
+    def held(load: Expr, columns: int) -> float:
+        size = columns * tile.depth * _bytes(load, part.depth)
+        return (
+            size
+            if size >= 4 * WARP * tile.warps
+            else columns * tile.depth * load.dtype.itemsize / 8
+        )
+
+    weights = (
+        sum(
+            held(x, tile.columns // stacked(part, section))
+            for x in find("load", *(w.value for w in section.weights))
+        )
+        for section in part.sections
+    )
+    return tile.rows * tile.depth * _bytes(part.activation, part.depth) + max(weights)
 
 
 def _bytes(e: Expr, depth: Var) -> float:
@@ -132,7 +164,7 @@ def _bytes(e: Expr, depth: Var) -> float:
 def _steps(load: Expr, depth: Var) -> float:
     """Of depth, for each element that it reads."""
     places = {substitute(load, {depth: i}) for i in range(min(LONGEST_CHUNK, depth.extent.high))}
-    return LONGEST_CHUNK / max(len(places), 1)
+    return period(load, depth) if period(load, depth) > RUN else LONGEST_CHUNK / max(len(places), 1)
 
 
 def shares(programs: Index, wanted: int, most: Index) -> Index:

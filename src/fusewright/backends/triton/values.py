@@ -90,13 +90,17 @@ class Values(Code):
         self.line(f"{new} = {text}")
         return as_index(new)
 
-    def lane(self, size: int, live: IndexLike, dim: int, rank: int) -> Index:
-        """Counts along one dimension of a tile, of which only the first `live` hold data."""
+    def lane(self, size: int, live: IndexLike, dim: int, rank: int, apart: bool = False) -> Index:
+        """Counts along one dimension of a tile, of which only the first `live` hold data.
+
+        Positions that must stay `apart`, a thread for each, are never loaded as one vector.
+        """
         if size == 1:
             return ZERO
         self.bind(new := self.var("l", size))
         spread = ", ".join(":" if i == dim else "None" for i in range(rank))
-        self.line(f"{new} = tl.arange(0, {size}).to(INDEX)[{spread}]")
+        steps = f"tl.max_contiguous(tl.arange(0, {size}), 1)" if apart else f"tl.arange(0, {size})"
+        self.line(f"{new} = {steps}.to(INDEX)[{spread}]")
         mask = None if at_most(size, live) else self.variable(f"{new} < {self.index(live)}", "m")
         self.lanes[new] = Lane(rank, dim, size, mask)
         return as_index(new)
@@ -153,7 +157,7 @@ class Values(Code):
         """As `dtype` lies in memory. A load stays untouched, so that Triton can pipeline it."""
         inner = build.without_float_casts(e)
         if inner.op == "load" and inner.dtype == dtype:
-            return self._raw(inner)
+            return self.raw(inner)
         text = self.value(build.cast(inner, dtypes.widened(dtype)) if dtypes.is_half(dtype) else e)
         return text if element(dtype) == register(dtype) else f"narrow({text}, {element(dtype)})"
 
@@ -206,10 +210,14 @@ class Values(Code):
                     run = tuple(loads.pop(first + i) for i in range(size))
                     self._runs |= dict.fromkeys(run, run)
 
-    def _raw(self, e: Expr) -> str:
+    def raw(self, e: Expr, shape: tuple[int, ...] = ()) -> str:
+        """A load as it lies in memory. The first use decides whether it fills a `shape`."""
+
         def emit() -> str:
             mask = f", {' & '.join(masks)}, 0" if (masks := self.mask(e)) else ""
-            return self.variable(f"tl.load({e.attr} + ({self.index(e.indices[0])}){mask})")
+            pointer = f"{e.attr} + ({self.index(e.indices[0])})"
+            pointer = f"tl.broadcast_to({pointer}, {shape})" if shape else pointer
+            return self.variable(f"tl.load({pointer}{mask})")
 
         if run := self._runs.get(e):
             return f"{self.define(run, e.free, partial(self._run, run))}_{run.index(e)}"
@@ -258,7 +266,7 @@ class Values(Code):
         elif e.op == "index":
             text = f"tl.cast({self.index(e.indices[0])}, {register(e.dtype)})"
         elif e.op == "load":
-            text = self._looked_up(e) or _widened(self._raw(e), e.dtype)
+            text = self._looked_up(e) or _widened(self.raw(e), e.dtype)
         else:
             text = _operation(e, *operands)
         if may_wrap(e):

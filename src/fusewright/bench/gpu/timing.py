@@ -1,0 +1,57 @@
+"""Timing CUDA graphs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusewright.bench import timing
+from fusewright.bench.timing import Result, Timer, in_turn
+from fusewright.ir.arrays import to_numpy, to_torch
+from fusewright.ir.dtypes import Array
+
+ROTATED_BYTES = 300 << 20
+
+
+def replayed(calls: Sequence[Callable[[], object]]) -> Timer:
+    """A timer for one call, in a graph that makes them all."""
+    calls[0]()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for call in calls:
+            call()
+
+    def timer(_alive: object = calls) -> float:
+        start, stop = torch.cuda.Event(True), torch.cuda.Event(True)
+        graph.replay()  # Keeps the GPU busy, so that the host's delay is not timed.
+        start.record()
+        graph.replay()
+        stop.record()
+        stop.synchronize()
+        return float(start.elapsed_time(stop)) / 1e3 / len(calls)
+
+    return timer
+
+
+def each_on(functions: Sequence[Callable[[Any], object]], x: Array) -> Timer:
+    placed = to_torch(x).cuda()
+    return replayed([partial(function, placed) for function in functions])
+
+
+def against(name: str, ours: Timer, peers: dict[str, Timer]) -> list[Result]:
+    time, *others = in_turn(7, ours, *peers.values())
+    pairs = zip(peers, others, strict=True)
+    return [Result(name, "µs", time * 1e6, peer, other * 1e6, True) for peer, other in pairs]
+
+
+def read_rate() -> float:
+    """Bytes a second, of a sum over far more than L2 holds."""
+    data = torch.rand(1 << 29, device="cuda")
+    return float(data.nbytes / in_turn(5, replayed([data.sum]))[0])
+
+
+def verify(name: str, got: torch.Tensor, want: torch.Tensor, tolerance: float = 2e-3) -> None:
+    timing.verify(name, to_numpy(got), to_numpy(want.float()), tolerance)

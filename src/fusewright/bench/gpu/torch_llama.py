@@ -1,0 +1,141 @@
+"""The peers of a whole model: torch.compile with torch's int4 kernel, and transformers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fusewright.bench.gpu.matmul import codes_of, packed_for_torch
+from fusewright.bench.gpu.shaped import SETTINGS, Shaped
+from fusewright.ir.arrays import to_torch
+
+WIDTH, HIDDEN, VOCABULARY, HEADS, KEY_HEADS, SIZE = 4096, 14336, 128256, 32, 8, 128
+_MATRICES = {
+    "self_attn.q_proj": (WIDTH, WIDTH),
+    "self_attn.k_proj": (KEY_HEADS * SIZE, WIDTH),
+    "self_attn.v_proj": (KEY_HEADS * SIZE, WIDTH),
+    "self_attn.o_proj": (WIDTH, WIDTH),
+    "mlp.gate_proj": (HIDDEN, WIDTH),
+    "mlp.up_proj": (HIDDEN, WIDTH),
+    "mlp.down_proj": (WIDTH, HIDDEN),
+}
+_JOINED = ("q", "k", "v"), ("o",), ("gate", "up"), ("down",)
+
+
+def _parts(checkpoint: Shaped, name: str, shape: tuple[int, ...]) -> list[Tensor]:
+    return [to_torch(np.asarray(x)).cuda() for x in checkpoint.weight(name, shape).parts.values()]
+
+
+def _floats(words: Tensor, scales: Tensor) -> Tensor:
+    return (codes_of(words).half() - 7) * scales.T.repeat_interleave(32, 1)
+
+
+def transformers_model(checkpoint: Shaped) -> Any:
+    import transformers
+
+    layers = checkpoint.config.count("num_hidden_layers")
+    config = transformers.LlamaConfig(**SETTINGS | {"num_hidden_layers": layers})
+    with torch.device("cuda"):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.float16, attn_implementation="sdpa"
+        )
+    for name, parameter in model.named_parameters():
+        parts = _parts(checkpoint, name, tuple(parameter.shape))
+        parameter.data.copy_(parts[0] if parameter.ndim == 1 else _floats(*parts))
+    return model.eval()
+
+
+def _norm(x: Tensor, gain: Tensor) -> Tensor:
+    return (
+        x.float() * torch.rsqrt(x.float().square().mean(-1, keepdim=True) + 1e-5) * gain
+    ).bfloat16()
+
+
+def _linear(x: Tensor, weight: tuple[Tensor, Tensor]) -> Tensor:
+    return torch._weight_int4pack_mm(x, weight[0], 32, weight[1])
+
+
+def _layer(
+    x: Tensor, added: Tensor, place: Tensor, turn: Tensor, cache: Any, gains: Any, weights: Any
+) -> tuple[Tensor, Tensor]:
+    """The last residual is added in the next layer, where it fuses with the norm."""
+    x = x + added
+    heads = _linear(_norm(x, gains[0]), weights[0]).view(1, -1, 1, SIZE)
+    (a, b), (cos, sin) = heads[:, :-KEY_HEADS].chunk(2, -1), turn
+    turned = torch.cat([a * cos - b * sin, b * cos + a * sin], -1).bfloat16()
+    cache[0][:, :, place], cache[1][:, :, place] = turned[:, HEADS:], heads[:, -KEY_HEADS:]
+    # One query is too few for SDPA's kernels. Spelled out, Inductor makes reductions of it.
+    queries = turned[:, :HEADS].reshape(1, KEY_HEADS, -1, 1, SIZE).float()
+    scores = (queries * cache[0][:, :, None]).sum(-1) * SIZE**-0.5
+    visible = torch.arange(scores.shape[-1], device="cuda") <= place
+    shares = torch.where(visible, scores, -torch.inf).softmax(-1)
+    mixed = (shares[..., None] * cache[1][:, :, None]).sum(-2).bfloat16()
+    x = x + _linear(mixed.view(1, WIDTH), weights[1])
+    gate, up = _linear(_norm(x, gains[1]), weights[2]).chunk(2, -1)
+    return x, _linear(functional.silu(gate) * up, weights[3])
+
+
+def int4_step(checkpoint: Shaped, slots: int) -> Callable[[Tensor, Tensor], Tensor]:
+    """Gives logits, and leaves the next token and position in place of these."""
+
+    def matrix(*named: tuple[str, tuple[int, int]]) -> tuple[Tensor, Tensor]:
+        parts = zip(*(_parts(checkpoint, f"{name}.weight", x) for name, x in named), strict=True)
+        words, scales = (torch.cat([x.view(torch.uint8) for x in each], 1) for each in parts)
+        return packed_for_torch(words, scales.view(torch.float16))
+
+    def gain(name: str) -> Tensor:
+        return _parts(checkpoint, f"{name}.weight", (WIDTH,))[0]
+
+    first = [
+        matrix(
+            *(
+                (f"model.layers.0.{name}", x)
+                for name, x in _MATRICES.items()
+                if name.split(".")[1][:-5] in roles
+            )
+        )
+        for roles in _JOINED
+    ]
+    gains = [gain(f"model.layers.0.{x}_layernorm") for x in ("input", "post_attention")]
+    layers = [
+        (
+            [
+                torch.zeros(1, KEY_HEADS, slots, SIZE, dtype=torch.bfloat16, device="cuda")
+                for _ in "kv"
+            ],
+            gains,
+            [(words.clone(), terms.clone()) for words, terms in first],
+        )
+        for _ in range(checkpoint.config.count("num_hidden_layers"))
+    ]
+    table = _floats(
+        *_parts(checkpoint, "model.embed_tokens.weight", (VOCABULARY, WIDTH))
+    ).bfloat16()
+    last, head = gain("model.norm"), matrix(("lm_head", (VOCABULARY, WIDTH)))
+    frequencies = SETTINGS["rope_theta"] ** -(torch.arange(0, SIZE, 2, device="cuda") / SIZE)
+    layer = torch.compile(_layer, fullgraph=True, dynamic=False)
+
+    @torch.compile(fullgraph=True)
+    def begin(token: Tensor, place: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        angles = place * frequencies
+        return table[token], table[token] * 0, torch.stack([angles.cos(), angles.sin()])
+
+    @torch.compile(fullgraph=True)
+    def end(x: Tensor, added: Tensor, token: Tensor, place: Tensor) -> Tensor:
+        logits = _linear(_norm(x + added, last), head)
+        token.copy_(logits.argmax(-1))
+        place.copy_((place + 1) % slots)
+        return logits
+
+    def step(token: Tensor, place: Tensor) -> Tensor:
+        x, added, turn = begin(token, place)
+        for each in layers:
+            x, added = layer(x, added, place, turn, *each)
+        return end(x, added, token, place)
+
+    return step
