@@ -83,7 +83,10 @@ class Queue(Protocol):
     def run(self, memories: Sequence[Memory]) -> Fault | None: ...
 
     def record(self, memories: Sequence[Memory]) -> Callable[[], Fault | None]:
-        """The cheapest way to run on the same memories again and again. It may run them once."""
+        """The cheapest way to run on the same memories again and again. It may run them once.
+
+        A replay need not wait for its end, so a fault may show only in the next.
+        """
 
 
 class Backend(Protocol):
@@ -92,6 +95,8 @@ class Backend(Protocol):
     preferences: Preferences
     multiplies_halves: bool
     """Whether a matmul is faster for having 16-bit activations."""
+    ample_rows: int
+    """More rows than this make a matmul no faster for each."""
 
     @property
     def fingerprint(self) -> object:

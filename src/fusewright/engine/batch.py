@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -11,13 +12,10 @@ from fusewright.backends.interface import Memory
 from fusewright.driver.executable import Executable
 from fusewright.driver.report import Report
 from fusewright.engine.program import INPUTS
-from fusewright.errors import Error
+from fusewright.errors import Error, human_bytes
 from fusewright.ir.arrays import to_numpy
 from fusewright.ir.dtypes import I32, Array, DType
 from fusewright.tensor.trace import spec
-
-CHUNK = 512
-"""Prompts run so many tokens at a time, which bounds the temporaries."""
 
 
 class Prediction(NamedTuple):
@@ -33,7 +31,7 @@ def _caches(executable: Executable, lanes: int, slots: int) -> list[tuple[list[i
 
 
 def explain(executable: Executable, slots: int, count: int) -> Report:
-    rows, one = spec([1, min(count, CHUNK)], I32), spec([1], I32)
+    rows, one = spec([1, min(count, executable._backend.ample_rows)], I32), spec([1], I32)
     caches = (spec(*x) for x in _caches(executable, 1, slots))
     return executable.explain(rows, rows, one, one, *caches)
 
@@ -43,8 +41,12 @@ class Batch:
         self._executable, self._backend, self.slots = executable, executable._backend, slots
         try:
             self._cache = [self._backend.empty(*x) for x in _caches(executable, lanes, slots)]
-        except (MemoryError, RuntimeError):
+        except MemoryError:
+            needed = sum(
+                math.prod(x) * dtype.itemsize for x, dtype in _caches(executable, lanes, slots)
+            )
             problem = f"a KV cache of {lanes * slots} tokens does not fit in memory"
+            problem += f": it needs {needed} bytes ({human_bytes(needed)})"
             raise Error(problem, hint="choose a smaller max_seq_len") from None
         self.tokens: list[list[int]] = [[] for _ in range(lanes)]
         """What each lane holds. Cutting a list short forgets the rest."""
@@ -52,13 +54,13 @@ class Batch:
 
     def prefill(self, lane: int, tokens: Sequence[int]) -> Prediction:
         """Add `tokens`, and predict the next."""
-        for start in range(0, len(tokens), CHUNK):
-            prediction = self._extend(lane, tokens[start : start + CHUNK], slice(-1, None))
+        for chunk in self._chunks(tokens):
+            prediction = self._extend(lane, chunk, slice(-1, None))
         return prediction
 
     def logits(self, lane: int, tokens: Sequence[int]) -> Array:
         """Add `tokens`, and give the logits that follow each."""
-        chunks = (tokens[start : start + CHUNK] for start in range(0, len(tokens), CHUNK))
+        chunks = self._chunks(tokens)
         return np.concatenate([to_numpy(self._extend(lane, x, slice(None)).logits) for x in chunks])
 
     def decode(self, tokens: Mapping[int, int]) -> Prediction:
@@ -80,6 +82,11 @@ class Batch:
         for lane, token in tokens.items():
             self.tokens[lane].append(token)
         return prediction
+
+    def _chunks(self, tokens: Sequence[int]) -> list[Sequence[int]]:
+        """A long prompt runs a piece at a time, which bounds the temporaries."""
+        size = self._backend.ample_rows
+        return [tokens[start : start + size] for start in range(0, len(tokens), size)]
 
     def _extend(self, lane: int, tokens: Sequence[int], wanted: slice) -> Prediction:
         rows = np.arange(len(tokens))

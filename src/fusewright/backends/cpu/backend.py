@@ -36,7 +36,7 @@ def host_isas() -> list[toolchain.Isa]:
 
 class CpuBackend:
     preferences = Preferences(FEW_ROWS, ROWS, layout, layout)
-    multiplies_halves = False
+    multiplies_halves, ample_rows = False, 512
 
     def __init__(self, isa: str | None, threads: int | None):
         known = {each.name: each for each in toolchain.ISAS}

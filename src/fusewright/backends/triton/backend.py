@@ -21,9 +21,15 @@ from fusewright.ir.dtypes import DType
 from fusewright.ir.spec import KernelSpec
 
 
+def _filled(array: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
+    """The driver takes a copy of the host's ordinary memory at once, so nothing need wait."""
+    staged = array.is_cuda and not source.is_cuda and not source.is_pinned()
+    return array.detach().copy_(source.detach(), non_blocking=staged)
+
+
 class TritonBackend:
     preferences = PREFERENCES
-    multiplies_halves = True
+    multiplies_halves, ample_rows = True, 2048
 
     def __init__(self, number: int | None, interpreted: bool):
         if interpreted:
@@ -78,11 +84,11 @@ class TritonBackend:
         memory = self._device.empty(array.shape, array.dtype)
         if not array.ndim and array.device.type == "cpu" and array.dtype.is_signed:
             return memory.fill_(array.item())  # Unlike a copy from the host, a graph can hold this.
-        return memory.copy_(array.detach())
+        return _filled(memory, array)
 
     def assign(self, array: Any, memory: Any) -> None:
         if is_torch(array):
-            array.detach().copy_(memory if is_torch(memory) else to_torch(memory))
+            _filled(array, memory if is_torch(memory) else to_torch(memory))
         else:
             array[...] = to_numpy(memory)
 

@@ -43,7 +43,9 @@ class StreamQueue:
             return None
         fault = self._new_fault()
         self._launch(memories, fault)
-        return self._read(fault)
+        if self._device.is_real:
+            torch.cuda.current_stream(self._device.place).synchronize()
+        return _read(fault)
 
     def record(self, memories: Sequence[torch.Tensor]) -> Callable[[], Fault | None]:
         if not self._device.is_real:
@@ -58,7 +60,7 @@ class StreamQueue:
 
         def replay(_alive: object = memories) -> Fault | None:
             graph.replay()
-            return self._read(fault) if self._checks else None
+            return _read(fault)
 
         return replay
 
@@ -68,15 +70,6 @@ class StreamQueue:
     def _new_fault(self) -> torch.Tensor:
         """In the host's memory, so that clearing and reading it launch nothing."""
         return torch.zeros(3, dtype=torch.int64, device="cpu", pin_memory=self._device.is_real)
-
-    def _read(self, fault: torch.Tensor) -> Fault | None:
-        if self._device.is_real:
-            torch.cuda.current_stream(self._device.place).synchronize()
-        step, value, limit = fault.tolist()
-        if not step:
-            return None
-        fault.zero_()
-        return Fault(step - 1, value, limit)
 
     def _launch(self, memories: Sequence[torch.Tensor], fault: torch.Tensor) -> None:
         device = self._device
@@ -114,6 +107,14 @@ class StreamQueue:
             pointers = (pointer(*x, dtype) for x, dtype in zip(_places(step), types, strict=True))
             options = self._device.options(step.kernel, (id(step.kernel), step.sizes) in self._wide)
             function_from(step.kernel.source)[(step.tasks,)](*pointers, i, *step.sizes, **options)
+
+
+def _read(fault: torch.Tensor) -> Fault | None:
+    step, value, limit = fault.tolist()
+    if not step:
+        return None
+    fault.zero_()
+    return Fault(step - 1, value, limit)
 
 
 def _places(step: Step) -> Sequence[tuple[int, int]]:
