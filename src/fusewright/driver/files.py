@@ -9,15 +9,23 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
-from safetensors import SafetensorError
+from safetensors import SafetensorError, deserialize, safe_open
 
 from fusewright.errors import Error, unknown
 from fusewright.ir.dtypes import Array
 from fusewright.ir.signature import Parameter
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
+_BYTE_FLOATS = {
+    "F8_E4M3": ml_dtypes.float8_e4m3fn,
+    "F8_E4M3FNUZ": ml_dtypes.float8_e4m3fnuz,
+    "F8_E5M2": ml_dtypes.float8_e5m2,
+    "F8_E5M2FNUZ": ml_dtypes.float8_e5m2fnuz,
+    "F8_E8M0": ml_dtypes.float8_e8m0fnu,
+}
 
 
 def read_arguments(parameters: Sequence[Parameter], inputs: Sequence[str]) -> dict[str, Any]:
@@ -61,13 +69,26 @@ def _contents(source: str, known: dict[str, Parameter]) -> Iterator[tuple[str | 
         yield label, _number(text)
         return
     try:
-        data = safetensors.numpy.load_file(path) if suffix == SUFFIXES[2] else np.load(path)
+        data = _read_safetensors(path) if suffix == SUFFIXES[2] else np.load(path)
         arrays = {"": data} if isinstance(data, np.ndarray) else dict(data)
     except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, SafetensorError) as error:
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     for key, array in arrays.items():
         unnamed = key not in known and key.removeprefix("arr_").strip("0123456789") == ""
         yield label or (None if unnamed and suffix != SUFFIXES[2] else key), array
+
+
+def _read_safetensors(path: Path) -> dict[str, Array]:
+    """The library's NumPy reader has no type for 8-bit floats."""
+    with safe_open(path, "numpy") as file:
+        names = file.keys()
+        kinds = {name: file.get_slice(name).get_dtype() for name in names}
+        arrays = {name: file.get_tensor(name) for name in kinds if kinds[name] not in _BYTE_FLOATS}
+    for name, entry in deserialize(path.read_bytes()) if len(arrays) < len(kinds) else ():
+        if name not in arrays:
+            dtype = _BYTE_FLOATS[kinds[name]]
+            arrays[name] = np.frombuffer(entry["data"], dtype).reshape(entry["shape"])
+    return arrays
 
 
 def _number(text: str) -> Any:
@@ -99,6 +120,14 @@ def check_destination(path: Path, count: int) -> None:
         raise Error(f"cannot write {path}: there is no folder {path.parent}")
 
 
+def _whole_bytes(array: Array) -> Array:
+    """Safetensors has no type for one small number in a byte. A wider one holds it exactly."""
+    if array.dtype.name in ("int2", "int4", "uint2", "uint4"):
+        return array.astype(array.dtype.name[:-1] + "8")
+    small = array.dtype.name.startswith("float") and array.itemsize == 1
+    return array.astype(np.float32) if small and array.dtype not in _BYTE_FLOATS.values() else array
+
+
 def write_results(path: Path, results: dict[str, Array]) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
@@ -108,7 +137,9 @@ def write_results(path: Path, results: dict[str, Array]) -> None:
             elif partial.suffix == ".npz":
                 np.savez(partial, **results)  # type: ignore[arg-type]
             else:
-                safetensors.numpy.save_file(results, partial)
+                safetensors.numpy.save_file(
+                    {k: _whole_bytes(x) for k, x in results.items()}, partial
+                )
             partial.replace(path)
     except (OSError, SafetensorError) as error:
         raise Error(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -10,9 +11,12 @@ from typing import Any
 import numpy as np
 
 from fusewright.errors import Error, unknown
+from fusewright.ir import build
 from fusewright.ir.dtypes import Array
-from fusewright.ir.expr import loaded_atoms, walk
-from fusewright.ir.graph import Input, Program
+from fusewright.ir.expr import find, loaded_atoms, walk
+from fusewright.ir.graph import Input, Program, is_map
+from fusewright.ir.index import Loaded, var
+from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.signature import Parameter, Sizes, solve, symbols_in
 from fusewright.passes.simplify import equal_sizes
 from fusewright.passes.structure import sources, upstream
@@ -28,7 +32,7 @@ def choose_sizes(program: Program, given: Mapping[str, Any], requests: Sequence[
     extents = {name: parameters[name].measure(value) for name, value in given.items()}
     sizes = solve([parameters[name] for name in extents], list(extents.values()), {})
     symbols = {x.name: x for x in symbols_in(*(n for p in program.parameters for n in p.extents))}
-    defaults = _DEFAULTS
+    defaults: list[int] = []
     for request in requests:
         name, _, text = (part.strip() for part in request.rpartition("="))
         if not re.fullmatch(r"\d{1,18}(\s*[xX,]\s*\d{1,18})*", text):
@@ -50,13 +54,29 @@ def choose_sizes(program: Program, given: Mapping[str, Any], requests: Sequence[
             solve([Parameter(name, (), np.dtype(np.int64), (), size)], [numbers], sizes)
         else:
             defaults = list(numbers)
-    failures = []
-    for default in defaults:
+    failures, agreeing = [], []
+    chosen = (max(size * symbol.step, 1) for symbol, size in sizes.items())
+    for default in defaults or sorted({*_DEFAULTS, *chosen}):
         try:
-            return _completed(program, sizes, default)
+            agreeing.append(_completed(program, sizes, default))
         except Error as failure:
             failures.append(failure)
-    raise failures[0]
+            continue
+        if _counters_fit(program, agreeing[-1]):
+            return agreeing[-1]
+    if not agreeing:
+        raise failures[0]
+    return agreeing[0]
+
+
+def _counters_fit(program: Program, sizes: Sizes) -> bool:
+    """Whether reads at a loop's position stay in range, which only kernels check."""
+    sized = Rewriter(sizes)
+    return all(
+        sized(atom.value).bounds[1] < atom.limit.evaluate(sizes)
+        for atom in _checked_positions(program)
+        if atom.value.op == "index"
+    )
 
 
 def _completed(program: Program, sizes: Sizes, default: int) -> Sizes:
@@ -104,17 +124,32 @@ def random_argument(program: Program, position: int, sizes: Sizes, seed: int) ->
     return np.asarray(bits).astype(like.dtype)
 
 
-def _least_limit(program: Program, position: int, sizes: Sizes) -> int | None:
+def _checked_positions(program: Program) -> list[Loaded]:
     exprs = (e for node in program.nodes for e in walk(*node.exprs))
-    indices = [x for e in exprs for x in e.indices] + [
-        x for node in program.nodes for x in getattr(node, "target", ())
-    ]
+    indices = [x for e in exprs for x in e.indices]
+    indices += (x for node in program.nodes for x in getattr(node, "target", ()))
+    return [atom for atom in dict.fromkeys(loaded_atoms(indices)) if atom.checked]
+
+
+def _least_limit(program: Program, position: int, sizes: Sizes) -> int | None:
     limits = (
-        int(atom.limit.evaluate(sizes))
-        for atom in loaded_atoms(indices)
-        if atom.checked
-        and any(
-            isinstance(x, Input) and x.position == position for x in upstream(sources(atom.value))
-        )
+        _limit(atom, node, sizes)
+        for atom in _checked_positions(program)
+        for node in upstream(sources(atom.value))
+        if isinstance(node, Input) and node.position == position
     )
     return min(limits, default=None)
+
+
+def _limit(atom: Loaded, argument: Input, sizes: Sizes) -> int:
+    """What an argument must stay below, for a position that is computed from it to be in range."""
+    value, limit = atom.value, int(atom.limit.evaluate(sizes))
+    while reads := [x for x in find("load", value) if is_map(x.attr)]:
+        value = Rewriter(exact={x: x.attr.at(x.indices) for x in reads})(value)
+    reads = [x for x in find("load", value) if x.attr is argument]
+
+    def overruns(top: int) -> bool:
+        any_value = build.cast(build.index(var("any", top + 1)), argument.dtype)
+        return Rewriter(sizes, exact=dict.fromkeys(reads, any_value))(value).bounds[1] >= limit
+
+    return bisect.bisect_left(range(limit), True, key=overruns) or limit

@@ -1,0 +1,47 @@
+"""Arguments that `fusewright run` reads or makes up, and the results that it writes."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from mlir_support import function
+
+import fusewright as fw
+from fusewright.driver.files import read_arguments, write_results
+from fusewright.driver.samples import choose_sizes, random_argument
+
+LOOKUP = """func.func @f(%table: tensor<?xf32>, %ids: tensor<?xi32>) -> tensor<?xf32> {{
+  %c0 = arith.constant 0 : index
+  %c70 = arith.constant 70 : index
+  %n = tensor.dim %ids, %c0 : tensor<?xi32>
+  %r = tensor.generate %n {{
+  ^bb0(%i: index):
+    %id = tensor.extract %ids[%i] : tensor<?xi32>
+    %wide = arith.index_cast %id : i32 to index
+    %scaled = arith.muli %wide, %c70 : index
+    %x = tensor.extract %table[{}] : tensor<?xf32>
+    tensor.yield %x : f32
+  }} : tensor<?xf32>
+  return %r : tensor<?xf32> }}"""
+
+
+def made_up(position, *requests):
+    program = fw.parse_mlir(LOOKUP.format(position))
+    sizes = choose_sizes(program, {}, requests)
+    return [random_argument(program, i, sizes, 0) for i in range(2)]
+
+
+def test_an_open_size_covers_a_loop_that_reads_it():
+    assert made_up("%i", "ids=5")[0].shape == (5,)
+
+
+def test_random_ids_stay_in_range_through_arithmetic():
+    assert set(made_up("%scaled", "table=420", "ids=200")[1]) == set(range(6))
+
+
+@pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "bfloat16", "int4"])
+def test_narrow_types_pass_through_safetensors(name, tmp_path):
+    x, path = np.array([[1, -2, 3]]).astype(getattr(ml_dtypes, name)), tmp_path / "x.safetensors"
+    program = fw.parse_mlir(function("%r = tensor.cast %a : !a to !r", [x], [x]))
+    write_results(path, {"a": x})
+    given = read_arguments(program.parameters, [str(path)])
+    assert fw.evaluate(program, given["a"]).tolist() == [[1, -2, 3]]
