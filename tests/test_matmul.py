@@ -145,3 +145,22 @@ def test_a_weight_on_the_left(target):
 def test_f32_never_drops_to_tf32(target):
     x, w = np.full((32, 64), 1 + 2**-16, np.float32), np.eye(64, dtype=np.float32)
     np.testing.assert_array_equal(fw.jit(lambda x, w: x @ w, target=target)(x, w), x)
+
+
+@pytest.mark.parametrize("zero_points", [False, True])
+def test_integer_sums_of_groups_are_never_stored(zero_points):
+    def product(xp, x, codes, x_scales, scales, zeros):
+        x, codes = x.astype("int32"), codes.astype("int32")
+        sums = xp.einsum("mgk,ngk->mng", x, codes).astype(scales.dtype) * x_scales[:, None] * scales
+        return (sums - x_scales[:, None] * zeros if zero_points else sums).sum(2)
+
+    def specs(groups):
+        integers = (fw.spec((n, groups, 32), "int8") for n in (20, 30))
+        return *integers, *(fw.spec((n, groups)) for n in (20, 30, 30))
+
+    program = fw.trace(lambda *x: product(fw, *x), *specs("groups"))
+    executable = fw.compile(program, target="cpu", strict=True)
+    args = [random((n, 3, 32), "int8") for n in (20, 30)]
+    args += [random((n, 3), seed=i) for i, n in enumerate((20, 30, 30))]
+    assert_close(executable(*args), product(np, *map(wide, args)))
+    assert executable.explain(*specs(50_000)).temp_bytes < 20 * 30 * 50_000 // 4

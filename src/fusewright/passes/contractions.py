@@ -7,7 +7,10 @@ from dataclasses import replace
 from functools import partial, reduce
 from typing import NamedTuple
 
+import numpy as np
+
 from fusewright.ir import build, dtypes
+from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr, loaded_atoms
 from fusewright.ir.graph import Compute, Node, is_map, opened
 from fusewright.ir.index import Index, Var, as_index, var
@@ -46,6 +49,9 @@ class Contractions:
         """`node`, a sum, as a `dot` if two factors differ in their axes."""
         if _sums_over_choices(node):
             return node
+        if terms := _split_group_sums(node):
+            name, *sums = terms
+            return replace(node, body=build.op(name, *(self.recognize(x)[node.axes] for x in sums)))
         over, term = _merge_group_sums(node) or (node.body.var, node.body.args[0])
         sides = _sides(term, over)
         if sides is None:
@@ -76,6 +82,15 @@ class Contractions:
         plain = all(known[node].plain for node in nodes)
         decoded = plain and any(known[node].decoded for node in nodes)
         return Provenance(all(known[node].bound for node in nodes), plain, decoded)
+
+
+def is_exact_in(dot: Compute, dtype: DType) -> bool:
+    """Whether a contraction gives the same in `dtype`, as a short one of small integers does."""
+    if dot.dtype == dtype or not dtypes.is_integer(dot.dtype) or not dtypes.is_float(dtype):
+        return dot.dtype == dtype
+    a, b = (max(map(abs, side.bounds)) for side in dot.body.args)
+    limit = min(2 << np.finfo(dtype).nmant, dtypes.limits(dot.dtype)[1])
+    return a * b * dot.body.var.extent.high <= limit
 
 
 def _choices(activation: Expr, weight: Expr, depth: Var) -> list[Index]:
@@ -143,7 +158,9 @@ def _merge_group_sums(node: Compute) -> tuple[Var, Expr] | None:
     over, factors = node.body.var, _factors(node.body.args[0])
     for factor in factors:
         inner = opened(factor)
-        if inner.op != "load" or not is_dot(inner.attr) or inner.dtype != node.dtype:
+        if inner.op == "cast" and dtypes.is_integer(inner.args[0].dtype):
+            inner = opened(inner.args[0])
+        if inner.op != "load" or not is_dot(inner.attr) or not is_exact_in(inner.attr, node.dtype):
             continue
         axes = zip(roles(inner.attr), inner.indices, strict=True)
         summed = {role for role, x in axes if over in x.free}
@@ -156,4 +173,17 @@ def _merge_group_sums(node: Compute) -> tuple[Var, Expr] | None:
         pair = terms_at(substitute(inner, group), both % length)
         if all(any(scale.free <= x.free for x in pair) for scale in scales):
             return both, _product([*pair, *scales], node)
+    return None
+
+
+def _split_group_sums(node: Compute, depth: int = 3) -> tuple[str, Compute, Compute] | None:
+    """What is added to each group's matmul, such as a zero point's share, is summed apart."""
+    term = node.body.args[0]
+    factors = _factors(term) if depth and dtypes.is_float(node.dtype) else []
+    for i, factor in enumerate(map(opened, factors)):
+        if factor.op in ("add", "sub") and factor.free == term.free:
+            products = (_product([x, *factors[:i], *factors[i + 1 :]], node) for x in factor.args)
+            a, b = (replace(node, body=build.fold("sum", node.body.var, x)) for x in products)
+            if any(_merge_group_sums(x) or _split_group_sums(x, depth - 1) for x in (a, b)):
+                return factor.op, a, b
     return None
