@@ -128,12 +128,82 @@ def test_other_spellings_of_softmax_fuse(name):
     assert [kernel.kind for kernel in executable.explain().kernels] == ["attention"]
 
 
-def test_scores_that_must_be_stored_are_reported():
-    def with_sink(q, k, v):
-        return fw.softmax(fw.concat([q @ k.T, q[:, :1]], 1))[:, :-1] @ v
+def _softmax(xp, s):
+    return (softmax if xp is np else fw.softmax)(s)
 
+
+def _causal(xp, s):
+    rows, keys = positions(xp, s)
+    return keys <= rows
+
+
+def _zeroed_rows(xp, s):
+    s = xp.where(_causal(xp, s), s, -np.inf)
+    return xp.where((s == -np.inf).all(1, keepdims=True), 0, _softmax(xp, s))
+
+
+def _sink_column(xp, s, sink):
+    both = xp.concat([s, sink], axis=1)
+    return _softmax(xp, both - both.max(1, keepdims=True))[:, :-1]
+
+
+def _sink_term(xp, s, sink):
+    top = xp.maximum(s.max(1, keepdims=True), sink)
+    powers = xp.exp(s - top)
+    return powers / (powers.sum(1, keepdims=True) + xp.exp(sink - top))
+
+
+def _guarded(xp, s, epsilon):
+    powers = xp.exp(s - s.max(1, keepdims=True))
+    return powers / (powers.sum(1, keepdims=True) + epsilon)
+
+
+WEIGHTS = {
+    "hidden rows zeroed": lambda xp, s, q, k: _zeroed_rows(xp, s),
+    "masked after": lambda xp, s, q, k: xp.where(_causal(xp, s), _softmax(xp, s), 0) / 0.9,
+    "masked powers": lambda xp, s, q, k: _normalized(xp.exp(s) * (positions(xp, s)[1] % 3 != 1)),
+    "gated rows": lambda xp, s, q, k: _softmax(xp, s) * q[:, :1],
+    "sink column": lambda xp, s, q, k: _sink_column(xp, SCORES["causal"](xp, s), q[:, :1]),
+    "sink term": lambda xp, s, q, k: _sink_term(xp, s, q[:, :1]),
+    "epsilon": lambda xp, s, q, k: _guarded(xp, s, 1e-9),
+    "two products": lambda xp, s, q, k: _softmax(xp, s / 2 + 1 - q[:, :5] @ k[:, 3:8].T * 0.3),
+    "difference": lambda xp, s, q, k: _softmax(xp, s) - _softmax(xp, q[:, :5] @ k[:, :5].T) / 3,
+}
+
+
+@pytest.mark.parametrize("name", WEIGHTS)
+def test_weights_that_are_no_plain_softmax_fuse(name, target):
+    def attend(xp, q, k, v):
+        return WEIGHTS[name](xp, q @ k.T, q, k) @ v
+
+    specs = fw.spec(("rows", 16)), fw.spec(("keys", 16)), fw.spec(("keys", 8))
+    executable = fw.compile(fw.trace(lambda *x: attend(fw, *x), *specs), target=target, strict=True)
+    for rows, keys in (1, 1), (9, 4), (20, 140):
+        args = random((rows, 16)), random((keys, 16), seed=1), random((keys, 8))
+        assert_close(executable(*args), attend(np, *map(wide, args)))
+        kinds = [kernel.kind for kernel in executable.explain(*args).kernels]
+        assert kinds == ["attention"] * (1 + (name == "difference"))
+
+
+def test_integer_scores_fuse(target):
+    def attend(xp, q, k, v):
+        return _softmax(xp, (q.astype("int32") @ k.astype("int32").T).astype(v.dtype) / 2**14) @ v
+
+    q, k, v = args = random((9, 16), "int8"), random((30, 16), "int8"), random((30, 8))
+    executable = fw.compile(fw.trace(lambda *x: attend(fw, *x), *args), target=target, strict=True)
+    assert_close(executable(*args), attend(np, q, k, wide(v)))
+    assert executable.explain().launches == 1
+
+
+@pytest.mark.parametrize(
+    "weights",
+    [lambda s: _guarded(fw, s, 0.5), lambda s: fw.softmax(s) * s],
+    ids=["large epsilon", "reweighted"],
+)
+def test_scores_that_must_be_stored_are_reported(weights):
+    program = fw.trace(lambda q, k, v: weights(q @ k.T) @ v, *[fw.spec(("n", 16))] * 3)
     with pytest.raises(fw.FusionError, match="attention scores"):
-        fw.compile(fw.trace(with_sink, *[fw.spec(("n", 16))] * 3), target="cpu", strict=True)
+        fw.compile(program, target="cpu", strict=True)
 
 
 FROM_DATA = {

@@ -58,6 +58,9 @@ def _unmask(e: Expr) -> tuple[list[Expr], Expr]:
         if -math.inf in (a.value, b.value):
             inner, rest = _unmask(a if b.value == -math.inf else b)
             return [condition if b.value == -math.inf else op("not", condition), *inner], rest
+        (first, a), (second, b) = _unmask(a), _unmask(b)
+        either = [op("or", op("not", condition), x) for x in first]
+        return either + [op("or", condition, x) for x in second], build.select(condition, a, b)
     elif e.op == "add":
         (first, a), (second, b) = map(_unmask, e.args)
         return first + second, op("add", a, b)
