@@ -203,8 +203,7 @@ class AttributeReader(Scanner):
         if name in self._aliases:
             return self._aliases[name]
         text = self.skip_group() if self.sees("<") else ""
-        typed = name.endswith(".parameter.named") and self.accept(":")
-        return Tagged(name[1:], text.strip(), self.type() if typed else None)
+        return Tagged(name[1:], text.strip(), self.type() if self.accept(":") else None)
 
     def _affine_map(self) -> AffineMap:
         def name() -> str:

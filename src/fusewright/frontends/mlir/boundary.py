@@ -60,7 +60,7 @@ def constant(step: Step, attribute: Any, opaque: bool = False) -> Datum:
     """The value of an attribute. Named data from outside the file is one more argument."""
     if isinstance(attribute, bool):
         return build.const(attribute, I1.dtype)
-    if isinstance(attribute, Tagged) and attribute.type:
+    if isinstance(attribute, Tagged) and attribute.type and attribute.name.endswith(".named"):
         name = re.split(r'"\s*::\s*"', attribute.text)[-1].lstrip('"').partition('"')[0]
         key = f"parameter {name}"
         if key not in step.importer.globals:

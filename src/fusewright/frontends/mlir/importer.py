@@ -73,10 +73,13 @@ class Importer:
             self._depth -= 1
         return results
 
+    def values_of(self, operation: Operation) -> list[Datum]:
+        return [self._values[value] for value in operation.operands]
+
     def _perform(self, operation: Operation) -> list[Datum]:
         if operation.name not in self._meanings:
             raise Unsupported(operation.name, operation.at)
-        step = Step(self, operation, [self._values[value] for value in operation.operands])
+        step = Step(self, operation, self.values_of(operation))
         self._steps += 1
         if self._steps > MOST_STEPS:
             raise step.error(f"inlined and unrolled, the program passes {MOST_STEPS:,} operations")

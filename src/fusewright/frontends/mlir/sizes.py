@@ -23,6 +23,9 @@ from fusewright.ir.index import (
     clamp,
 )
 
+FINEST_FRACTION = 256
+"""A constant such as 0.1 is not what it seems, and products with it round."""
+
 
 class NotASize(Exception):
     """An integer depends on data, or on a loop."""
@@ -90,7 +93,39 @@ class _Conversion:
         self._sizes.learned.setdefault(name := self._sizes.scalars[source], Fact())
         return self._sizes.named(name)
 
+    def _fraction(self, e: Expr) -> tuple[Index, int]:
+        """A float as a size over a constant. Exporters count the steps of a range that way."""
+        if not dtypes.is_float(e.dtype):
+            return self(e), 1
+        if e.dtype.itemsize < 4:
+            raise NotASize
+        if e.op == "const" and math.isfinite(e.value):
+            above, below = e.value.as_integer_ratio()
+            if below <= FINEST_FRACTION:
+                return as_index(above), below
+        if e.op not in ("cast", "neg", "floor", "add", "sub", "mul", "div"):
+            raise NotASize
+        (a, m), (b, n) = (
+            self._fraction(e.args[0]),
+            self._fraction(e.args[-1]) if e.args[1:] else (ONE, 1),
+        )
+        match e.op:
+            case "cast" | "mul":
+                return a * b, m * n
+            case "neg":
+                return -a, m
+            case "floor":
+                return a if m == 1 else clamp(a) // m - (clamp(-a) + m - 1) // m, 1
+            case "add" | "sub":
+                return a * n + (b if e.op == "add" else -b) * m, m * n
+            case "div" if b.constant:
+                return a * (n if b.offset > 0 else -n), m * abs(b.offset)
+        raise NotASize
+
     def _operation(self, e: Expr) -> Index:
+        if e.op == "cast" and e.dtype != dtypes.BOOL and dtypes.is_float(e.args[0].dtype):
+            above, below = self._fraction(e.args[0])
+            return clamp(above) // below - clamp(-above) // below
         a, *rest = map(self, e.args)
         b, truth = rest[0] if rest else ZERO, e.dtype == dtypes.BOOL
         power = 1 << b.offset if b.constant in range(63) else None

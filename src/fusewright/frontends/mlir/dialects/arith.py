@@ -154,6 +154,13 @@ def _scaling(name: str, type: Scalar, x: Number, scale: Number) -> Expr:
 
 
 ops.elementwise("bitcast /tensor.bitcast", CONVERSION, "real numbers", _bitcast, "real numbers")
+ops.elementwise(
+    "/builtin.unrealized_conversion_cast /unrealized_conversion_cast",
+    CONVERSION,
+    "integers",
+    _bitcast,
+    "integers",
+)
 ops.elementwise("scaling_extf", "% , % : T* to R", "floats", partial(_scaling, "mul"), "floats")
 ops.elementwise("scaling_truncf", "% , % : T* to R", "floats", partial(_scaling, "div"), "floats")
 

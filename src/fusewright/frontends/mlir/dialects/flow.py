@@ -39,6 +39,8 @@ def constant(step: Step) -> Datum:
 
 
 @ops.op("tensor.tie_shape tensor.clone", "% : T0 sizes =0")
+@ops.op("/iree_tensor_ext.compute_barrier.start", "% : T0 sizes -> R")
+@ops.op("/iree_tensor_ext.compute_barrier.end", "% : T0 sizes -> R")
 def tie_shape(step: Step) -> Datum:
     tensor, *sizes = step.operands
     for had, said in zip(shape_of(tensor), step.sized(step.result, sizes), strict=True):

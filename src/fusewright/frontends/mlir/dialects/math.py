@@ -73,6 +73,7 @@ _OTHERS: dict[str, tuple[str, Callable[..., Expr]]] = {
     "powf": (BINARY, ELEMENTWISE["pow"].body),
     "fpowi": ("% , % : T* =0", ELEMENTWISE["pow"].body),
     "copysign": (BINARY, _copysign),
+    "clampf": ("% to [ % , % ] : S =0", lambda x, low, high: op("max", op("min", x, high), low)),
     "fma": ("% , % , % : S =0", lambda a, b, c: op("add", op("mul", a, b), c)),
     **{name: ("% : S =i1", ELEMENTWISE[name].body) for name in ("isnan", "isinf", "isfinite")},
 }

@@ -1,9 +1,10 @@
-"""Control flow. A kernel plan has none, so a branch becomes a choice and a loop is unrolled."""
+"""Control flow. A kernel plan has none, so a branch becomes a choice and a loop an axis,
+a reduction or a sequence."""
 
 from __future__ import annotations
 
-from fusewright.frontends.mlir import combiners
-from fusewright.frontends.mlir.importer import Datum, Step, element
+from fusewright.frontends.mlir import batching, combiners
+from fusewright.frontends.mlir.importer import Datum, Step, element, shape_of
 from fusewright.frontends.mlir.numbers import Number, divide, partwise, whole
 from fusewright.frontends.mlir.operations import Operation, Value
 from fusewright.frontends.mlir.parser import NAME, Parser
@@ -15,6 +16,7 @@ from fusewright.ir.build import cast, op
 from fusewright.ir.dtypes import I64
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, as_index, clamp
+from fusewright.ir.signature import Shape
 
 ops = Dialect("scf")
 
@@ -56,7 +58,36 @@ def branch(step: Step) -> list[Datum]:
         taken = side(0)
     with step.guarded(op("not", condition)):
         other = side(1)
-    return [_chosen(step, condition, *each) for each in zip(taken, other, types, strict=False)]
+    return [_either(step, condition, *each) for each in zip(taken, other, types, strict=False)]
+
+
+def _either(step: Step, condition: Expr, a: Datum, b: Datum, type: Type) -> Datum:
+    """Where sizes decide the branch, they can decide the shape too."""
+    if not isinstance(type, TensorType) or shape_of(a) == shape_of(b):
+        return _chosen(step, condition, a, b, type)
+    try:
+        taken = step.importer.sizes.of(condition, promote=False)
+    except NotASize:
+        return _chosen(step, condition, a, b, type)
+
+    def side(value: Datum, at: Shape) -> Datum:
+        return element(value, [clamp(x, n - 1) for x, n in zip(at, shape_of(value), strict=True)])
+
+    pairs = zip(shape_of(a), shape_of(b), strict=True)
+    return step.tabulate(
+        [x if x is y else clamp(y + taken * (x - y)) for x, y in pairs],
+        lambda at: partwise(build.select, condition, side(a, at), side(b, at)),
+    )
+
+
+def _region_form(parser: Parser, operation: Operation) -> None:
+    operation.types = parser.types() if parser.accept("->") else []
+    parser.read("[[ no_inline ]] region", operation)
+
+
+@ops.op("execute_region", _region_form)
+def execute(step: Step) -> list[Datum]:
+    return step.run(step.operation.regions[0], [], [], step.operation.types)
 
 
 def _for_form(parser: Parser, operation: Operation) -> None:
@@ -84,24 +115,28 @@ def loop(step: Step) -> list[Datum]:
     step.require(stride.bounds[1] > 0, "its step must be positive")
     count = divide(whole("sub", stop, start), stride, "ceiling")[0]
 
+    def once(number: Expr, carried: list[Datum]) -> list[Datum]:
+        position = cast(whole("add", start, whole("mul", number, stride)), counter.dtype)
+        region = step.operation.regions[0]
+        return step.run(region, [position, *carried], [counter, *types], types or None)
+
     def body(number: Index, carried: list[Datum]) -> list[Datum]:
-        position = whole("add", start, whole("mul", build.index(number), stride))
-        arguments, runs = (
-            [cast(position, counter.dtype), *carried],
-            op("lt", build.index(number), count),
-        )
-        with step.guarded(runs):
-            after = step.run(step.operation.regions[0], arguments, [counter, *types], types or None)
+        with step.guarded(runs := op("lt", build.index(number), count)):
+            after = once(build.index(number), carried)
         if runs is build.TRUE:
             return after[: len(types)]
         return [_chosen(step, runs, *each) for each in zip(after, carried, types, strict=False)]
 
     most = _most_steps(step, count)
+    exact = build.as_known_index(count) is most or count.bounds[1] > LONGEST_LOOP
+    if exact and most.high > 1 and not count.free and (ends := batching.batched(step, most, once)):
+        return ends
     if most.high > SHORT_LOOP and types and all(isinstance(type, Scalar) for type in types):
         return combiners.reduce(step, most, body, values)
     if most.high > (SHORT_LOOP if count.op != "const" else LONGEST_LOOP):
         limit = f"a constant up to {LONGEST_LOOP}, or else at most {SHORT_LOOP} (util.assume.int)"
-        raise step.error(f"it cannot be unrolled: its number of steps must be {limit}")
+        hint = "a loop of any length will do if each step only fills a slice of its own"
+        raise step.error(f"it cannot be unrolled: its number of steps must be {limit}", hint)
     for number in range(most.high):
         values = body(as_index(number), values)
     return values
