@@ -29,10 +29,10 @@ TEXTS += ["".join(_random.choices("".join(TEXTS), k=40)) for _ in range(200)]
 CORPUS = [*inspect.getsource(json.decoder).splitlines(), *TEXTS[:5] * 9]
 
 
-def vocabulary_file(path, model, tokens, kinds, **keys):
+def vocabulary_file(path, model, tokens, kinds, architecture="llama", **keys):
     import gguf
 
-    writer = gguf.GGUFWriter(path, "llama")
+    writer = gguf.GGUFWriter(path, architecture)
     writer.add_embedding_length(2)
     writer.add_head_count(1)
     writer.add_tensor("token_embd.weight", np.zeros((1, 2), "float32"))
@@ -95,6 +95,22 @@ def test_llama_3_takes_three_digits_and_whole_words_and_starts_with_a_token(tmp_
         tmp_path / "m.gguf", "gpt2", tokens, [3] + [1] * 11, tokenizer_pre="llama-bpe", **keys
     )
     assert made.tokenizer.encode("1234abc").tokens == ["<s>", "123", "4", "abc"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pre", "want"),
+    [
+        ("llama", "refact", ["ĠĠ", "1"]),
+        ("granitemoe", "refact", [*"ĠĠ1"]),
+        ("gptneox", "", [*"ĠĠ1"]),
+    ],
+)
+def test_an_architecture_may_settle_the_splitting(architecture, pre, want, tmp_path):
+    keys = {"token_merges": ["Ġ Ġ"]} | ({"tokenizer_pre": pre} if pre else {})
+    made = vocabulary_file(
+        tmp_path / "m.gguf", "gpt2", ["Ġ", "1", "ĠĠ"], [1] * 3, architecture, **keys
+    )
+    assert made.tokenizer.encode("  1").tokens == want
 
 
 def test_an_unknown_way_of_splitting_is_refused(tmp_path):

@@ -169,7 +169,7 @@ class Checkpoint:
                 source, origin = own.read_text("utf-8-sig"), own
             except (OSError, ValueError) as error:
                 raise cannot_read(own, error) from None
-        if not isinstance(source, str):
+        if not source or not isinstance(source, str):
             return None
         older = read_json(self.path / "special_tokens_map.json", optional=True)
         named = ((name, x) for each in (older, settings) for name, x in each.items())

@@ -194,7 +194,7 @@ class Gguf(Checkpoint):
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return gguf_tokenizer.build(self._vocabulary)
+        return gguf_tokenizer.build(self._vocabulary, self._architecture)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -207,7 +207,7 @@ class Gguf(Checkpoint):
         roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
         spelled = {x: gguf_tokenizer.special(self._vocabulary, role) for x, role in roles.items()}
         tokens = {f"{name}_token": token for name, token in spelled.items() if token}
-        return Template(source, tokens, self.path) if isinstance(source, str) else None
+        return Template(source, tokens, self.path) if source and isinstance(source, str) else None
 
 
 def _shards(path: Path) -> list[Path]:

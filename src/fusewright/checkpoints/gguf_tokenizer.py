@@ -19,6 +19,8 @@ _LINES = (
 _LLAMA_3 = ("llama-bpe", "llama3", "llama-v3")
 _COMPOSED = ("olmo", "mpt", "qwen2", "deepseek-r1-qwen")
 """Their original tokenizers bring accents to one form first, though the file does not say so."""
+_IMPLIED = {"gptneox": "olmo", "qwen2": "qwen2"}
+"""For files from before the key `pre`, the architectures that have one way of splitting."""
 _PATTERNS: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(["gpt-2", "olmo", "mpt"], (_WORDS,)),
     **dict.fromkeys(["smollm", "refact", "starcoder"], (r"\p{N}", _WORDS)),
@@ -27,13 +29,14 @@ _PATTERNS: dict[str, tuple[str, ...]] = {
 }
 
 
-def build(keys: Settings) -> Tokenizer:
+def build(keys: Settings, architecture: str) -> Tokenizer:
     """`keys` are those under `tokenizer.ggml.`."""
     pieces = keys.choice("model", ["gpt2", "llama"]) == "llama"
     tokens = keys.listed("tokens", str)
     kinds = keys.listed("token_type", int, [NORMAL] * len(tokens), len(tokens))
     numbers = {token: number for number, token in enumerate(tokens)}
-    tokenizer = _by_scores(keys, numbers, kinds) if pieces else _by_merges(keys, numbers)
+    pre = None if pieces else _splitting(keys, architecture)
+    tokenizer = _by_merges(keys, numbers, pre) if pre else _by_scores(keys, numbers, kinds)
     tokenizer.add_tokens(
         [
             AddedToken(token, special=kind != USER_DEFINED, normalized=False)
@@ -41,7 +44,7 @@ def build(keys: Settings) -> Tokenizer:
             if kind in (UNKNOWN, CONTROL, USER_DEFINED)
         ]
     )
-    starts = pieces or keys.values.get("pre") in _LLAMA_3
+    starts = pieces or pre in _LLAMA_3
     if keys.flag("add_bos_token", starts) and (start := special(keys, "bos")):
         first = {"id": "first", "ids": [numbers[start]], "tokens": [start]}
         one, two = "first $A", "first $A $B:1"
@@ -54,8 +57,13 @@ def special(keys: Settings, role: str) -> str | None:
     return tokens[number] if type(number) is int and 0 <= number < len(tokens) else None
 
 
-def _by_merges(keys: Settings, numbers: dict[str, int]) -> Tokenizer:
-    pre = keys.choice("pre", list(_PATTERNS))
+def _splitting(keys: Settings, architecture: str) -> str:
+    pre = keys.choice("pre", list(_PATTERNS), _IMPLIED.get(architecture))
+    # Converters take Granite's vocabulary for Refact's, but its tokenizer does not isolate digits.
+    return "gpt-2" if pre == "refact" and architecture.startswith("granite") else pre
+
+
+def _by_merges(keys: Settings, numbers: dict[str, int], pre: str) -> Tokenizer:
     merges = [merge.partition(" ")[::2] for merge in keys.listed("merges", str, [])]
     try:
         tokenizer = Tokenizer(models.BPE(numbers, merges, ignore_merges=pre in _LLAMA_3))
