@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias
@@ -115,6 +115,9 @@ class Backend(Protocol):
 
     def view(self, array: Any) -> Memory | None:
         """The caller's array as it lies, if kernels can use it so."""
+
+    def kind_of(self, arrays: Sequence[Any]) -> Hashable | None:
+        """Equal only for arrays that a call treats alike. None if that is not quick to tell."""
 
     def copy(self, array: Any) -> Memory: ...
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from operator import is_
 from typing import Any
 
 from fusewright.backends.interface import Backend, Fault, Kernel, Memory
@@ -51,6 +52,8 @@ class Executable:
             return schedule(plan, built.kernels, code, plan.signature.sizes(shapes), backend)
 
         self._for_shapes = for_shapes
+        self._routine: dict[Hashable, Schedule] = {}
+        """For kinds of arguments that have passed every check, and needed no copy."""
 
     @property
     def target(self) -> str:
@@ -63,6 +66,9 @@ class Executable:
             if wrong := [name for name in named if name not in rest]:
                 raise Error(f"`{wrong[0]}` is no argument that is still to be given")
             args += tuple(named[name] for name in rest if name in named)
+        kind = self._backend.kind_of(args) if out is None else None
+        if kind and (known := self._routine.get(kind)):
+            return self._again(known, args)
         arrays = self._plan.signature.accept(args)
         planned = self._for_shapes(*self._plan.signature.measure(arrays))
         outs = self._accept_outs(out, planned)
@@ -73,6 +79,10 @@ class Executable:
             for given, result in zip(outs, results, strict=False):
                 if not self._is_same(given, result):
                     self._backend.assign(given, result)
+        if kind and self._is_routine(args, inputs, results):
+            if len(self._routine) >= REMEMBERED_SIZES:
+                self._routine = {}
+            self._routine[kind] = planned
         if outs:
             returned = list(out) if isinstance(out, tuple | list) else [out]
         else:
@@ -94,6 +104,25 @@ class Executable:
     def __repr__(self) -> str:
         name, parameters = self._plan.signature.name, self._plan.signature.parameters
         return f"<Executable {name}({', '.join(map(str, parameters))}) on {self.target}>"
+
+    def _is_routine(self, args: Sequence[Any], inputs: list[Memory], results: list[Memory]) -> bool:
+        signature = self._plan.signature
+        plain = not any(signature.result_faces) and all(
+            x.size is None for x in signature.parameters
+        )
+        filled = all(0 not in x.shape for x in (*inputs, *results))
+        return plain and filled and not self._built.donated and all(map(is_, args, inputs))
+
+    def _again(self, planned: Schedule, args: Sequence[Any]) -> Any:
+        empty, pairs = (
+            self._backend.empty,
+            zip(planned.result_shapes, self._plan.results, strict=True),
+        )
+        results = [empty(shape, result.dtype) for shape, result in pairs]
+        arena = empty([planned.arena_bytes], U8) if planned.arena_bytes else args[0]
+        if fault := planned.queue.run([arena, *args, *results, *self._weights]):
+            self._raise(planned, fault)
+        return tuple(results) if self._plan.returns_tuple else results[0]
 
     def _record(self, *inputs: Memory) -> tuple[Callable[[], None], list[Memory]]:
         """A call on the target's own arrays that can be replayed, and the results that it fills."""

@@ -83,6 +83,9 @@ class CpuBackend:
         data = to_numpy(array)
         return data if data.flags.c_contiguous and data.flags.aligned else None
 
+    def kind_of(self, arrays: Sequence[Any]) -> None:
+        return None
+
     def copy(self, array: Any) -> Array:
         data = to_numpy(array)
         memory = pool.aligned(data.shape, data.dtype)

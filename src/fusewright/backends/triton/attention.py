@@ -13,6 +13,7 @@ import numpy as np
 from fusewright.backends.triton import tiling
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.key_range import KeyRange, key_range
+from fusewright.backends.triton.tiling import Attending
 from fusewright.backends.triton.values import element, full, register
 from fusewright.ir import build, dtypes
 from fusewright.ir.expr import Expr, find, walk
@@ -21,6 +22,8 @@ from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Attention
 
 MOST_SHARES, SPELLED = 32, 8
+HEADER = 16
+"""In scratch, a row's top and total lie before its sums, which stay aligned."""
 
 
 def emit_attention(k: KernelBuilder, part: Attention) -> None:
@@ -28,7 +31,7 @@ def emit_attention(k: KernelBuilder, part: Attention) -> None:
     k.warps, k.stages = tile.warps, tile.stages
     blocks = ceil_div(part.row.extent, tile.rows), ceil_div(part.column.extent, tile.columns)
     programs = product((part.batch.extent, *blocks))
-    most = clamp(part.key.extent // tile.keys // 2, MOST_SHARES if tile.crowd else 1)
+    most = clamp(part.key.extent // tile.keys, MOST_SHARES if tile.crowd else 1)
     among = tiling.shares(programs, tile.crowd * k.gpu.processors, most)
     with k.tasks(blocks[0], part.batch.extent, blocks[1], among) as task:
         # Later rows mostly see more keys, and the longest programs should start first.
@@ -39,26 +42,20 @@ def emit_attention(k: KernelBuilder, part: Attention) -> None:
             part.row: k.block_of(part.row.extent, row_block, tile.rows, 0, 2),
             part.column: k.block_of(part.column.extent, column_block, tile.columns, 1, 2),
         }
-        softmax = _Softmax(k, part, tile, at)
+        softmax = _Softmax(k, part, tile, at, row_block)
         keys = key_range(k, part, at, row_block * tile.rows, tile)
         if among is ONE:
             softmax.run(keys.first, keys.last, keys)
             softmax.finish()
             return
-        each = k.let(
-            f"tl.cdiv({k.index(keys.last - keys.first)}, {k.index(among)})", keys.last.upper + 1
-        )
-        each = k.let(f"tl.maximum({k.index(each)}, 1)", each.upper + 2)
-        used = k.let(
-            f"tl.maximum(tl.cdiv({k.index(keys.last - keys.first)}, {k.index(each)}), 1)", among + 1
-        )
-        with k.block(f"if {k.index(share)} < {k.index(used)}"):
-            first = k.let(k.index(keys.first + share * each), keys.last.upper + 1)
-            softmax.run(
-                first, k.let(k.index(clamp(first + each, keys.last)), keys.last.upper + 1), keys
-            )
+        count, limit = k.index(keys.last - keys.first), keys.last.upper + 2
+        each = k.let(f"tl.maximum(tl.cdiv({count}, {k.index(among)}), 1)", limit)
+        used = k.let(f"tl.maximum(tl.cdiv({count}, {each}), 1)", among + 1)
+        with k.block(f"if {k.index(share)} < {used}"):
+            first = k.let(k.index(keys.first + share * each), limit)
+            softmax.run(first, k.let(k.index(clamp(first + each, keys.last)), limit), keys)
             number = (row_block * part.batch.extent + batch) * blocks[1] + column_block
-            size = clamp(part.row.extent, tile.rows) * (tile.columns + 16)
+            size = clamp(part.row.extent, tile.rows) * (tile.columns + HEADER)
             k.counters = programs * clamp(among - 1, 1)
             k.scratch = k.counters * among * size
             with k.block(f"if {softmax.merged(number, number * among * size, size, share, used)}"):
@@ -69,67 +66,78 @@ class _Softmax:
     """The state of one tile of rows."""
 
     def __init__(
-        self, k: KernelBuilder, part: Attention, tile: tiling.Attending, at: dict[Var, Index]
+        self,
+        k: KernelBuilder,
+        part: Attention,
+        tile: Attending,
+        at: dict[Var, Index],
+        row_block: Index,
     ):
-        self._k, self._part, self._tile, self._at = k, part, tile, at
-        self._kind, self._score, self._unmasked = (
-            register(part.accumulator),
-            part.score,
-            part.unmasked,
-        )
+        self._k, self._part, self._tile, self._at, self._row_block = k, part, tile, at, row_block
+        self._kind = register(part.accumulator)
+        self._score, self._unmasked = part.score, part.unmasked
         scale = _only_scaled(part.unmasked) if dtypes.is_half(part.operands) else None
         self._gain, self._small = (scale or 1) * math.log2(math.e), scale is not None
         lowest = float(np.finfo(part.accumulator).min)
         if part.unmasked and scale:
             (self._unmasked,), lowest = find("hole", part.unmasked), lowest / max(2 * self._gain, 1)
             self._score = Rewriter(exact={part.unmasked: self._unmasked})(part.score)
-        self._top = k.variable(full((tile.rows, 1), lowest, self._kind))
-        self._total, self._sums = (
-            k.variable(full((tile.rows, size), 0, self._kind)) for size in (1, tile.columns)
-        )
+        starts = (1, lowest), (1, 0), (tile.columns, 0)
+        self._blank = [full((tile.rows, size), value, self._kind) for size, value in starts]
+        self._top, self._total, self._sums = map(k.variable, self._blank)
         self._whole_query = self._query(ZERO) if part.depth.extent.high <= tile.depth else None
 
     def _query(self, piece: Index) -> str:
-        """Where neighbours meet, as in RoPE, a thread loads a vector and takes both."""
         k, part, (rows, _, length, *_) = self._k, self._part, self._tile
-        atoms = (atom for e in walk(part.query) for x in e.indices for atom in x.every_atom)
-        mixes = any(
-            isinstance(x, Mod) and x.x.atom is part.depth and x.by.constant == 2 for x in atoms
-        )
-        count = SPELLED if mixes and part.depth.extent % SPELLED is ZERO else 1
-        first = count * k.block_of(part.depth.extent // count, piece, length // count, 1, 2)
-        values = [substitute(part.query, {**self._at, part.depth: first + i}) for i in range(count)]
-        k.load_together(*values if count > 1 else ())
-        tiles = [k.operand(x, part.operands, (rows, length // count), first) for x in values]
+        if not _mixes_neighbours(part) or part.depth.extent % SPELLED is not ZERO:
+            across = k.block_of(part.depth.extent, piece, length, 1, 2)
+            query = substitute(part.query, {**self._at, part.depth: across})
+            return k.operand(query, part.operands, (rows, length), across)
+        # A thread loads a vector, and so has both. Triton spreads threads along the first axis.
+        runs, row = length // SPELLED, k.block_of(part.row.extent, self._row_block, rows, 1, 2)
+        first = SPELLED * k.block_of(part.depth.extent // SPELLED, piece, runs, 0, 2)
+        places = ({**self._at, part.row: row, part.depth: first + i} for i in range(SPELLED))
+        values = [substitute(part.query, at) for at in places]
+        k.load_together(*values)
+        tiles = [k.operand(x, part.operands, (runs, rows), first) for x in values]
         while (half := len(tiles) // 2) > 0:
             tiles = [f"tl.join({a}, {b})" for a, b in zip(tiles[:half], tiles[half:], strict=True)]
-        return k.variable(f"tl.reshape({tiles[0]}, {(rows, length)})") if count > 1 else tiles[0]
+        return k.variable(f"tl.reshape(tl.permute({tiles[0]}, (1, 0, 2, 3, 4)), {(rows, length)})")
 
     def run(self, first: Index, last: Index, keys: KeyRange) -> None:
         """Over some tiles of keys."""
         k, part, count = self._k, self._part, self._tile.keys
-        start = skipped = ZERO
+        limit, start, clear = last.upper + 1, ZERO, ZERO
+        end = k.let(f"tl.where({keys.sparse}, {first}, {last})", limit) if keys.sparse else last
         if self._unmasked:
-            start = k.let(
-                k.index(first + clamp(keys.clear_first - first, last - first)), last.upper + 1
-            )
-            skipped = k.let(k.index(clamp(clamp(keys.clear_last, last) - start)), last.upper + 1)
-            with k.loop(start + skipped, start) as step:
-                self._step(step, (step + 1) * count, self._unmasked, False)
-        with k.loop(
-            last - skipped, first, stages=None if keys.has_holes or not self._unmasked else 1
-        ) as i:
-            step = k.let(
-                f"{i} + tl.where({i} < {k.index(start)}, 0, {k.index(skipped)})", last.upper + 1
-            )
-            with k.only_if(part.sees_any(keys.rows, self._at[part.batch], step * count, count)):
-                self._step(step, keys.stop, self._score, True)
+            start = k.let(k.index(first + clamp(keys.clear_first - first, end - first)), limit)
+            clear = k.let(k.index(clamp(clamp(keys.clear_last, end) - start)), limit)
+            with k.loop(start + clear, start) as step:
+                self._step(step, (step + 1) * count, self._unmasked)
+        with k.loop(end - clear, first) as i:
+            step = k.let(f"{i} + tl.where({i} < {start}, 0, {clear})", limit)
+            self._step(step, keys.stop, self._score, masked=True)
+        if not part.gaps:
+            return
+        # Testing each tile, and hiding unwritten slots, costs too much to do before it is needed.
+        spoiled = f"(tl.max(({self._sums} != {self._sums}).to(tl.int32)) > 0)"
+        with k.block(f"if {' | '.join(filter(None, [spoiled, keys.sparse]))}"):
+            k.line(f"{self._top}, {self._total}, {self._sums} = {', '.join(self._blank)}")
+            with (
+                k.loop(last, first, stages=1) as step,
+                k.only_if(part.sees_any(keys.rows, self._at[part.batch], step * count, count)),
+            ):
+                self._step(step, keys.stop, self._score, masked=True, careful=True)
 
-    def _step(self, step: Index, stop: Index, score: Expr, masked: bool) -> None:
+    def _step(
+        self, step: Index, stop: Index, score: Expr, masked: bool = False, careful: bool = False
+    ) -> None:
         k, part, tile, at = self._k, self._part, self._tile, self._at
         key, key_down = (k.block_of(stop, step, tile.keys, dim, 2) for dim in (1, 0))
         dots = k.variable(full((tile.rows, tile.keys), 0, self._kind))
         with k.loop(ceil_div(part.depth.extent, tile.depth)) as piece:
+            if not self._whole_query:
+                k.line(k.settled())
             down = k.block_of(part.depth.extent, piece, tile.depth, 0, 2)
             keys = substitute(part.keys, {**at, part.depth: down, part.key: key})
             left = self._whole_query or self._query(piece)
@@ -145,7 +153,7 @@ class _Softmax:
         k.line(f"{weights}, {state} = soften({scores}, {state}, {self._gain}, {self._small})")
         value = substitute(part.values, {**at, part.key: key_down})
         values = k.operand(value, part.operands, (tile.keys, tile.columns), key_down)
-        if masked and part.gaps:
+        if careful:
             # A slot that no row sees may never have been written, and 0 times NaN is NaN.
             seen = f"(tl.max({weights}, 0) > 0)[:, None]"
             values = f"tl.where({seen}, {values}, tl.zeros_like({values}))"
@@ -158,13 +166,10 @@ class _Softmax:
         with k.block(f"if {k.index(used)} > 1"):
             row = k.lane(tile.rows, self._part.row.extent, 0, 2)
             live = " & ".join(k.mask(row)) or f"({row} >= 0)"
-            tops = k.variable(f"scratch + ({k.index(start + row * (tile.columns + 16))})")
-            sums = k.variable(f"{tops} + 16 + {k.lane(tile.columns, tile.columns, 1, 2)}")
-            for place, name in (
-                (tops, self._top),
-                (f"{tops} + 1", self._total),
-                (sums, self._sums),
-            ):
+            tops = k.variable(f"scratch + ({k.index(start + row * (tile.columns + HEADER))})")
+            sums = k.variable(f"{tops} + {HEADER} + {k.lane(tile.columns, tile.columns, 1, 2)}")
+            kept = {tops: self._top, f"{tops} + 1": self._total, sums: self._sums}
+            for place, name in kept.items():
                 k.line(f"tl.store({place} + ({k.index(share * size)}), {name}, {live})")
             k.line(f"{done} = arrives_last(counters + ({k.index(number)}), {k.index(used)})")
             with k.block(f"if {done}"):
@@ -175,9 +180,14 @@ class _Softmax:
     def finish(self) -> None:
         k, part, at = self._k, self._part, self._at
         result = k.variable(f"{self._sums} / tl.where({self._total} == 0, 1, {self._total})")
-        k.finish(
-            part.stores, at, [k.named(result, part.accumulator, at[part.row], at[part.column])]
-        )
+        hole = k.named(result, part.accumulator, at[part.row], at[part.column])
+        k.finish(part.stores, at, [hole])
+
+
+def _mixes_neighbours(part: Attention) -> bool:
+    """Whether the query treats even and odd steps of depth differently, as RoPE may."""
+    atoms = (atom for e in walk(part.query) for x in e.indices for atom in x.every_atom)
+    return any(isinstance(x, Mod) and (x.x.atom, x.by.constant) == (part.depth, 2) for x in atoms)
 
 
 def _only_scaled(score: Expr | None) -> float | None:

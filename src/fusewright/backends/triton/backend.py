@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -77,6 +77,13 @@ class TritonBackend:
     def view(self, array: Any) -> torch.Tensor | None:
         usable = is_torch(array) and array.device == self._device.place and array.is_contiguous()
         return None if not usable else array.detach() if array.requires_grad else array
+
+    def kind_of(self, arrays: Sequence[Any]) -> Hashable | None:
+        if self._device.is_real and torch.cuda.current_device() != self._device.number:
+            return None
+        plain = (x for x in arrays if type(x) is torch.Tensor and x.layout is torch.strided)
+        kinds = tuple((x.shape, x.dtype, x.device, x.is_contiguous()) for x in plain)
+        return kinds if len(kinds) == len(arrays) else None
 
     def copy(self, array: Any) -> torch.Tensor:
         if not is_torch(array):

@@ -21,7 +21,7 @@ class KernelBuilder(Values):
         super().__init__(spec.symbols)
         self.gpu, self.warps, self.stages = gpu, 4, 1
         self.task_count = self.scratch = self.counters = ZERO
-        self._alone = len(spec.parts) == 1
+        self.alone = len(spec.parts) == 1
         self.line("begin(OVERLAP)")
         self.line("task = tl.program_id(0).to(INDEX)")
         for i in range(len(spec.symbols)):
@@ -32,7 +32,7 @@ class KernelBuilder(Values):
         """The body is one program, for each point of a grid. Unless it `waits`, it must itself."""
         first, self.task_count = self.task_count, self.task_count + product(extents)
         mine = f"(task >= {self.index(first)}) & (task < {self.index(self.task_count)})"
-        with self.block("" if self._alone else f"if {mine}"):
+        with self.block("" if self.alone else f"if {mine}"):
             flat = self.let(f"task - ({self.index(first)})", product(extents))
             places = zip(delinearize(flat, extents), extents, strict=True)
             at = tuple(self.let(f"tl.cast({self.index(x)}, INDEX)", size) for x, size in places)
@@ -44,6 +44,10 @@ class KernelBuilder(Values):
     def wait(self) -> None:
         """No load or store may come before this, since the last launch may still be running."""
         self.line("wait(OVERLAP)")
+
+    def settled(self, value: str = "tl.full((), 0, tl.uint32)") -> str:
+        """A loop that computes a dot's left operand must pass through this first, in every step."""
+        return f"settle({value})" if self.gpu.has_async_dots else value
 
     def cases(self, number: Index, counts: Sequence[Index]) -> Iterator[Index]:
         """A branch for each run of `counts` numbers, which yields the position in the run."""

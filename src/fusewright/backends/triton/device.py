@@ -36,6 +36,19 @@ def fetch(pointer):
 
 
 @triton.jit
+def after_loads(step):
+    """A zero that the assembler cannot have before the loads above are on their way.
+
+    Sums start from it. Otherwise each load is put off until its use, to save registers.
+    """
+    if PTX:
+        text: tl.constexpr = "{.reg .b32 t; mov.u32 t, %clock; and.b32 $0, t, $1;}"
+        return tl.inline_asm_elementwise(text, "=r,r", [step >> 31], tl.float32, False, 1)
+    else:
+        return tl.full((), 0, tl.float32)
+
+
+@triton.jit
 def hold(table, size: tl.constexpr):
     """An entry for each thread, in what Triton takes for a scalar."""
     if PTX:
@@ -83,6 +96,34 @@ def decode_pair(word, mask, base, unit, bias, scale, rest):
         high = widen((word >> 16).to(tl.uint16).to(dtype, bitcast=True))
         low, high = (low * unit + bias) * scale + rest, (high * unit + bias) * scale + rest
         return narrow(low, dtype), narrow(high, dtype)
+
+
+@triton.jit
+def settle(value):
+    """Gives words back once Hopper's asynchronous dots have read their operands.
+
+    Triton lets the next step of a loop overwrite those that lie in registers.
+    """
+    if PTX:
+        text: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, $1;"
+        value = tl.inline_asm_elementwise(
+            text, "=r,r", [value], value.dtype, len(value.shape) > 0, 1
+        )
+    return value
+
+
+@triton.jit
+def _summary(a, b, c, d, e, f, g, h):
+    return tl.minimum(a, e), tl.maximum(b, f), tl.minimum(c, g), d + h
+
+
+@triton.jit
+def summarize(a, b, c, d):
+    """The least, the greatest, the least and the sum, in one round of barriers."""
+    if INTERPRETED:
+        return tl.min(a), tl.max(b), tl.min(c), tl.sum(d)
+    else:
+        return tl.reduce((a, b, c, d), 0, _summary)
 
 
 @triton.jit

@@ -26,11 +26,12 @@ def generate(spec: KernelSpec, gpu: tiling.Gpu) -> Kernel:
     anchor = spec.parts[0]
     if not isinstance(anchor, Contraction) or anchor.regime == "one":
         return _generate(spec, gpu, None)
-    *smaller, (_, largest) = tiling.tilings(anchor, gpu).items()
-    kernel = _generate(spec, gpu, largest)
-    for top, tile in reversed(smaller):
-        beyond = When(anchor.row.extent, top + 1, math.inf), kernel
-        kernel = replace(_generate(spec, gpu, tile), beyond=beyond)
+    tilings = tiling.tilings(anchor, gpu)
+    forms = {tile: _generate(spec, gpu, tile) for tile in dict.fromkeys(x for _, x in tilings)}
+    beyond = None
+    for low, tile in reversed(tilings):
+        kernel = replace(forms[tile], beyond=beyond)
+        beyond = When(anchor.row.extent, low, math.inf), kernel
     return kernel
 
 

@@ -27,7 +27,8 @@ class KeyRange(NamedTuple):
     """No key from here on is seen."""
     rows: dict[Expr, Expr]
     """What the mask's tests need to know of these rows."""
-    has_holes: bool
+    sparse: str | None
+    """True if so few of the keys in range are seen that tiles are worth testing one by one."""
 
 
 def key_range(
@@ -48,10 +49,12 @@ def key_range(
     rows = part.row_ranges(at[part.batch], first_row, tile.rows, part.clear)
     for each in rows.values():
         k.value(each)
+    sparse = None
     if part.seen is not build.TRUE or part.clear is not build.TRUE:
         size, end = fitted(SCANNED, part.key.extent, 2), k.let(f"{stop} + 0", limit)
-        lowest, highest, unclear = (
-            k.variable(f"{full((size,), 0, 'INDEX')} + {x}") for x in (stop, 0, stop)
+        nothing = full((size,), 0, "INDEX")
+        lowest, highest, unclear, count = (
+            k.variable(f"{nothing} + {x}") for x in (stop, 0, stop, 0)
         )
         with k.loop(ceil_div(end, size)) as step:
             key = k.block_of(end, step, size, 0, 1)
@@ -62,8 +65,11 @@ def key_range(
             k.line(f"{lowest} = tl.where({seen}, tl.minimum({lowest}, {here}), {lowest})")
             k.line(f"{highest} = tl.where({seen}, {here} + 1, {highest})")
             k.line(f"{unclear} = tl.where({doubtful}, tl.minimum({unclear}, {here}), {unclear})")
-        k.line(f"{start}, {stop} = tl.maximum({start}, tl.min({lowest})), tl.max({highest})")
-        k.line(f"{clear_stop} = tl.minimum({clear_stop}, tl.min({unclear}))")
+            k.line(f"{count} += {seen}.to(INDEX)")
+        found = k.variable(f"summarize({lowest}, {highest}, {unclear}, {count})")
+        k.line(f"{start}, {stop} = tl.maximum({start}, {found}[0]), {found}[1]")
+        k.line(f"{clear_stop} = tl.minimum({clear_stop}, {found}[2])")
+        sparse = k.variable(f"{found}[3] < ({stop} - {start}) // 2")
     last = k.let(f"tl.cdiv({stop}, {tile.keys})", limit)
     return KeyRange(
         k.let(f"tl.minimum({start} // {tile.keys}, {last})", limit),
@@ -72,5 +78,5 @@ def key_range(
         k.let(f"{clear_stop} // {tile.keys}", limit),
         k.let(stop, limit),
         rows,
-        part.seen is not build.TRUE,
+        sparse,
     )

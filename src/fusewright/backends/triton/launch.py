@@ -47,7 +47,8 @@ class Device:
         about = torch.cuda.get_device_properties(number) if self.is_real else None
         self.gpu = H100
         if about:
-            self.gpu = Gpu(about.multi_processor_count, about.shared_memory_per_block_optin)
+            shared = about.shared_memory_per_block_optin
+            self.gpu = Gpu(about.multi_processor_count, shared, about.major == 9)
         self.overlaps = bool(about and about.major >= 9)
         """A launch may get ready while the one before it ends."""
         self.unread = self.empty((3,), torch.int64)

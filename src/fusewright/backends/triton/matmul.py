@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fusewright.backends.triton import tiling
+from fusewright.backends.triton import pairs, tiling
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.loops import tiles
 from fusewright.backends.triton.pairs import decoded_in_pairs
@@ -18,7 +18,7 @@ from fusewright.backends.triton.planes import Planes
 from fusewright.backends.triton.prefetch import prefetch
 from fusewright.backends.triton.tiling import Tiling, dots, stacked
 from fusewright.backends.triton.values import full, register
-from fusewright.ir import build
+from fusewright.ir import build, dtypes
 from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, clamp, product, total
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Contraction, Section, Weight
@@ -84,6 +84,8 @@ def _emit_section(
     def unpacked(weight: Weight, step: Index) -> str:
         if paired := decoded_in_pairs(k, part, weight, at, deep, step * tile.depth, shape):
             return paired
+        if dtypes.is_half(part.operands) and build.without_float_casts(weight.value).op != "load":
+            k.line(k.settled())
         planes = Planes.of(weight)
         if not planes.field_bits:
             return plain(weight, step)
@@ -95,6 +97,8 @@ def _emit_section(
         return k.variable(planes.interleave(tiles, width, chunks))
 
     def multiply(step: Index, decode: Callable[[Weight, Index], str]) -> None:
+        if not pairs.LATE:
+            k.line(k.settled())
         depth = k.block_of(length, step, tile.depth, 0, 2)
         activation = substitute(part.activation, {**at, part.depth: depth})
         right = k.operand(activation, part.operands, (tile.depth, tile.rows), depth)
@@ -113,7 +117,8 @@ def _emit_section(
             sums = [
                 f"{x}[{i}]" for x in [k.variable(f"unstack({x})") for x in sums] for i in (0, 1)
             ]
-        k.finish(section.stores, at, [k.named(x, part.accumulator, *lanes) for x in sums])
+        with k.dividing_fast(dtypes.is_half(part.operands)):
+            k.finish(section.stores, at, [k.named(x, part.accumulator, *lanes) for x in sums])
 
 
 def _added(

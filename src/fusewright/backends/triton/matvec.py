@@ -18,11 +18,12 @@ from fusewright.backends.triton.values import full, register
 from fusewright.ir import build
 from fusewright.ir.build import op
 from fusewright.ir.dtypes import F16, F32, I32
-from fusewright.ir.expr import Expr
+from fusewright.ir.expr import Expr, find, loaded_atoms
 from fusewright.ir.index import ZERO, Index, Var, ceil_div
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Contraction, Field, Section, Weight
 
+EARLY = 2
 LIFT = 100
 """Activations that meet subnormal codes are raised by this power of two."""
 MANTISSA, LEAST_POWER = 23, -149
@@ -65,8 +66,14 @@ def _emit_section(
         with k.loop(steps) as step:
             first = chunk * (only or own_chunk(step))
             places = [Rewriter({**at, part.depth: first + i}) for i in range(chunk)]
-            terms = [_chunk_sum(part, weight, places) for weight in section.weights]
-            k.load_together(*terms)
+            start = k.named(later := k.name("v"), part.accumulator)
+            terms = [_chunk_sum(part, weight, places, start) for weight in section.weights]
+            _load(k, terms, at[section.column] + first if EARLY > 1 else at[section.column])
+            k.line(
+                f"{later} = after_loads(step).to({kind})"
+                if EARLY
+                else f"{later} = {full((), 0, kind)}"
+            )
             for name, term in zip(sums, terms, strict=True):
                 text = k.value(term)
                 for mask in k.mask(first):
@@ -86,14 +93,26 @@ def _emit_section(
         k.finish(section.stores, at, holes)
 
 
+def _load(k: KernelBuilder, terms: Sequence[Expr], tile: Index) -> None:
+    """All that varies across the tile, but for what other loads must find first."""
+    k.load_together(*terms)
+    lanes = tile.free & k.lanes.keys()
+    for load in find("load", *terms):
+        found = any(not lanes.isdisjoint(x.free) for x in loaded_atoms(load.indices))
+        if not lanes.isdisjoint(load.free) and not found:
+            k.raw(load)
+
+
 def _total(terms: Iterable[Expr]) -> Expr:
     return reduce(partial(op, "add"), terms)
 
 
-def _chunk_sum(part: Contraction, weight: Weight, places: Sequence[Rewriter]) -> Expr:
+def _chunk_sum(part: Contraction, weight: Weight, places: Sequence[Rewriter], zero: Expr) -> Expr:
     inputs = [place(part.activation) for place in places]
     if not (affine := weight.affine):
-        return _total(op("mul", at(weight.value), x) for at, x in zip(places, inputs, strict=True))
+        return _total(
+            [zero, *(op("mul", at(weight.value), x) for at, x in zip(places, inputs, strict=True))]
+        )
     codes = [place(build.cast(affine.code, F32)) for place in places]
     factors, gains = inputs, list[Expr]()
     if affine.field and all(_shift(affine.field, place) is not None for place in places):
@@ -101,10 +120,10 @@ def _chunk_sum(part: Contraction, weight: Weight, places: Sequence[Rewriter]) ->
     size, terms = math.gcd(affine.group, len(places)), []
     for start in range(0, len(places), size):
         run, group = slice(start, start + size), places[start]
-        dot = _total(map(partial(op, "mul"), codes[run], factors[run]))
+        dot = _total([zero, *map(partial(op, "mul"), codes[run], factors[run])])
         dot = reduce(partial(op, "mul"), gains, dot)
-        summed, zero = _total(inputs[run]), build.cast(group(affine.zero), F32)
-        dot = dot if zero.value == 0 else op("sub", dot, op("mul", zero, summed))
+        summed, middle = _total(inputs[run]), build.cast(group(affine.zero), F32)
+        dot = dot if middle.value == 0 else op("sub", dot, op("mul", middle, summed))
         terms.append(op("mul", dot, group(affine.scale)))
         if affine.rest.value != 0:
             terms.append(op("mul", summed, group(affine.rest)))

@@ -17,13 +17,14 @@ from fusewright.backends.triton.tiling import chunk_of
 from fusewright.backends.triton.values import WARP
 from fusewright.ir import build, dtypes
 from fusewright.ir.build import const, op
-from fusewright.ir.dtypes import F32, U32, DType
+from fusewright.ir.dtypes import F32, U32
 from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import Index, Var
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Affine, Contraction, Weight
 
 WORDS, SPAN, BOTH = 4, 8, 0x10001
+LATE, SMALL = True, 1
 
 
 def decoded_in_pairs(
@@ -60,7 +61,11 @@ def decoded_in_pairs(
         found[offset] = word, shift
 
     first, size = start + k.lane(chunks, chunks, 1, 3) * chunk, math.gcd(affine.group, chunk)
-    pairs = []
+    for word in dict.fromkeys(word for word, _ in found.values()) if LATE else ():
+        k.remember(word, k.variable(k.settled(k.value(word))))
+    # The power of two whose mantissa counts in ones.
+    power = int(np.array(1 << room, dtype).view(np.uint16))
+    base, pairs = k.value(const(power * BOTH, U32)), []
     for offset, (word, shift) in found.items():
         if shift + field.bits > room:
             moved = 8 if 0 <= shift - 8 <= room - field.bits else shift
@@ -70,7 +75,7 @@ def decoded_in_pairs(
         _stage(k, terms, (shape[0], chunks, WORDS))
         words = f"tl.broadcast_to({k.value(word)}, {(shape[0], chunks * WORDS)})"
         operands = [f"tl.reshape({words}, {(shape[0], chunks, WORDS)})"]
-        operands += map(k.value, _masks(field.bits, shift, dtype))
+        operands += k.value(const((((1 << field.bits) - 1) << shift) * BOTH, U32)), base
         operands += (k.narrow(x, dtype) for x in terms)
         names = f"{k.name('v')}, {k.name('v')}"
         k.line(f"{names} = decode_pair({', '.join(operands)})")
@@ -87,15 +92,16 @@ def _stage(k: KernelBuilder, terms: list[Expr], shape: tuple[int, ...]) -> None:
     So such a load fills the tile with copies.
     """
     for load in find("load", *terms):
-        count = math.prod(lane.size for x, lane in k.lanes.items() if x in load.free)
-        if count > 1 and count * load.dtype.itemsize < 4 * WARP * k.warps:
-            k.raw(load, shape)
-
-
-def _masks(bits: int, shift: int, dtype: DType) -> tuple[Expr, Expr]:
-    """The field, and the power of two whose mantissa counts in ones."""
-    power = np.array(1 << ml_dtypes.finfo(dtype).nmant, dtype).view(np.uint16)
-    return const((((1 << bits) - 1) << shift) * BOTH, U32), const(int(power) * BOTH, U32)
+        own = [1, 1, 1]
+        for lane in (lane for x, lane in k.lanes.items() if x in load.free):
+            own[lane.dim] = lane.size
+        least = 4 * WARP * k.warps // load.dtype.itemsize
+        if (1 if SMALL else WARP * k.warps - 1) < math.prod(own) < least:
+            fuller = (shape[0], shape[1], 1), (shape[0], own[1], WORDS), shape
+            k.raw(
+                load,
+                min((x for x in fuller if math.prod(x) >= least), key=math.prod, default=shape),
+            )
 
 
 def _terms(affine: Affine, bits: int, shift: int, room: int) -> tuple[Expr, ...]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import or_
 from typing import Any
 
 import numpy as np
@@ -86,7 +87,7 @@ class StreamQueue:
                 self._through_triton(lambda i, at, dtype: _view(memories[i], at, dtype))
             return
         starts = [memory.data_ptr() for memory in memories]
-        if self._wide or any(start % ALIGNMENT for start in starts):
+        if self._wide or reduce(or_, starts) % ALIGNMENT:
             self._through_triton(lambda i, at, dtype: Pointer(starts[i] + at, dtype))
             return
         for launch, places, rest in self._direct:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from itertools import groupby
 from typing import NamedTuple
 
 from fusewright.backends.triton.layouts import RUN, TERM_COLUMNS
@@ -21,9 +22,10 @@ class Gpu(NamedTuple):
     processors: int
     shared_bytes: int
     """The most that one program may have."""
+    has_async_dots: bool
 
 
-H100 = Gpu(132, 227 << 10)
+H100 = Gpu(132, 227 << 10, True)
 
 
 class Streaming(NamedTuple):
@@ -70,13 +72,13 @@ class Tiling(NamedTuple):
 
 
 # By the most rows that each is for.
-_HALF_TILES = {
-    FEW_ROWS: Tiling(16, 64, 128, 4, 4, 4),
-    32: Tiling(32, 64, 128, 4, 4, 4),
-    64: Tiling(64, 64, 128, 4, 3, 3),
-    256: Tiling(128, 64, 128, 4, 3, 2),
-    1 << 62: Tiling(256, 128, 128, 8, 3),
+_SHORT_TILES = {
+    FEW_ROWS: Tiling(16, 64, 256, 4, 3, 3),
+    32: Tiling(32, 64, 128, 4, 4, 3),
+    64: Tiling(64, 64, 128, 4, 4, 2),
 }
+# With the relative time of one. Beyond so many rows, the last always wins.
+_TALL_TILES, TALL_ROWS = {Tiling(128, 128, 128, 8, 3, 1): 2, Tiling(256, 128, 128, 8, 3): 3}, 1024
 _SORTED_TILE = Tiling(SORTED_ROWS, 128, 128, 4, 3)
 MOST_SHARES, LEAST_SHARE, FETCHED_DEPTH = 8, 512, 1024
 ACCUMULATORS = 128
@@ -84,23 +86,40 @@ ACCUMULATORS = 128
 LARGE_WEIGHT, SPARE_BYTES = 1 << 18, 4 << 10
 
 
-def tilings(part: Contraction, gpu: Gpu) -> dict[int, Tiling]:
-    """Each with the most rows that it is for, fewest first."""
+def tilings(part: Contraction, gpu: Gpu) -> list[tuple[int, Tiling]]:
+    """Each with the least rows that it is for, fewest first."""
+    rows = part.row.extent
     if not dtypes.is_half(part.operands):
         side = 32 if part.operands == dtypes.F32 else SMALLEST_DOT
         wanted = {0: Tiling(side if part.regime == "many" else SMALLEST_DOT, side, 32)}
     elif part.filled:
         wanted = {0: _SORTED_TILE}
     elif part.regime != "many":
-        wanted = {0: _HALF_TILES[FEW_ROWS]}
+        wanted = {0: _SHORT_TILES[FEW_ROWS]}
     elif _columns(part).high * part.depth.extent.high < LARGE_WEIGHT:
         wanted = {0: Tiling(64, 64, 64)}
     else:
-        rows = part.row.extent
-        tops = [top for top in _HALF_TILES if top > FEW_ROWS and top >= rows.low]
-        needed = 1 + sum(top < rows.high for top in tops[:-1])
-        wanted = {top: _HALF_TILES[top] for top in tops[:needed]}
-    return {top: _fitted(tile, part, gpu) for top, tile in wanted.items()}
+        *lows, last = (top + 1 for top in _SHORT_TILES)
+        wanted = dict(zip(lows, [*_SHORT_TILES.values()][1:], strict=True))
+        wanted |= {max(x + 1, last): _tall(part, x + 128, gpu) for x in range(0, TALL_ROWS, 128)}
+        wanted[TALL_ROWS + 1] = max(_TALL_TILES)
+    first = max((low for low in wanted if low <= rows.low), default=0)
+    possible = [
+        (low, _fitted(x, part, gpu)) for low, x in wanted.items() if first <= low <= rows.high
+    ]
+    return [next(run) for _, run in groupby(possible, lambda pair: pair[1])]
+
+
+def _tall(part: Contraction, rows: int, gpu: Gpu) -> Tiling:
+    """The tile whose waves of programs end first."""
+    columns = sum(x.column.extent.typical * len(x.weights) for x in part.sections)
+
+    def time(tile: Tiling) -> float:
+        programs = part.batch.extent.typical * -(-rows // tile.rows) * -(-columns // tile.columns)
+        shares = max(tile.crowd * gpu.processors // max(programs, 1), 1)
+        return _TALL_TILES[tile] * -(-programs // gpu.processors) / shares
+
+    return min(_TALL_TILES, key=time)
 
 
 def stacked(part: Contraction, section: Section) -> int:
@@ -187,7 +206,7 @@ class Attending(NamedTuple):
 
 
 _ATTENDING = {
-    "few": Attending(SMALLEST_DOT, 64, 128, 128, 4, 3, 2),
+    "few": Attending(SMALLEST_DOT, 128, 128, 128, 4, 3, 1),
     "many": Attending(128, 64, 128, 128, 8, 3, 0),
 }
 

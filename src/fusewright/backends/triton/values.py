@@ -77,6 +77,7 @@ class Values(Code):
         self.lanes: dict[Var, Lane] = {}
         self.reach: dict[Index, None] = {}
         """Sizes that must fit in 32 bits, for indices to have 32 bits."""
+        self.fold_tile, self._exact = FOLD_TILE, True
         self._runs: dict[Expr, tuple[Expr, ...]] = {}
 
     def variable(self, text: str, prefix: str = "v") -> str:
@@ -132,6 +133,13 @@ class Values(Code):
             self.bind(i)
             self.line(f"{i} = tl.cast({i}, INDEX)")
             yield as_index(i)
+
+    @contextmanager
+    def dividing_fast(self, allowed: bool) -> Iterator[None]:
+        """To within two units in the last place, which a sum of 16-bit products is far from."""
+        self._exact = not allowed
+        yield
+        self._exact = True
 
     def mask(self, *items: Expr | Index | Atom) -> list[str]:
         free = {x for item in items for x in item.free}
@@ -267,6 +275,8 @@ class Values(Code):
             text = f"tl.cast({self.index(e.indices[0])}, {register(e.dtype)})"
         elif e.op == "load":
             text = self._looked_up(e) or _widened(self.raw(e), e.dtype)
+        elif e.op == "div" and not self._exact:
+            text = " / ".join(operands)
         else:
             text = _operation(e, *operands)
         if may_wrap(e):
@@ -281,7 +291,7 @@ class Values(Code):
         for lane in used:
             shape[lane.dim] = lane.size
         dim = max((i for i, size in enumerate(shape) if size == 1), default=None)
-        size = 1 if dim is None else fitted(FOLD_TILE // math.prod(shape), extent)
+        size = 1 if dim is None else fitted(self.fold_tile // math.prod(shape), extent)
         shape[dim or 0] *= size
         shape = shape if used or size > 1 else []
         identity = scalar_ops.identity(kind, body.dtype)
