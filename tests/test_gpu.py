@@ -87,3 +87,50 @@ def test_a_decode_step_is_one_graph_replay(quantization, tmp_path, monkeypatch):
 def test_a_missing_device_is_named():
     with pytest.raises(fw.Error, match="there is no cuda:99"):
         fw.compile(fw.trace(lambda x: x, fw.spec(1)), target="cuda:99")
+
+
+@pytest.mark.parametrize("columns", [4104, 12288])
+def test_every_tile_gives_the_same_bits_twice(columns):
+    """A race between steps or programs shows only at sizes that fill the GPU."""
+    executable, matrix = quantized(4096, columns)
+    matrix = torch.from_numpy(matrix).cuda()
+    for rows in (1, 2, 16, 17, 33, 65, 129, 257, 500, 1030):
+        x = torch.from_numpy(random((rows, len(matrix)), "float16")).cuda()
+        got = executable(x)
+        assert_close(got.cpu().numpy(), (x.double() @ matrix).cpu().numpy())
+        assert all(torch.equal(got, executable(x)) for _ in range(5))
+
+
+def test_graphs_that_share_sums_may_run_at_once():
+    executable, matrix = quantized(4096, 512)
+    inputs = [torch.from_numpy(random((4, 4096), "float16", seed)).cuda() for seed in (0, 1)]
+    graphs, results = [torch.cuda.CUDAGraph() for _ in inputs], []
+    for graph, x in zip(graphs, inputs, strict=True):
+        with torch.cuda.graph(graph):
+            results.append([executable(x) for _ in range(20)])
+    torch.cuda.synchronize()
+    for graph in graphs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.replay()
+    torch.cuda.synchronize()
+    for x, each in zip(inputs, results, strict=True):
+        assert_close(torch.stack(each).cpu().numpy(), np.stack([wide(x.cpu()) @ matrix] * 20))
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_decoding_waits_once_a_token(temperature, tmp_path):
+    model = fw.load_model(checkpoints.save(tmp_path), target="cuda")
+
+    def waits(tokens):
+        with torch.profiler.profile() as profile:
+            model.generate("Hi", max_tokens=tokens, temperature=temperature, top_k=9, top_p=0.9)
+        return sum("Synchronize" in event.name for event in profile.events())
+
+    waits(3)
+    assert waits(13) - waits(3) == 10
+
+
+def test_too_little_memory_is_explained():
+    executable = fw.compile(fw.trace(lambda x: x[:, None] * x, fw.spec("n")), target="cuda")
+    with pytest.raises(fw.Error, match=f"out of memory: {4 << 40} more bytes"):
+        executable(torch.ones(1 << 20, device="cuda"))

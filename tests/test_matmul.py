@@ -164,3 +164,40 @@ def test_integer_sums_of_groups_are_never_stored(zero_points):
     args += [random((n, 3), seed=i) for i, n in enumerate((20, 30, 30))]
     assert_close(executable(*args), product(np, *map(wide, args)))
     assert executable.explain(*specs(50_000)).temp_bytes < 20 * 30 * 50_000 // 4
+
+
+@pytest.mark.parametrize("rows", [3, 40, 70])
+def test_programs_share_a_long_depth(rows):
+    """Two weights in each tile, a ragged end, and counters that must be left at zero."""
+    parts = [*packed(2080, 70), *packed(2080, 70, seed=1)]
+
+    def gated(x, *w):
+        gate, up = (x @ fw.dequantize(w[i : i + 2], "q4f16_0")[:2075] for i in (0, 2))
+        return gate * up
+
+    program = fw.trace(gated, fw.spec(("rows", 2075), "float16"), *parts)
+    executable = fw.compile(program, target="cuda", bind=dict(enumerate(parts, 1)), strict=True)
+    for seed in (0, 1):
+        x = random((rows, 2075), "float16", seed)
+        gate, up = (wide(x) @ unpacked(*parts[i : i + 2])[:2075] for i in (0, 2))
+        assert_close(executable(x), gate * up)
+    assert executable.explain(x).launches == 1
+
+
+@pytest.mark.parametrize("scale", [1e-30, 1e30])
+def test_activations_of_any_size_meet_packed_codes(scale, target):
+    parts, x = packed(256, 16), random((1, 256)) * np.float32(scale)
+    program = fw.trace(lambda x, *w: x @ fw.dequantize(w, "q4f16_0"), x, *parts)
+    executable = fw.compile(program, target=target, bind=dict(enumerate(parts, 1)))
+    assert_close(executable(x), wide(x) @ unpacked(*parts))
+
+
+def test_a_repeated_call_still_checks_its_arguments():
+    import torch
+
+    executable = fw.compile(fw.trace(lambda x: x + 1, fw.spec(("m", 2))), target="cuda")
+    x = torch.arange(4.0, device="cuda" if torch.cuda.is_available() else "cpu").reshape(2, 2)
+    for each in (x, x * 2, x.T, x[:1], x):
+        assert torch.equal(executable(each), each + 1)
+    with pytest.raises(fw.Error, match="must be float32"):
+        executable(x.double())

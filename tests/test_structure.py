@@ -22,7 +22,7 @@ MAY_IMPORT = {
     "backends": {"ir"},
     "driver": {"ir", "tensor", "formats", "passes", "backends"},
     "engine": {"ir", "tensor", "formats", "checkpoints", "models", "backends", "driver"},
-    "bench": {"ir", "tensor", "formats", "backends", "driver", "engine"},
+    "bench": {"ir", "tensor", "formats", "checkpoints", "models", "backends", "driver", "engine"},
     "cli": {"ir", "frontends", "driver", "engine", "bench"},
 }
 

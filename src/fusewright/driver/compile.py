@@ -14,7 +14,8 @@ from fusewright.errors import Error, unknown
 from fusewright.ir.dtypes import as_dtype
 from fusewright.ir.graph import Program
 from fusewright.ir.signature import solve
-from fusewright.passes.pipeline import Lowered, Repack, lower
+from fusewright.passes.fills import Repack
+from fusewright.passes.pipeline import Lowered, lower
 
 ACTIVATIONS = ("float",)
 

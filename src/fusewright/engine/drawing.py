@@ -9,22 +9,22 @@ from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
 from fusewright.ir.dtypes import F32, I32, U32
 from fusewright.tensor import pointwise as fn
-from fusewright.tensor.arrange import arange, materialize, ones, zeros
+from fusewright.tensor.arrange import arange, materialize, zeros
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.trace import spec, trace
 
-BLOCKS, DIGIT = 256, 6
+BLOCKS, DIGIT = 512, 4
 """A row is reduced in so many blocks at once, and a search settles so many bits at a time."""
 
 
 def _total(x: Tensor) -> Tensor:
-    return materialize(x.sum(-1)).sum(-1)
+    return materialize(materialize(x.sum(-1)).sum(-1))
 
 
 def _floor(keys: Tensor, weights: Tensor, needed: Tensor) -> Tensor:
     """The greatest key from which up the weights reach what is `needed`, with no sort."""
     floor = zeros((keys.shape[0],), U32)
-    for shift in (*range(32 - DIGIT, 0, -DIGIT), 0):
+    for shift in (*range(31 - DIGIT, 0, -DIGIT), 0):
         trials = floor[:, None] + (arange(1 << DIGIT, dtype=U32) << shift)
         above = _total(fn.where(keys[:, None] >= trials[..., None, None], weights[:, None], 0))
         passed = (above[:, 1:] >= needed[:, None]).astype(U32).sum(-1).astype(U32)
@@ -56,7 +56,7 @@ def drawer(target: str, vocabulary: int, limits_count: bool, limits_share: bool)
         # No score is above zero, so their order is the reverse of their bits'.
         keys = ~fn.bitcast(scores, U32) & 0x7FFFFFFF
         if limits_count:
-            floor = _floor(keys, ones((1, 1, 1), F32), settings[1:2])
+            floor = _floor(keys, materialize((scores > -math.inf).astype(F32)), settings[1:2])
             scores = materialize(fn.where(keys >= floor, scores, -math.inf))
         if limits_share:
             weights = materialize(fn.exp(scores))

@@ -48,5 +48,7 @@ class Preferences(NamedTuple):
     """From the number of columns, the depth, and the number of values in a word."""
     terms_layout: Callable[[int, int, int], Layout]
     """The same, for what changes only once in a group."""
+    joins_terms: bool = False
+    """Whether narrow terms that change together should share an element."""
     prologue_columns: float = math.inf
     """With few rows and more columns than this, a prologue is better off as its own launch."""

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from fusewright.ir.dtypes import Array
 from fusewright.ir.graph import Constant, Input, Node, Program, ordered
 from fusewright.ir.layout import Preferences
-from fusewright.ir.plan import Allocation, Launch, Plan, Storage
+from fusewright.ir.plan import Allocation, Plan, Storage
 from fusewright.ir.signature import Signature
 from fusewright.ir.spec import KernelSpec
 from fusewright.passes import memory, promise
-from fusewright.passes.fuse import Fused, fuse
+from fusewright.passes.fills import Fills, Repack
+from fusewright.passes.fuse import fuse
 from fusewright.passes.orient import orient
 from fusewright.passes.plan import Planner
 from fusewright.passes.recognize import recognize
@@ -20,17 +21,7 @@ from fusewright.passes.regimes import Regimes
 from fusewright.passes.repack import Repacker
 from fusewright.passes.simplify import simplify
 from fusewright.passes.sorted_depth import sort_depths
-from fusewright.passes.streams import Plane, Stream
 from fusewright.passes.trailing import attach_followers
-
-
-@dataclass(frozen=True)
-class Repack:
-    """Makes a weight. The launch's arguments are `sources`, and its result is the weight."""
-
-    launch: Launch
-    sources: tuple[Array, ...]
-    result: Allocation
 
 
 @dataclass(frozen=True)
@@ -78,12 +69,12 @@ def lower(
         for i, node in enumerate(results)
     ]
     streams = {x.node: (stream, x) for stream in repacker.streams for x in stream.planes}
-    setup, planner = Planner({}, ()), Planner(homes, streams)
+    fills, planner = Fills(data), Planner(homes, streams)
     weights: list[Array | Repack] = []
     for node in dict.fromkeys(node for kernel in kernels for node in memory.nodes_read(kernel)):
         if node in streams or is_bound(node):
             storage[node] = Storage("weight", len(weights))
-            weights.append(_repack(*streams[node], setup, data) if node in streams else data(node))
+            weights.append(fills.repack(*streams[node]) if node in streams else data(node))
     regimes = Regimes(preferences)
     launches = tuple(
         planner.launch(variant, when, storage)
@@ -99,12 +90,4 @@ def lower(
         {i: place.number for i, place in enumerate(places) if place.kind == "argument"},
         frozenset(free.index(i) for i in promise.weight_arguments(kernels) if i in free),
     )
-    return Lowered(plan, planner.specs, weights, setup.specs, breaches)
-
-
-def _repack(stream: Stream, plane: Plane, setup: Planner, data: Callable[[Node], Array]) -> Repack:
-    kernel = Fused((stream.fill(plane),), {plane.node: "it is bound"}, ())
-    sources = memory.nodes_read(kernel)
-    storage = {node: Storage("argument", i) for i, node in enumerate(sources)}
-    launch = setup.launch(kernel, None, {**storage, plane.node: Storage("result", 0)})
-    return Repack(launch, tuple(map(data, sources)), Allocation(plane.node.shape, plane.node.dtype))
+    return Lowered(plan, planner.specs, weights, fills.planner.specs, breaches)

@@ -11,13 +11,13 @@ from dataclasses import replace
 
 from fusewright.ir.expr import Expr, find, loaded_atoms, walk
 from fusewright.ir.graph import Node
-from fusewright.ir.index import Var, var
+from fusewright.ir.index import Index, Var, var
 from fusewright.ir.layout import Preferences
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.signature import symbols_in
 from fusewright.ir.spec import Contraction, Part, Weight, exprs_in, rewritten
 from fusewright.passes.grouping import by_group, chosen
-from fusewright.passes.streams import Stream
+from fusewright.passes.streams import Stream, joined
 
 SLACK, SPARE_BITS = 1.2, 0.2
 """Beside an array as it lies, a stream may take so much more, because its layout is better."""
@@ -27,6 +27,7 @@ class Repacker:
     def __init__(self, is_bound: Callable[[Node], bool], preferences: Preferences):
         self._is_bound, self._preferences = is_bound, preferences
         self.streams: dict[Stream, Stream] = {}
+        self._homes: dict[Stream, Stream] = {}
 
     def repack(self, part: Part) -> Part:
         if not isinstance(part, Contraction):
@@ -75,8 +76,15 @@ class Repacker:
                 if column in e.free and cut and cost({stream: None}) <= most:
                     cut = {stream: None}
             cuts[e] = cut
-        best = (self.streams.setdefault(x, x) for x in cuts[value] if isinstance(x, Stream))
-        return Rewriter(exact={x.value: x.read(column + 0, depth + 0) for x in best})(value)
+        best = [x for x in cuts[value] if isinstance(x, Stream)]
+        homes = joined(best) if self._preferences.joins_terms else {x: x for x in best}
+        for stream, home in homes.items():
+            self._homes.setdefault(stream, self.streams.setdefault(home, home))
+        return Rewriter(exact={x.value: self._read(x, column + 0, depth + 0) for x in best})(value)
+
+    def _read(self, stream: Stream, column: Index, depth: Index) -> Expr:
+        home = self._homes[stream]
+        return home.member(stream, home.read(column, depth))
 
     def _is_fixed(self, e: Expr) -> bool:
         static = not symbols_in(*e.indices, *(x.extent for x in e.free))
@@ -87,12 +95,12 @@ class Repacker:
         loads = find("load", *exprs_in(parts))
         gathers = [x for x in loads if self._is_bound(x.attr.key) and loaded_atoms(x.indices)]
         found: dict[Expr, Expr] = {}
-        for stream in self.streams if gathers else ():
+        for stream in self._homes if gathers else ():
             raw = {load.attr for load in find("load", stream.value)}
             for load in (x for x in gathers if x.attr in raw and stream.batch.extent.constant == 1):
                 columns = (x for x in loaded_atoms(load.indices) if x.limit is stream.column.extent)
                 depths = [x for x in load.free if x.extent is stream.depth.extent]
                 for column, depth in ((c + 0, d + 0) for c in columns for d in depths):
                     spelled = substitute(stream.value, {stream.column: column, stream.depth: depth})
-                    found[spelled] = stream.read(column, depth)
+                    found[spelled] = self._read(stream, column, depth)
         return rewritten(parts, Rewriter(exact=found)) if found else parts

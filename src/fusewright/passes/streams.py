@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from itertools import accumulate
 from typing import NamedTuple
 
 from fusewright.ir import build, dtypes
 from fusewright.ir.access import period
 from fusewright.ir.build import cast, op
-from fusewright.ir.dtypes import I32, U8, U32
+from fusewright.ir.dtypes import I32, U8, U16, U32
 from fusewright.ir.expr import Expr
 from fusewright.ir.graph import Node, Origin
 from fusewright.ir.index import Index, Var, as_index, clamp, linearize, var
@@ -42,6 +45,8 @@ class Stream:
     column: Var
     depth: Var
     preferences: Preferences
+    members: tuple[Stream, ...] = ()
+    """Those whose bits it holds side by side, lowest first."""
 
     @cached_property
     def steps(self) -> int:
@@ -51,9 +56,13 @@ class Stream:
     def _widths(self) -> tuple[int, ...]:
         """Of the planes of a small integer. A group's terms are too few to be worth packing."""
         low, high = self.value.bounds
-        if high - low >= 256 or abs(low) >= 1 << 30:
+        if self.members or high - low >= 256 or abs(low) >= 1 << 30:
             return ()
         return _PLANES[int(high - low).bit_length()] if self.steps == 1 else (8,)
+
+    @property
+    def is_small(self) -> bool:
+        return bool(self._widths)
 
     @property
     def bits(self) -> int:
@@ -108,6 +117,17 @@ class Stream:
             return code
         return cast(op("add", cast(code, I32), self.value.bounds[0]), self.value.dtype)
 
+    def member(self, stream: Stream, element: Expr) -> Expr:
+        """The value of a member, or its own, from what `read` gave."""
+        if not self.members:
+            return element
+        shift = sum(x.bits for x in self.members[: self.members.index(stream)])
+        own, (low, high) = op("shr", cast(element, U32), shift), stream.value.bounds
+        if stream.bits == 16:
+            return build.make("bitcast", stream.value.dtype, cast(op("and", own, 0xFFFF), U16))
+        code = cast(op("and", own, (1 << int(high - low).bit_length()) - 1), I32)
+        return cast(op("add", code, low), stream.value.dtype)
+
     def fill(self, plane: Plane) -> Loop:
         """The kernel that makes a plane. Padding repeats the last column or step."""
         node, layout = plane.node, plane.layout
@@ -133,6 +153,31 @@ class Stream:
         return make_loop(
             axes, (Store(place, reduce(partial(op, "or"), map(element, range(count)))),)
         )
+
+
+def joined(streams: Sequence[Stream]) -> dict[Stream, Stream]:
+    """Each one's home. Narrow terms that change together share one, if a word holds them."""
+    homes, alike = {x: x for x in streams}, defaultdict(list)
+    for stream in streams:
+        if stream.steps > 1 and (stream.bits == 16 or stream.is_small):
+            alike[stream.steps, stream.batch].append(stream)
+    for members in alike.values():
+        if len(members) > 1 and (bits := sum(x.bits for x in members)) <= 32:
+            starts = accumulate((x.bits for x in members), initial=0)
+            moved = (
+                op("shl", _pattern(x), start) for x, start in zip(members, starts, strict=False)
+            )
+            value = cast(reduce(partial(op, "or"), moved), U32 if bits > 16 else U16)
+            homes |= dict.fromkeys(
+                members, replace(members[0], value=value, members=tuple(members))
+            )
+    return homes
+
+
+def _pattern(stream: Stream) -> Expr:
+    if stream.is_small:
+        return cast(op("sub", cast(stream.value, I32), stream.value.bounds[0]), U32)
+    return cast(build.make("bitcast", U16, stream.value), U32)
 
 
 def _interleaved(layout: Layout, count: int) -> Layout:

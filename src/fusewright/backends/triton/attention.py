@@ -1,6 +1,6 @@
 """Attention with an online softmax. Scores exist only for one tile of rows and keys.
 
-Tiles that every row sees take a loop with no mask. With few rows, programs share the keys, and
+Tiles that every row sees are not masked. With few rows, programs share the keys, and
 the last to finish merges their results.
 """
 
@@ -107,16 +107,13 @@ class _Softmax:
     def run(self, first: Index, last: Index, keys: KeyRange) -> None:
         """Over some tiles of keys."""
         k, part, count = self._k, self._part, self._tile.keys
-        limit, start, clear = last.upper + 1, ZERO, ZERO
-        end = k.let(f"tl.where({keys.sparse}, {first}, {last})", limit) if keys.sparse else last
-        if self._unmasked:
-            start = k.let(k.index(first + clamp(keys.clear_first - first, end - first)), limit)
-            clear = k.let(k.index(clamp(clamp(keys.clear_last, end) - start)), limit)
-            with k.loop(start + clear, start) as step:
-                self._step(step, (step + 1) * count, self._unmasked)
-        with k.loop(end - clear, first) as i:
-            step = k.let(f"{i} + tl.where({i} < {start}, 0, {clear})", limit)
-            self._step(step, keys.stop, self._score, masked=True)
+        end = (
+            k.let(f"tl.where({keys.sparse}, {first}, {last})", last.upper + 1)
+            if keys.sparse
+            else last
+        )
+        with k.loop(end, first) as step:
+            self._step(step, keys)
         if not part.gaps:
             return
         # Testing each tile, and hiding unwritten slots, costs too much to do before it is needed.
@@ -127,28 +124,32 @@ class _Softmax:
                 k.loop(last, first, stages=1) as step,
                 k.only_if(part.sees_any(keys.rows, self._at[part.batch], step * count, count)),
             ):
-                self._step(step, keys.stop, self._score, masked=True, careful=True)
+                self._step(step, keys, careful=True)
 
-    def _step(
-        self, step: Index, stop: Index, score: Expr, masked: bool = False, careful: bool = False
-    ) -> None:
+    def _step(self, step: Index, keys: KeyRange, careful: bool = False) -> None:
         k, part, tile, at = self._k, self._part, self._tile, self._at
-        key, key_down = (k.block_of(stop, step, tile.keys, dim, 2) for dim in (1, 0))
+        key, key_down = (k.block_of(keys.stop, step, tile.keys, dim, 2) for dim in (1, 0))
         dots = k.variable(full((tile.rows, tile.keys), 0, self._kind))
         with k.loop(ceil_div(part.depth.extent, tile.depth)) as piece:
             if not self._whole_query:
-                k.line(k.settled())
+                k.settle()
             down = k.block_of(part.depth.extent, piece, tile.depth, 0, 2)
-            keys = substitute(part.keys, {**at, part.depth: down, part.key: key})
+            turned = substitute(part.keys, {**at, part.depth: down, part.key: key})
             left = self._whole_query or self._query(piece)
-            right = k.operand(keys, part.operands, (tile.depth, tile.keys), down)
+            right = k.operand(turned, part.operands, (tile.depth, tile.keys), down)
             k.line(f"{dots} = dot({left}, {right}, {dots})")
         named = k.named(dots, part.accumulator, at[part.row], key)
-        holes = dict.fromkeys(find("hole", score), named)
-        scores = k.value(Rewriter({**at, part.key: key}, exact=holes)(score))
-        if masked:
-            live = " & ".join(k.mask(at[part.row], key))
-            scores = k.variable(f"tl.where({live}, {scores}, {full((), -math.inf, self._kind)})")
+
+        def score(e: Expr) -> str:
+            holes = dict.fromkeys(find("hole", e), named)
+            return k.value(Rewriter({**at, part.key: key}, exact=holes)(e))
+
+        plain = None if careful else self._unmasked
+        scores = k.variable(score(plain)) if plain else k.name("v")
+        edge = f"if ({step} < {keys.clear_first}) | ({step} >= {keys.clear_last})"
+        with k.block(edge if plain else ""):
+            live, hidden = " & ".join(k.mask(at[part.row], key)), full((), -math.inf, self._kind)
+            k.line(f"{scores} = tl.where({live}, {score(self._score)}, {hidden})")
         weights, state = k.name("v"), f"{self._top}, {self._total}, {self._sums}"
         k.line(f"{weights}, {state} = soften({scores}, {state}, {self._gain}, {self._small})")
         value = substitute(part.values, {**at, part.key: key_down})

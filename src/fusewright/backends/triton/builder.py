@@ -45,9 +45,10 @@ class KernelBuilder(Values):
         """No load or store may come before this, since the last launch may still be running."""
         self.line("wait(OVERLAP)")
 
-    def settled(self, value: str = "tl.full((), 0, tl.uint32)") -> str:
-        """A loop that computes a dot's left operand must pass through this first, in every step."""
-        return f"settle({value})" if self.gpu.has_async_dots else value
+    def settle(self) -> None:
+        """Each step of a loop that computes a dot's left operand must begin with this."""
+        if self.gpu.has_async_dots:
+            self.line("settle()")
 
     def cases(self, number: Index, counts: Sequence[Index]) -> Iterator[Index]:
         """A branch for each run of `counts` numbers, which yields the position in the run."""

@@ -36,19 +36,6 @@ def fetch(pointer):
 
 
 @triton.jit
-def after_loads(step):
-    """A zero that the assembler cannot have before the loads above are on their way.
-
-    Sums start from it. Otherwise each load is put off until its use, to save registers.
-    """
-    if PTX:
-        text: tl.constexpr = "{.reg .b32 t; mov.u32 t, %clock; and.b32 $0, t, $1;}"
-        return tl.inline_asm_elementwise(text, "=r,r", [step >> 31], tl.float32, False, 1)
-    else:
-        return tl.full((), 0, tl.float32)
-
-
-@triton.jit
 def hold(table, size: tl.constexpr):
     """An entry for each thread, in what Triton takes for a scalar."""
     if PTX:
@@ -99,17 +86,13 @@ def decode_pair(word, mask, base, unit, bias, scale, rest):
 
 
 @triton.jit
-def settle(value):
-    """Gives words back once Hopper's asynchronous dots have read their operands.
+def settle():
+    """Waits until Hopper's asynchronous dots have read their operands.
 
     Triton lets the next step of a loop overwrite those that lie in registers.
     """
     if PTX:
-        text: tl.constexpr = "wgmma.wait_group.sync.aligned 0; mov.b32 $0, $1;"
-        value = tl.inline_asm_elementwise(
-            text, "=r,r", [value], value.dtype, len(value.shape) > 0, 1
-        )
-    return value
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0;", "=r", [], tl.int32, False, 1)
 
 
 @triton.jit

@@ -18,7 +18,12 @@ from fusewright.ir.plan import When
 from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop, Sort
 
 PREFERENCES = Preferences(
-    tiling.FEW_ROWS, tiling.SORTED_ROWS, layouts.layout, layouts.terms_layout, prologue_columns=1024
+    tiling.FEW_ROWS,
+    tiling.SORTED_ROWS,
+    layouts.layout,
+    layouts.terms_layout,
+    joins_terms=True,
+    prologue_columns=1024,
 )
 
 

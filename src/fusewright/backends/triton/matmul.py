@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from fusewright.backends.triton import pairs, tiling
+from fusewright.backends.triton import tiling
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.loops import tiles
 from fusewright.backends.triton.pairs import decoded_in_pairs
@@ -76,6 +76,9 @@ def _emit_section(
     zeros = full((tile.columns, tile.rows), 0, register(part.accumulator))
     sums, shape = [k.variable(zeros) for _ in section.weights[::stack]], (width, tile.depth)
 
+    loaded = all(build.without_float_casts(x.value).op == "load" for x in section.weights)
+    computes = dtypes.is_half(part.operands) and not loaded
+
     def plain(weight: Weight, step: Index) -> str:
         depth = k.block_of(length, step, tile.depth, 1, 2)
         value = substitute(weight.value, {**at, part.depth: depth})
@@ -84,8 +87,6 @@ def _emit_section(
     def unpacked(weight: Weight, step: Index) -> str:
         if paired := decoded_in_pairs(k, part, weight, at, deep, step * tile.depth, shape):
             return paired
-        if dtypes.is_half(part.operands) and build.without_float_casts(weight.value).op != "load":
-            k.line(k.settled())
         planes = Planes.of(weight)
         if not planes.field_bits:
             return plain(weight, step)
@@ -97,8 +98,8 @@ def _emit_section(
         return k.variable(planes.interleave(tiles, width, chunks))
 
     def multiply(step: Index, decode: Callable[[Weight, Index], str]) -> None:
-        if not pairs.LATE:
-            k.line(k.settled())
+        if computes:
+            k.settle()
         depth = k.block_of(length, step, tile.depth, 0, 2)
         activation = substitute(part.activation, {**at, part.depth: depth})
         right = k.operand(activation, part.operands, (tile.depth, tile.rows), depth)

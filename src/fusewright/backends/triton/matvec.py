@@ -15,15 +15,14 @@ from fusewright.backends.triton.loops import tiles
 from fusewright.backends.triton.prefetch import prefetch
 from fusewright.backends.triton.tiling import Streaming, chunk_of, streaming
 from fusewright.backends.triton.values import full, register
-from fusewright.ir import build
+from fusewright.ir import build, dtypes
 from fusewright.ir.build import op
 from fusewright.ir.dtypes import F16, F32, I32
 from fusewright.ir.expr import Expr, find, loaded_atoms
 from fusewright.ir.index import ZERO, Index, Var, ceil_div
-from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction, Field, Section, Weight
 
-EARLY = 2
 LIFT = 100
 """Activations that meet subnormal codes are raised by this power of two."""
 MANTISSA, LEAST_POWER = 23, -149
@@ -59,6 +58,8 @@ def _emit_section(
 
     # With one step, activations do not change from block to block, and are computed once.
     only = own_chunk(ZERO) if steps.constant == 1 else None
+    row = {part.batch: at[part.batch], part.row: at[part.row]}
+    shared = _dealt(k, part, row, only, (plan.threads, chunk)) if only else None
     with k.loop(plan.blocks) as turn:
         block = number * plan.blocks + turn
         at = {**at, section.column: k.block_of(columns, block, plan.columns, 1, 2)}
@@ -66,14 +67,9 @@ def _emit_section(
         with k.loop(steps) as step:
             first = chunk * (only or own_chunk(step))
             places = [Rewriter({**at, part.depth: first + i}) for i in range(chunk)]
-            start = k.named(later := k.name("v"), part.accumulator)
-            terms = [_chunk_sum(part, weight, places, start) for weight in section.weights]
-            _load(k, terms, at[section.column] + first if EARLY > 1 else at[section.column])
-            k.line(
-                f"{later} = after_loads(step).to({kind})"
-                if EARLY
-                else f"{later} = {full((), 0, kind)}"
-            )
+            inputs = shared or [place(part.activation) for place in places]
+            terms = [_chunk_sum(part, weight, places, inputs) for weight in section.weights]
+            k.load_together(*terms)
             for name, term in zip(sums, terms, strict=True):
                 text = k.value(term)
                 for mask in k.mask(first):
@@ -90,29 +86,44 @@ def _emit_section(
                     k.line(f"{name} += tl.sum({tile}, 0)")
         at[section.column] = k.block_of(columns, block, plan.columns, 0, 1)
         holes = [k.named(name, part.accumulator, at[section.column]) for name in results]
-        k.finish(section.stores, at, holes)
+        with k.dividing_fast(dtypes.is_half(part.operands)):
+            k.finish(section.stores, at, holes)
 
 
-def _load(k: KernelBuilder, terms: Sequence[Expr], tile: Index) -> None:
-    """All that varies across the tile, but for what other loads must find first."""
-    k.load_together(*terms)
-    lanes = tile.free & k.lanes.keys()
-    for load in find("load", *terms):
-        found = any(not lanes.isdisjoint(x.free) for x in loaded_atoms(load.indices))
-        if not lanes.isdisjoint(load.free) and not found:
-            k.raw(load)
+def _dealt(
+    k: KernelBuilder, part: Contraction, at: dict[Var, Index], own: Index, shape: tuple[int, int]
+) -> list[Expr] | None:
+    """The activation, read as it lies and then dealt out, a chunk to each thread.
+
+    That pays where threads would each read a cache line of their own: for a prologue, or a gather.
+    """
+    activation, size = substitute(part.activation, at), math.prod(shape)
+    loaded = loaded_atoms(x for load in find("load", activation) for x in load.indices)
+    order = next((x for x in loaded if part.depth in x.free and x.limit.high <= size), None)
+    source = k.var("g", order.limit) if order else part.depth
+    plain = Rewriter({order: source} if order else {})(activation)
+    gathers = order and part.depth not in plain.free
+    if not dtypes.is_half(part.operands) or not (gathers if order else find("fold", plain)):
+        return None
+    value = substitute(plain, {source: k.block_of(source.extent, ZERO, size, 0, 1)})
+    tile, name = k.operand(value, part.operands, (size,)), k.name("v")
+    if order:
+        places = Rewriter({part.depth: k.block_of(part.depth.extent, ZERO, size, 0, 1)})
+        tile = f"tl.gather({tile}, {k.index(places.index(order + 0))}, 0)"
+    k.take_apart(f"tl.reshape({tile}, {(shape[0], 1, shape[1])})", (shape[0], 1), shape[1], name)
+    pieces = (k.variable(f"widen({name}_{i})") for i in range(shape[1]))
+    return [k.named(piece, part.accumulator, own) for piece in pieces]
 
 
 def _total(terms: Iterable[Expr]) -> Expr:
     return reduce(partial(op, "add"), terms)
 
 
-def _chunk_sum(part: Contraction, weight: Weight, places: Sequence[Rewriter], zero: Expr) -> Expr:
-    inputs = [place(part.activation) for place in places]
+def _chunk_sum(
+    part: Contraction, weight: Weight, places: Sequence[Rewriter], inputs: Sequence[Expr]
+) -> Expr:
     if not (affine := weight.affine):
-        return _total(
-            [zero, *(op("mul", at(weight.value), x) for at, x in zip(places, inputs, strict=True))]
-        )
+        return _total(op("mul", at(weight.value), x) for at, x in zip(places, inputs, strict=True))
     codes = [place(build.cast(affine.code, F32)) for place in places]
     factors, gains = inputs, list[Expr]()
     if affine.field and all(_shift(affine.field, place) is not None for place in places):
@@ -120,7 +131,7 @@ def _chunk_sum(part: Contraction, weight: Weight, places: Sequence[Rewriter], ze
     size, terms = math.gcd(affine.group, len(places)), []
     for start in range(0, len(places), size):
         run, group = slice(start, start + size), places[start]
-        dot = _total([zero, *map(partial(op, "mul"), codes[run], factors[run])])
+        dot = _total(map(partial(op, "mul"), codes[run], factors[run]))
         dot = reduce(partial(op, "mul"), gains, dot)
         summed, middle = _total(inputs[run]), build.cast(group(affine.zero), F32)
         dot = dot if middle.value == 0 else op("sub", dot, op("mul", middle, summed))

@@ -24,7 +24,6 @@ from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Affine, Contraction, Weight
 
 WORDS, SPAN, BOTH = 4, 8, 0x10001
-LATE, SMALL = True, 1
 
 
 def decoded_in_pairs(
@@ -61,8 +60,6 @@ def decoded_in_pairs(
         found[offset] = word, shift
 
     first, size = start + k.lane(chunks, chunks, 1, 3) * chunk, math.gcd(affine.group, chunk)
-    for word in dict.fromkeys(word for word, _ in found.values()) if LATE else ():
-        k.remember(word, k.variable(k.settled(k.value(word))))
     # The power of two whose mantissa counts in ones.
     power = int(np.array(1 << room, dtype).view(np.uint16))
     base, pairs = k.value(const(power * BOTH, U32)), []
@@ -89,14 +86,14 @@ def decoded_in_pairs(
 def _stage(k: KernelBuilder, terms: list[Expr], shape: tuple[int, ...]) -> None:
     """Triton stages no load of under a word for each thread, and then decodes in a slow layout.
 
-    So such a load fills the tile with copies.
+    So such a load fills the tile with copies. One of fewer values than threads does no harm.
     """
     for load in find("load", *terms):
         own = [1, 1, 1]
         for lane in (lane for x, lane in k.lanes.items() if x in load.free):
             own[lane.dim] = lane.size
         least = 4 * WARP * k.warps // load.dtype.itemsize
-        if (1 if SMALL else WARP * k.warps - 1) < math.prod(own) < least:
+        if WARP * k.warps <= math.prod(own) < least:
             fuller = (shape[0], shape[1], 1), (shape[0], own[1], WORDS), shape
             k.raw(
                 load,

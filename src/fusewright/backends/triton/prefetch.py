@@ -13,7 +13,7 @@ from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Contraction, Section
 
 LINE, PROBE = 128, 256
-MOST_BYTES = 32 << 10
+MOST_BYTES = 16 << 10
 """Of one array, for one program. All that are resident must fit in L2."""
 
 
@@ -33,7 +33,7 @@ def prefetch(
     """Fetch so many columns and steps of depth from `first` on, and then wait."""
     if not starts_early(part):
         return
-    for load in find("load", *(weight.value for weight in section.weights)) if MOST_BYTES else ():
+    for load in find("load", *(weight.value for weight in section.weights)):
         along = _distance(load, part.depth, PROBE)
         if loaded_atoms(load.indices) or not 0 < along <= 8 * PROBE:
             continue

@@ -50,6 +50,10 @@ def _columns(part: Contraction) -> Index:
     return total(section.column.extent for section in part.sections)
 
 
+def _outputs(part: Contraction) -> int:
+    return sum(x.column.extent.typical * len(x.weights) for x in part.sections)
+
+
 def streaming(part: Contraction, gpu: Gpu) -> Streaming:
     section, columns = part.sections[0], _columns(part)
     chunks = part.depth.extent // chunk_of(section.weights[0])
@@ -58,7 +62,10 @@ def streaming(part: Contraction, gpu: Gpu) -> Streaming:
     threads, width = fitted(128, chunks, WARP), max(TERM_COLUMNS // _together(part), 2)
     while width > 4 and columns.typical < 2 * width * gpu.processors:
         width //= 2
-    return Streaming(fitted(width, columns, 2), threads, threads // WARP, 1)
+    # A prologue is shared where programs are so many that fewer still fill the GPU.
+    shares = find("fold", part.activation) and columns.typical >= 24 * width * gpu.processors
+    blocks = 2 if shares and chunks.high <= threads and not part.owner else 1
+    return Streaming(fitted(width, columns, 2), threads, threads // WARP, blocks)
 
 
 class Tiling(NamedTuple):
@@ -73,8 +80,8 @@ class Tiling(NamedTuple):
 
 # By the most rows that each is for.
 _SHORT_TILES = {
-    FEW_ROWS: Tiling(16, 64, 256, 4, 3, 3),
-    32: Tiling(32, 64, 128, 4, 4, 3),
+    FEW_ROWS: Tiling(16, 64, 256, 4, 4, 3),
+    32: Tiling(32, 64, 256, 4, 3, 3),
     64: Tiling(64, 64, 128, 4, 4, 2),
 }
 # With the relative time of one. Beyond so many rows, the last always wins.
@@ -95,7 +102,10 @@ def tilings(part: Contraction, gpu: Gpu) -> list[tuple[int, Tiling]]:
     elif part.filled:
         wanted = {0: _SORTED_TILE}
     elif part.regime != "many":
-        wanted = {0: _SHORT_TILES[FEW_ROWS]}
+        # With a stage less, a processor holds one more program, which may save a wave.
+        tile = _SHORT_TILES[FEW_ROWS]
+        crowded = _outputs(part) > tile.columns * tile.crowd * gpu.processors
+        wanted = {0: tile._replace(stages=tile.stages - crowded)}
     elif _columns(part).high * part.depth.extent.high < LARGE_WEIGHT:
         wanted = {0: Tiling(64, 64, 64)}
     else:
@@ -112,7 +122,7 @@ def tilings(part: Contraction, gpu: Gpu) -> list[tuple[int, Tiling]]:
 
 def _tall(part: Contraction, rows: int, gpu: Gpu) -> Tiling:
     """The tile whose waves of programs end first."""
-    columns = sum(x.column.extent.typical * len(x.weights) for x in part.sections)
+    columns = _outputs(part)
 
     def time(tile: Tiling) -> float:
         programs = part.batch.extent.typical * -(-rows // tile.rows) * -(-columns // tile.columns)
@@ -146,33 +156,28 @@ def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
         warps=tile.warps if columns >= 16 * tile.warps else 4,
         crowd=0 if part.owner else tile.crowd,
     )
-    room = (gpu.shared_bytes - SPARE_BYTES) / tile.stages
-    while tile.depth > RUN and (
-        part.depth.extent % tile.depth is not ZERO or _staged(tile, part) > room
-    ):
+    room, length = gpu.shared_bytes - SPARE_BYTES, part.depth.extent
+    while tile.depth > RUN and (length % tile.depth is not ZERO or _staged(tile, part) > room):
         tile = tile._replace(depth=tile.depth // 2)
     return tile
 
 
 def _staged(tile: Tiling, part: Contraction) -> float:
-    """The shared memory that one step's loads wait in."""
+    """The shared memory that loads wait in. What goes on to registers needs a stage less."""
 
-    def held(load: Expr, columns: int) -> float:
-        size = columns * tile.depth * _bytes(load, part.depth)
-        return (
-            size
-            if size >= 4 * WARP * tile.warps
-            else columns * tile.depth * load.dtype.itemsize / 8
-        )
+    def held(weight: Weight, columns: int) -> float:
+        found = 0.0
+        for load in find("load", weight.value):
+            size = columns * tile.depth * _bytes(load, part.depth)
+            copied = columns * tile.depth * load.dtype.itemsize / 8
+            found += size if size >= 4 * WARP * tile.warps else copied
+        return found * (tile.stages - bool(weight.affine))
 
     weights = (
-        sum(
-            held(x, tile.columns // stacked(part, section))
-            for x in find("load", *(w.value for w in section.weights))
-        )
+        sum(held(x, tile.columns // stacked(part, section)) for x in section.weights)
         for section in part.sections
     )
-    return tile.rows * tile.depth * _bytes(part.activation, part.depth) + max(weights)
+    return tile.stages * tile.rows * tile.depth * _bytes(part.activation, part.depth) + max(weights)
 
 
 def _bytes(e: Expr, depth: Var) -> float:
@@ -207,7 +212,7 @@ class Attending(NamedTuple):
 
 _ATTENDING = {
     "few": Attending(SMALLEST_DOT, 128, 128, 128, 4, 3, 1),
-    "many": Attending(128, 64, 128, 128, 8, 3, 0),
+    "many": Attending(64, 64, 128, 128, 4, 3, 0),
 }
 
 

@@ -232,22 +232,25 @@ class Values(Code):
         return self.define(("raw", e), e.free, emit)
 
     def _run(self, run: Sequence[Expr]) -> str:
-        """Defines `name_0`, `name_1` and so on, and gives that name."""
         first, name, shape = run[0], self.name("v"), [1, 1]
         for lane in (lane for x, lane in self.lanes.items() if x in first.free):
             shape[lane.dim] = lane.size
         masks = " & ".join(self.mask(first))
         start = f"({first.attr} + ({self.index(first.indices[0])}))[:, :, None]"
         mask = f", ({masks})[:, :, None], 0" if masks else ""
-        pieces = {0: self.variable(f"tl.load({start} + tl.arange(0, {len(run)}){mask})")}
-        while (step := len(pieces)) < len(run):
-            left = len(run) // step // 2
+        self.take_apart(f"tl.load({start} + tl.arange(0, {len(run)}){mask})", shape, len(run), name)
+        return name
+
+    def take_apart(self, tile: str, shape: Sequence[int], count: int, name: str) -> None:
+        """Defines `name_0`, `name_1` and so on, from a tile [*shape, count]."""
+        pieces = {0: self.variable(tile)}
+        while (step := len(pieces)) < count:
+            left = count // step // 2
             for i, piece in list(pieces.items()):
                 names = (self.name("v") if left > 1 else f"{name}_{x}" for x in (i, i + step))
                 pieces[i], pieces[i + step] = names
                 pairs = f"tl.reshape({piece}, {(*shape, left, 2)})" if left > 1 else piece
                 self.line(f"{pieces[i]}, {pieces[i + step]} = tl.split({pairs})")
-        return name
 
     def _looked_up(self, e: Expr) -> str | None:
         """A table that a warp's threads can hold between them is read from their registers."""
