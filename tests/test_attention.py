@@ -235,3 +235,14 @@ def test_tiles_that_intervals_hide_are_skipped(name, target):
     assert_close(
         executable(q, k, v, rows, keys, slots), attend(np, *map(wide, (q, k, v)), rows, keys, slots)
     )
+
+
+def test_scores_that_a_log_sum_exp_needs_are_reported():
+    def both(q, k, v):
+        scores = q @ k.mT
+        top = scores.max(-1, keepdims=True)
+        return fw.softmax(scores) @ v, fw.log(fw.exp(scores - top).sum(-1, keepdims=True)) + top
+
+    program = fw.trace(both, fw.spec(("m", 16)), fw.spec(("n", 16)), fw.spec(("n", 16)))
+    with pytest.raises(fw.FusionError, match="something other than the attention reads them"):
+        fw.compile(program, target="cpu", strict=True)

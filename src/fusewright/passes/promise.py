@@ -32,9 +32,11 @@ class Breach(NamedTuple):
 def breaches(kernels: Sequence[Fused], results: Collection[Node]) -> list[Breach]:
     stored = {node: why for kernel in kernels for node, why in kernel.stored.items()}
     found: dict[Node, Breach] = {}
+    dots = [x for kernel in kernels for x in kernel.computed if is_dot(x)]
     for anchor in (x for kernel in kernels for x in kernel.computed if is_anchor(x)):
         assert isinstance(anchor, Compute)
-        for node, what, why in (*_copied_weights(anchor, stored), *_scores(anchor, stored)):
+        written = *_copied_weights(anchor, stored), *_scores(anchor, stored)
+        for node, what, why in (*written, *_second_scores(anchor, dots, stored, results)):
             if node not in results:
                 count, kind = node.nbytes.constant, format_type(node.shape, node.dtype)
                 size = f"{node.nbytes} bytes" if count is None else human_bytes(count)
@@ -103,6 +105,20 @@ def _scores(anchor: Compute, stored: dict[Node, str]) -> Iterator[tuple[Node, st
         ):
             for node in products_behind(fold.inputs, keys.typical):
                 yield node, "attention scores", "the softmax is not a factor of the next matmul"
+
+
+def _second_scores(
+    anchor: Compute, dots: Sequence[Node], stored: dict[Node, str], results: Collection[Node]
+) -> Iterator[tuple[Node, str, str]]:
+    """An attention's scores that are computed again, for a reader such as a log-sum-exp."""
+    if is_dot(anchor):
+        return
+    operands = {*sources(*attention_operands(anchor.body)[:2])}
+    for dot in (x for x in dots if {*x.inputs} == operands):
+        whole = [x for x in stored if x.size.typical >= dot.size.typical]
+        copies = [x for x in whole if dot in upstream([x], is_map)]
+        for node in copies if not any(x in results for x in copies) else ():
+            yield node, "attention scores", "something other than the attention reads them"
 
 
 def weight_arguments(kernels: Sequence[Fused]) -> set[int]:
