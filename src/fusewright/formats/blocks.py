@@ -35,8 +35,8 @@ class Q4_0:
     def encode(values: Tensor) -> tuple[Tensor, Tensor]:
         """The value of greatest size becomes -8, whichever its sign."""
         scale = take_along_axis(values, abs(values).argmax(-1, keepdims=True)) / -8
-        # Clamping before the sum keeps a fused multiply-add from changing ties.
-        codes = (fn.minimum(values * _inverse(scale), 7) + 8.5).astype(I32)
+        # Ties need the product rounded before 8.5 is added. This way only an exact one can fuse.
+        codes = fn.minimum(((values * _inverse(scale) * 4 + 34) * 0.25).astype(I32), 15)
         return fn.round_to(scale, F16), joined(runs(codes, 16).mT, 4, U8)
 
 

@@ -36,6 +36,14 @@ def fetch(pointer):
 
 
 @triton.jit
+def opaque(word):
+    """Triton 3.6's LLVM vectorizes long chains of integer operations, and gets some wrong."""
+    if PTX:
+        word = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [word], word.dtype, True, 1)
+    return word
+
+
+@triton.jit
 def hold(table, size: tl.constexpr):
     """An entry for each thread, in what Triton takes for a scalar."""
     if PTX:

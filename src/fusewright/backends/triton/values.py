@@ -100,7 +100,8 @@ class Values(Code):
             return ZERO
         self.bind(new := self.var("l", size))
         spread = ", ".join(":" if i == dim else "None" for i in range(rank))
-        steps = f"tl.max_contiguous(tl.arange(0, {size}), 1)" if apart else f"tl.arange(0, {size})"
+        steps = f"tl.arange(0, {size})"
+        steps = f"tl.multiple_of(tl.max_contiguous({steps}, 1), 1)" if apart else steps
         self.line(f"{new} = {steps}.to(INDEX)[{spread}]")
         mask = None if at_most(size, live) else self.variable(f"{new} < {self.index(live)}", "m")
         self.lanes[new] = Lane(rank, dim, size, mask)
@@ -278,6 +279,8 @@ class Values(Code):
             text = f"tl.cast({self.index(e.indices[0])}, {register(e.dtype)})"
         elif e.op == "load":
             text = self._looked_up(e) or _widened(self.raw(e), e.dtype)
+        elif _is_chained(e):
+            text = _operation(e, *(f"opaque({x})" for x in operands))
         elif e.op == "div" and not self._exact:
             text = " / ".join(operands)
         else:
@@ -319,6 +322,11 @@ class Values(Code):
             return self.variable(f"{where}.to(tl.int64)") if where else total
         folded = f"{total}, {where}" if where else total
         return self.variable(f"fold_{kind}({folded}, {dim}, {bool(used)})")
+
+
+def _is_chained(e: Expr) -> bool:
+    words = dtypes.is_integer(e.dtype) and e.dtype.itemsize <= 4
+    return words and e.op in ("or", "xor", "add") and any(x.op == e.op for x in e.args)
 
 
 def _widened(text: str, dtype: DType) -> str:
