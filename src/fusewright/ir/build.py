@@ -221,6 +221,18 @@ def narrow_comparisons_use_32_bits(e: Expr) -> Expr | None:
     return None
 
 
+def masked_shifts_merge(e: Expr) -> Expr | None:
+    """`x >> a << b` differs from one shift only in its low `b` bits."""
+    if e.op != "and" or e.dtype != dtypes.U32 or (moved := e.args[0]).op != "shl":
+        return None
+    if moved.args[0].op != "shr":
+        return None
+    (x, right), left, mask = moved.args[0].args, moved.args[1].value, e.args[1].value
+    if right.value is None or left is None or mask is None or mask % (1 << left):
+        return None
+    return op("and", op("shl" if left > right.value else "shr", x, abs(left - right.value)), mask)
+
+
 def one_possible_value(e: Expr) -> Expr | None:
     return const(e.bounds[0], e.dtype) if e.bounds[0] == e.bounds[1] else None
 
@@ -235,5 +247,6 @@ RULES: tuple[Callable[[Expr], Expr | None], ...] = (
     index_arithmetic_stays_an_index,
     ranges_decide_comparisons,
     narrow_comparisons_use_32_bits,
+    masked_shifts_merge,
     one_possible_value,
 )

@@ -48,6 +48,8 @@ class Preferences(NamedTuple):
     """From the number of columns, the depth, and the number of values in a word."""
     terms_layout: Callable[[int, int, int], Layout]
     """The same, for what changes only once in a group."""
+    fills_words: bool = False
+    """Whether a word may hold any number of codes, and not only a power of two."""
     joins_terms: bool = False
     """Whether narrow terms that change together should share an element."""
     prologue_columns: float = math.inf

@@ -84,6 +84,10 @@ class Affine:
     rest: Expr
     """The same as `(code - zero) * scale + rest`. The zero is an integer, and so exact."""
 
+    @property
+    def has_offset(self) -> bool:
+        return any(x.value != 0 for x in (self.offset, self.zero, self.rest))
+
 
 @dataclass(frozen=True)
 class Weight:

@@ -17,7 +17,7 @@ from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.signature import symbols_in
 from fusewright.ir.spec import Contraction, Part, Weight, exprs_in, rewritten
 from fusewright.passes.grouping import by_group, chosen
-from fusewright.passes.streams import Stream, joined
+from fusewright.passes.streams import Stream, in_whole_words, joined
 
 SLACK, SPARE_BITS = 1.2, 0.2
 """Beside an array as it lies, a stream may take so much more, because its layout is better."""
@@ -77,6 +77,7 @@ class Repacker:
                     cut = {stream: None}
             cuts[e] = cut
         best = [x for x in cuts[value] if isinstance(x, Stream)]
+        best = in_whole_words(best) if self._preferences.fills_words else best
         homes = joined(best) if self._preferences.joins_terms else {x: x for x in best}
         for stream, home in homes.items():
             self._homes.setdefault(stream, self.streams.setdefault(home, home))

@@ -47,6 +47,8 @@ class Stream:
     preferences: Preferences
     members: tuple[Stream, ...] = ()
     """Those whose bits it holds side by side, lowest first."""
+    whole: bool = False
+    """Its codes lie side by side in words, with bits to spare, and not in planes."""
 
     @cached_property
     def steps(self) -> int:
@@ -58,7 +60,8 @@ class Stream:
         low, high = self.value.bounds
         if self.members or high - low >= 256 or abs(low) >= 1 << 30:
             return ()
-        return _PLANES[int(high - low).bit_length()] if self.steps == 1 else (8,)
+        bits = int(high - low).bit_length()
+        return (8,) if self.steps > 1 else (bits,) if self.whole else _PLANES[bits]
 
     @property
     def is_small(self) -> bool:
@@ -71,7 +74,7 @@ class Stream:
     @property
     def _room(self) -> int:
         """The bits that one code takes, once its planes are merged into a word."""
-        return 1 << (self.bits - 1).bit_length()
+        return self.bits if self.whole else 1 << (self.bits - 1).bit_length()
 
     @property
     def _packs(self) -> bool:
@@ -104,7 +107,9 @@ class Stream:
         def share(plane: Plane) -> Expr:
             """Its bits of every code in the merged word, all moved there at once."""
             moved = op("shr", word(plane), build.index(number(plane.between, at) * plane.bits, U32))
-            mask = 0xFFFFFFFF // ((1 << self._room) - 1) * ((1 << plane.bits) - 1)
+            # The last keeps the spare bits too, so that merging two is one choice of bits.
+            bits = self._room - plane.lowest if plane is self.planes[-1] else plane.bits
+            mask = 0xFFFFFFFF // ((1 << self._room) - 1) * ((1 << bits) - 1)
             return op("and", op("shl", moved, plane.lowest), mask << plane.lowest)
 
         first, *others = self.planes
@@ -153,6 +158,13 @@ class Stream:
         return make_loop(
             axes, (Store(place, reduce(partial(op, "or"), map(element, range(count)))),)
         )
+
+
+def in_whole_words(streams: Sequence[Stream]) -> list[Stream]:
+    """Merging planes takes time, which codes are spared if their groups fill words exactly."""
+    group = math.gcd(*(x.steps for x in streams if x.steps > 1))
+    fit = (x.steps == 1 and x.bits == 3 and group > 0 and group % 10 == 0 for x in streams)
+    return [replace(x, whole=whole) for x, whole in zip(streams, fit, strict=True)]
 
 
 def joined(streams: Sequence[Stream]) -> dict[Stream, Stream]:

@@ -35,7 +35,7 @@ def host_isas() -> list[toolchain.Isa]:
 
 
 class CpuBackend:
-    preferences = Preferences(FEW_ROWS, ROWS, layout, layout)
+    preferences = Preferences(FEW_ROWS, ROWS, layout, layout, fills_words=True)
     multiplies_halves, ample_rows = False, 512
 
     def __init__(self, isa: str | None, threads: int | None):

@@ -18,6 +18,7 @@ from fusewright.backends.cpu.panels import chunk_of, lies_along_depth
 from fusewright.backends.cpu.pool import CACHE_LINE
 from fusewright.backends.cpu.values import register, splat
 from fusewright.ir import build
+from fusewright.ir.access import period
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import F32, I32
 from fusewright.ir.expr import Expr, find, loaded_atoms
@@ -27,11 +28,11 @@ from fusewright.ir.spec import Contraction, Field, Weight, rewritten
 
 COLUMNS = 32
 FEW_ROWS = 8
-CHAINS = 8
+CHAINS = 4
 """Independent sums that hide the latency of a multiply-add."""
 CHUNKS_AHEAD = 4
 MOST_STAGED = 16
-LONGEST_GROUP = 64
+LONGEST_GROUP = 128
 
 
 def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
@@ -76,6 +77,15 @@ def _field_in_place(weight: Weight, depth: Var) -> Field | None:
     return field if known else None
 
 
+def _is_paired(weight: Weight, depth: Var) -> bool:
+    """Whether codes have two bits, and each even step shares a nibble with the next."""
+    field, run = _field_in_place(weight, depth), weight.run(_chunk(weight))
+    if not field or field.bits != 2 or run % 2 or period(field.word, depth) % 2:
+        return False
+    shifts = [Rewriter({depth: i}).index(field.shift).offset for i in range(run)]
+    return all(low + 2 == high for low, high in zip(shifts[::2], shifts[1::2], strict=True))
+
+
 class _Stream:
     def __init__(
         self, k: KernelBuilder, part: Contraction, together: int, new_tile: Callable[..., Tile]
@@ -89,7 +99,7 @@ class _Stream:
             weight for weight, column in pairs if not lies_along_depth(weight, column, part.depth)
         ]
         fields = filter(None, (_field_in_place(weight, part.depth) for weight in weights))
-        offset = (x for x in weights if x.affine and x.affine.offset.value != 0)
+        offset = (x for x in weights if x.affine and x.affine.has_offset)
         self.plain = tile("plain", stride=length)
         self.shifted = {
             key: tile("shifted", stride=length)
@@ -174,6 +184,8 @@ class _Stream:
         chains = 1 << max(CHAINS // len(cells), 1).bit_length() - 1
         unrolled = max(weight.run(chunk), math.gcd(chains, chunk))
 
+        taken = 2 if len(rows) == 1 and k.lanes == 16 and _is_paired(weight, self.depth) else 1
+
         def at(vector: Index, step: Index) -> Rewriter:
             return Rewriter({columns.var: columns.start + vector, self.depth: step})
 
@@ -181,21 +193,23 @@ class _Stream:
         with k.loop(length // chunk, barrier=True) as number:
             parts = {cell: [k.variable(self.dtype, "{0}") for _ in range(chains)] for cell in cells}
             with k.loop(chunk // unrolled) as inner:
-                for i, vector in product(range(unrolled), vectors):
-                    step = number * chunk + inner * unrolled + i
-                    code, activations = self._factors(weight, at(vector, step))
-                    self._prefetch(code, number)
+                for i, vector in product(range(unrolled // taken), vectors):
+                    step = number * chunk + inner * unrolled + i * taken
+                    terms = self._pair if taken == 2 else self._product
                     for row in rows:
-                        term = f"{k.value(code)} * {k.value(activations(row, step))}"
+                        term = terms(weight, at(vector, step), row, step, number)
                         k.line(f"{parts[vector, row][i % chains]} += {term};")
             for vector, row in cells:
                 term, first = f"({' + '.join(parts[vector, row])})", at(vector, number * chunk)
                 if affine := weight.affine:
                     self._prefetch(first(affine.scale), number)
+                    if affine.zero.value != 0:
+                        zero = k.value(first(build.cast(affine.zero, F32)))
+                        term = f"({term} - {k.value(self.totals[chunk](row, number))} * {zero})"
                     term = f"{term} * {k.value(first(affine.scale))}"
-                    if affine.offset.value != 0:
+                    if affine.rest.value != 0:
                         summed = k.value(self.totals[chunk](row, number))
-                        term = f"{term} + {summed} * {k.value(first(affine.offset))}"
+                        term = f"{term} + {summed} * {k.value(first(affine.rest))}"
                 k.line(f"{totals[vector, row]} += {term};")
         if length % chunk is not ZERO:
             with k.loop(length, length // chunk * chunk, barrier=True) as step:
@@ -204,6 +218,23 @@ class _Stream:
                     k.line(f"{totals[vector, row]} += {value} * {k.value(self.plain(row, step))};")
         for vector, row in cells:
             k.store(result(row, vector), totals[vector, row])
+
+    def _product(self, weight: Weight, at: Rewriter, row: Index, step: Index, chunk: Index) -> str:
+        code, activations = self._factors(weight, at)
+        self._prefetch(code, chunk)
+        return f"{self.k.value(code)} * {self.k.value(activations(row, step))}"
+
+    def _pair(self, weight: Weight, at: Rewriter, row: Index, step: Index, chunk: Index) -> str:
+        """Two steps at once: their nibble picks among the 16 sums that they can make."""
+        k, field = self.k, _field_in_place(weight, self.depth)
+        assert field
+        first, second = (k.value(self.plain(row, step + i)) for i in (0, 1))
+        low, high = (f"CONVERT(IOTA(vi32) {x}, vf32)" for x in ("& 3", ">> 2"))
+        sums = f"{first} * {low} + {second} * {high}"
+        table = k.define(sums, (row + step).free, partial(k.variable, F32, sums))
+        nibble = op("shr", at(field.word), at.index(field.shift).offset)
+        self._prefetch(nibble, chunk)
+        return f"LOOK_UP(f32, {table}, {table}, (vi32){k.value(nibble)})"
 
     def _factors(self, weight: Weight, at: Rewriter) -> tuple[Expr, Tile]:
         """What to multiply in the inner loop, before any scale or offset."""
@@ -223,10 +254,16 @@ class _Stream:
         k = self.k
         for load in find("load", value) if chunk.atom else ():
             (x,), lane = load.indices, k.lane_of(load)
-            step = x.stride(chunk.atoms[0])
+            later = Rewriter({chunk.atoms[0]: chunk + CHUNKS_AHEAD}).index(x)
             starts_line = x.offset * load.dtype.itemsize % CACHE_LINE == 0
-            if lane and x.stride(lane) is ONE and step and starts_line and not loaded_atoms([x]):
-                ahead = k.address(build.load(load.attr, [x + step * CHUNKS_AHEAD]))
+            if (
+                lane
+                and x.stride(lane) is ONE
+                and later is not x
+                and starts_line
+                and not loaded_atoms([x])
+            ):
+                ahead = k.address(build.load(load.attr, [later]))
                 k.define(ahead, load.free, partial(self._request, ahead))
 
     def _request(self, address: str) -> str:

@@ -64,7 +64,7 @@ def _emit_section(
         block = number * plan.blocks + turn
         at = {**at, section.column: k.block_of(columns, block, plan.columns, 1, 2)}
         sums = [k.variable(full((plan.threads, plan.columns), 0, kind)) for _ in section.weights]
-        with k.loop(steps) as step:
+        with k.loop(steps, stages=plan.stages) as step:
             first = chunk * (only or own_chunk(step))
             places = [Rewriter({**at, part.depth: first + i}) for i in range(chunk)]
             inputs = shared or [place(part.activation) for place in places]

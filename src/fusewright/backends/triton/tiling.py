@@ -35,6 +35,7 @@ class Streaming(NamedTuple):
     warps: int
     blocks: int
     """So many blocks of columns follow each other in a program."""
+    stages: int | None = None
 
 
 def chunk_of(weight: Weight) -> int:
@@ -60,10 +61,13 @@ def streaming(part: Contraction, gpu: Gpu) -> Streaming:
     if runs_along(section.weights[0].value, section.column):
         return Streaming(fitted(32, columns, 2), fitted(32, chunks, 2), 4, 1)
     threads, width = fitted(128, chunks, WARP), max(TERM_COLUMNS // _together(part), 2)
+    prologue = find("fold", part.activation)
+    if chunk_of(section.weights[0]) > RUN and not prologue:
+        threads = WARP  # So few bits leave no time for sums across warps.
     while width > 4 and columns.typical < 2 * width * gpu.processors:
         width //= 2
     # A prologue is shared where programs are so many that fewer still fill the GPU.
-    shares = find("fold", part.activation) and columns.typical >= 24 * width * gpu.processors
+    shares = prologue and columns.typical >= 24 * width * gpu.processors
     blocks = 2 if shares and chunks.high <= threads and not part.owner else 1
     return Streaming(fitted(width, columns, 2), threads, threads // WARP, blocks)
 
