@@ -35,7 +35,15 @@ def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
     with tiles(k, part, 1, [span] * len(counts), "brc") as task:
         for number, section in zip(k.cases(task["c"], counts), part.sections, strict=True):
             at = {part.batch: task["b"], part.row: task["r"], section.column: number * span}
-            prefetch(k, part, section, {**at, part.depth: ZERO}, span, part.depth.extent.typical)
+            prefetch(
+                k,
+                part,
+                section,
+                {**at, part.depth: ZERO},
+                span,
+                part.depth.extent.typical,
+                plan.fetched,
+            )
             _emit_section(k, part, section, plan, at, number)
 
 
@@ -64,7 +72,7 @@ def _emit_section(
         block = number * plan.blocks + turn
         at = {**at, section.column: k.block_of(columns, block, plan.columns, 1, 2)}
         sums = [k.variable(full((plan.threads, plan.columns), 0, kind)) for _ in section.weights]
-        with k.loop(steps, stages=plan.stages) as step:
+        with k.loop(steps) as step:
             first = chunk * (only or own_chunk(step))
             places = [Rewriter({**at, part.depth: first + i}) for i in range(chunk)]
             inputs = shared or [place(part.activation) for place in places]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.layouts import TERM_COLUMNS
+from fusewright.backends.triton.tiling import FETCHED_BYTES
 from fusewright.backends.triton.values import power_of_two
 from fusewright.ir.expr import Expr, find, loaded_atoms
 from fusewright.ir.index import Index, Var, clamp
@@ -13,8 +14,6 @@ from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Contraction, Section
 
 LINE, PROBE = 128, 256
-MOST_BYTES = 16 << 10
-"""Of one array, for one program. All that are resident must fit in L2."""
 
 
 def starts_early(part: Contraction) -> bool:
@@ -29,8 +28,9 @@ def prefetch(
     first: Mapping[Var, Index],
     columns: int,
     steps: int,
+    most: int = FETCHED_BYTES,
 ) -> None:
-    """Fetch so many columns and steps of depth from `first` on, and then wait."""
+    """Fetch so many columns and steps from `first` on, up to `most` bytes an array. Then wait."""
     if not starts_early(part):
         return
     for load in find("load", *(weight.value for weight in section.weights)):
@@ -40,8 +40,8 @@ def prefetch(
         apart = 1 if _distance(load, section.column, 1) >= LINE else TERM_COLUMNS
         stride = max(LINE * PROBE // along, 1)
         lines = power_of_two(-(-steps // stride))
-        count = min(max(columns // apart, 1), max(MOST_BYTES // LINE // lines, 1))
-        lines = min(lines, MOST_BYTES // LINE)
+        count = min(max(columns // apart, 1), max(most // LINE // lines, 1))
+        lines = min(lines, most // LINE)
         column = first[section.column] + k.lane(count, count, 0, 2) * apart
         depth = first[part.depth] + clamp(k.lane(lines, lines, 1, 2) * stride, steps - 1)
         at = {

@@ -16,6 +16,8 @@ from fusewright.ir.spec import Attention, Contraction, Section, Weight
 
 SMALLEST_DOT, FLOAT_CHUNK, LONGEST_CHUNK = 16, 8, 128
 FEW_ROWS, SORTED_ROWS = 16, 64
+FETCHED_BYTES = 16 << 10
+"""What a program may prefetch of one array. More evicts what others are about to read."""
 
 
 class Gpu(NamedTuple):
@@ -35,7 +37,8 @@ class Streaming(NamedTuple):
     warps: int
     blocks: int
     """So many blocks of columns follow each other in a program."""
-    stages: int | None = None
+    fetched: int = FETCHED_BYTES
+    """Bytes of each array that it asks for early."""
 
 
 def chunk_of(weight: Weight) -> int:
@@ -68,8 +71,10 @@ def streaming(part: Contraction, gpu: Gpu) -> Streaming:
         width //= 2
     # A prologue is shared where programs are so many that fewer still fill the GPU.
     shares = prologue and columns.typical >= 24 * width * gpu.processors
+    # Early requests hold up those that a program with more to do first is waiting for.
+    fetched = 1 << 10 if prologue or chunks.high > threads else FETCHED_BYTES
     blocks = 2 if shares and chunks.high <= threads and not part.owner else 1
-    return Streaming(fitted(width, columns, 2), threads, threads // WARP, blocks)
+    return Streaming(fitted(width, columns, 2), threads, threads // WARP, blocks, fetched)
 
 
 class Tiling(NamedTuple):
