@@ -189,6 +189,25 @@ def test_a_format_with_annotated_fields_and_joined_halves(target):
     assert fw.quantize(x.T, "Q4_0")[0].shape == (1, 144)
 
 
+def test_encoders_are_held_to_their_fields():
+    def made(encode, block=None, **fields):
+        body = {**fields, "encode": encode, "decode": lambda self: self.values}
+        fw.weight_format(values_per_block=block, name="my-own")(type("Own", (), body))
+        return fw.quantize(weight, "my-own")
+
+    weight, matrix, block = random((4, 4)), fw.f16["K", "N"], {"a": fw.f16[1], "b": fw.f16[4]}
+    halves = weight.astype("float16")
+    for encode in (lambda x: x, lambda self, x: (x, None)):
+        (got,) = made(encode, values=matrix, more=matrix | None)
+        np.testing.assert_array_equal(got, halves, strict=True)
+    (got,) = made(lambda x: (2.0, x), 4, **block)
+    np.testing.assert_array_equal(got.view("float16"), np.c_[np.full(4, 2), halves.T])
+    with pytest.raises(fw.Error, match="must give `a` the shape"):
+        made(lambda x: (x.max(-1), x), 4, **block)
+    with pytest.raises(fw.Error, match="must give values, more"):
+        made(lambda x: x, values=matrix, more=matrix)
+
+
 def test_the_format_in_the_manual(target):
     page = (Path(__file__).parents[1] / "docs" / "formats.md").read_text()
     (code,), names = re.findall(r"```python\n(import numpy[^`]*weight_format[^`]*)```", page), {}
@@ -232,6 +251,7 @@ def test_the_format_in_the_manual(target):
         ),
         (lambda: fw.dequantize(np.zeros((2, 20), "u1"), "Q4_0"), "whole blocks of 18"),
         (lambda: fw.dequantize(sample_of("awq").parts, "awq", bits=4), "unexpected keyword"),
+        (lambda: fw.dequantize(np.zeros((2, 18), "u1"), "Q4_0", depth=33), "hold K = 32"),
         (lambda: fw.weight_format(values_per_block=32)(type("Empty", (), {})), "it needs fields"),
     ],
 )

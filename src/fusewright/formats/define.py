@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from numbers import Integral
 from typing import Any
 
 from fusewright.errors import Error, unknown
@@ -89,8 +90,21 @@ class Format:
             raise self.error(f"it takes ({wanted}), but got {len(given)} of them")
         return {name: found[name] for name in self.arrays if found.get(name) is not None}
 
-    def decode(self, parts: Any, **options: Any) -> Tensor:
-        """The matrix [..., K, N], as in `x @ weight`."""
+    def decode(self, parts: Any, /, **options: Any) -> Tensor:
+        """The matrix [..., K, N], as in `x @ weight`. Every format takes `depth`, the true K."""
+        depth = options.get("depth")
+        if "depth" not in inspect.signature(self.definition.decode).parameters:
+            options.pop("depth", None)
+        if depth is None:
+            return self._padded(parts, options)
+        if not isinstance(depth, Integral) or int(depth) < 0:
+            raise self.error(f"depth must be a size, but got {depth!r}")
+        matrix = self._padded(parts, options)
+        if isinstance(held := matrix.shape[-2], int) and held < int(depth):
+            raise self.error(f"depth is {depth}, but its arrays hold K = {held}")
+        return matrix[..., : int(depth), :]
+
+    def _padded(self, parts: Any, options: dict[str, Any]) -> Tensor:
         tensors = {name: self._accept(name, x) for name, x in self.named(parts).items()}
         instance = object.__new__(self.definition)
         if self.values_per_block:
@@ -139,19 +153,40 @@ class Format:
         if not self.can_encode:
             raise self.error("it can be read, but has no encoder")
         if not self.values_per_block:
-            return tuple(self.definition.encode(weight))
+            return self._encoded(weight)
         blocks = padded(weight.mT.astype(dtypes.F32), self.values_per_block)
-        values: Sequence[Tensor] = self.definition.encode(blocks)
-        if len(values) != len(self.fields):
-            raise self.error(f"its encode must give {', '.join(self.fields)}")
-        joined = concat(
-            [
-                to_bytes(broadcast_to(x.astype(field.types[0]), (*blocks.shape[:-1], *field.shape)))
-                for x, field in zip(values, self.fields.values(), strict=True)
-            ],
-            axis=-1,
-        )
+        pieces = []
+        for (name, field), x in zip(self.fields.items(), self._encoded(blocks), strict=True):
+            shape = (*blocks.shape[:-1], *field.shape)
+            # A scale that lost its last axis could broadcast along the wrong one.
+            if x.ndim not in (0, len(shape)) or x.shape[-1:] not in ((), (1,), field.shape):
+                raise self.error(f"its encode must give `{name}` the shape {shape}, not {x.shape}")
+            pieces.append(to_bytes(broadcast_to(x, shape)))
+        joined = concat(pieces, axis=-1)
         return (joined.reshape(*blocks.shape[:-2], blocks.shape[-2] * self.block_bytes),)
+
+    def _encoded(self, values: Tensor) -> tuple[Tensor, ...]:
+        """What the definition's `encode` gives, in the fields' types."""
+        takes_self = len(inspect.signature(self.definition.encode).parameters) > 1 and (
+            inspect.isfunction(inspect.getattr_static(self.definition, "encode"))
+        )
+        given = (object.__new__(self.definition) if takes_self else self.definition).encode(values)
+        made = list(given) if isinstance(given, tuple | list) else [given]
+        while made and made[-1] is None:
+            made.pop()
+        fields = list(self.fields.values())
+        lacks = any(x is None for x in made) or any(x.required for x in fields[len(made) :])
+        if lacks or len(made) > len(fields):
+            names = ", ".join(self.fields)
+            raise self.error(f"its encode must give {names}, less any optional ones at the end")
+        return tuple(
+            x if x.dtype in field.types else x.astype(field.types[0])
+            for x, field in zip(map(asarray, made), fields, strict=False)
+        )
+
+
+def _key(name: object) -> str:
+    return str(name).strip().lower().replace("-", "_")
 
 
 class _Registry(dict[str, Format]):
@@ -163,8 +198,8 @@ class _Registry(dict[str, Format]):
         self._frozen = frozenset(self)
 
     def add(self, format: Format) -> None:
-        if format.name.lower() not in self._frozen:
-            self[format.name.lower()] = format
+        if _key(format.name) not in self._frozen:
+            self[_key(format.name)] = format
 
 
 REGISTRY = _Registry()
@@ -202,7 +237,7 @@ def weight_format(
 def format_named(format: str | Format) -> Format:
     if isinstance(format, Format):
         return format
-    found = REGISTRY.get(str(format).strip().lower().replace("-", "_"))
+    found = REGISTRY.get(_key(format))
     if found is None:
         raise unknown("format", format, REGISTRY)
     return found
@@ -211,6 +246,6 @@ def format_named(format: str | Format) -> Format:
 def dequantize(parts: Any, format: str | Format, /, **options: Any) -> Tensor:
     """In traced code, the matrix [..., K, N] that `parts` hold. It fuses into its readers.
 
-    K is padded to whole groups: slice a ragged one, as in `fw.dequantize(...)[:depth]`.
+    K is padded to whole groups: give a ragged one as `depth`, or slice the result.
     """
     return format_named(format).decode(parts, **options)
