@@ -72,6 +72,40 @@ def test_types_and_destinations(target):
     )
 
 
+def test_a_ragged_depth_and_factors_in_arrays(target):
+    weight, a = random((100, 24)), random((2, 100))
+    sample = oracles.mlc_encoded("q3f16_1", weight)
+    with pytest.raises(fw.Error, match="depth=K"):
+        fw.gemm(a, fw.Quantized(sample.parts, "q3f16_1"), target=target)
+    b = fw.Quantized(sample.parts, "q3f16_1", depth=100)
+    for alpha in (BF16.type(2), np.array(2), torch.tensor(2.0)):
+        assert_close(fw.gemm(a, b, alpha=alpha, target=target), 2 * wide(a) @ sample.matrix[:100])
+
+
+def test_quantized_with_no_depth():
+    b, c = fw.Quantized((np.zeros((0, 4), "i1"), random((0, 8))), "rtp_plain"), random((3, 8))
+    assert_close(fw.gemm(random((3, 0)), b, c, target="cpu"), c)
+
+
+@pytest.mark.parametrize(
+    ("name", "part", "cut", "message"),
+    [
+        ("rtp_ck", 0, np.s_[:1], "the codes have N = 1"),
+        ("q4f16_0", 1, np.s_[:, :1], "4 words to a scale"),
+        ("awq", 1, np.s_[:1], "zeros for"),
+        ("gptq, act-order", 0, np.s_[:, :1], "the codes have N = 1"),
+        ("gptq, act-order", 3, np.s_[:1], "must cover K"),
+    ],
+)
+def test_arrays_that_would_broadcast_are_refused(name, part, cut, message):
+    make, depth, columns = oracles.FORMATS[name]
+    sample = make(depth, columns, 0)
+    parts = [x[cut] if i == part else x for i, x in enumerate(sample.parts)]
+    b = fw.Quantized(parts, sample.format, **sample.options)
+    with pytest.raises(fw.Error, match=f"^gemm: cannot decode b .*{message}"):
+        fw.gemm(random((1, depth)), b, target="cpu")
+
+
 A, B = random((2, 4, 6)), random((2, 6, 5))
 PACKED = np.zeros((96, 4), "i1")
 
@@ -91,6 +125,7 @@ PACKED = np.zeros((96, 4), "i1")
         ((np.int8(A), B), {}, "a must be float16, bfloat16 or float32"),
         ((A, B), {"compute_type": "int32"}, "compute_type must be"),
         ((A, B), {"alpha": "2"}, "must be numbers"),
+        ((A, B), {"trans_a": "N"}, "must be bools"),
         ((A, (PACKED, B)), {}, "fw.Quantized"),
         (
             (random((1, 96)), fw.Quantized((PACKED, random((2, 8))), "rtp_plain")),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from functools import lru_cache
 from numbers import Real
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
 from fusewright.errors import Error
 from fusewright.formats.define import Format, format_named
-from fusewright.ir.arrays import is_contiguous, is_torch
+from fusewright.ir.arrays import has_data, is_contiguous, is_torch, to_numpy
 from fusewright.ir.dtypes import BF16, F16, F32, DType, as_dtype
 from fusewright.ir.signature import Parameter
 from fusewright.tensor.core import Tensor
@@ -26,6 +27,10 @@ class Quantized:
     def __init__(self, parts: Any, format: str | Format, /, **options: Any):
         self.format, self.options = format_named(format), options
         self.parts = self.format.named(parts)
+        for name, value in options.items():
+            if not isinstance(value, Hashable):
+                hint = "each value compiles its own kernel, so pass a number or a tuple"
+                raise Error(f"Quantized: `{name}` cannot be a {type(value).__name__}", hint=hint)
 
 
 class _Matrix(NamedTuple):
@@ -59,6 +64,10 @@ def gemm(
     Batch axes must be equal, and C is one row or has the result's shape. The result's type is
     `out_dtype`, or else `compute_type`, or else A's. Sums are taken in float32 whatever it is.
     """
+    # BLAS's "N" would count as true.
+    if trans_a not in (False, True) or trans_b not in (False, True):
+        raise Error(f"gemm: trans_a and trans_b must be bools, but got {trans_a!r} and {trans_b!r}")
+    alpha, beta = _number(alpha), _number(beta)
     quantized = isinstance(b, Quantized)
     if (
         not quantized
@@ -96,6 +105,11 @@ def gemm(
     return executable(a, float(alpha), *parts.values(), *terms, out=out)
 
 
+def _number(value: Any) -> Any:
+    """An array with no axes as the Python number in it."""
+    return to_numpy(value).item() if has_data(value) and value.ndim == 0 else value
+
+
 def _described(name: str, array: Any) -> Spec:
     if isinstance(array, Tensor) or not hasattr(array, "dtype"):
         hint = "write a quantized B as fw.Quantized(parts, format); in traced code, use fw.matmul"
@@ -105,25 +119,33 @@ def _described(name: str, array: Any) -> Spec:
 
 @lru_cache(256)
 def _decoded(matrix: _Matrix) -> Spec:
-    (node,) = trace(lambda *parts: matrix.value(parts), *dict(matrix.specs).values()).results
+    try:
+        (node,) = trace(lambda *parts: matrix.value(parts), *dict(matrix.specs).values()).results
+    except Error as error:
+        held = ", ".join(f"{name}: {each}" for name, each in matrix.specs)
+        raise Error(f"gemm: cannot decode b ({held}): {error.problem}") from error
     return Spec(node.shape, node.dtype)
 
 
 def _check_shapes(a: Spec, matrix: _Matrix, c: Spec | None, trans_a: bool, trans_b: bool) -> None:
     b = _decoded(matrix)
 
-    def require(holds: bool, problem: str) -> None:
+    def require(holds: bool, problem: str, hint: str | None = None) -> None:
         if not holds:
-            raise Error(
-                f"gemm: {problem}, but a is {a}, b is {b}" + (f" and c is {c}" if c else "")
-            )
+            given = f"a is {a}, b is {b}" + (f" and c is {c}" if c else "")
+            raise Error(f"gemm: {problem}, but {given}", hint=hint)
 
     require(len(a.shape) == len(b.shape) >= 2, "a and b must have the same rank, 2 or more")
     require(not c or len(c.shape) in (1, len(a.shape)), "c must have rank 1, or that of a")
     require(a.shape[:-2] == b.shape[:-2], "a and b must have the same batch axes")
     rows, depth = a.shape[-2:][:: -1 if trans_a else 1]
     held, columns = b.shape[-2:][:: -1 if trans_b else 1]
-    require(depth is held, f"K must agree, and is {depth} for a and {held} for b")
+    hint = (
+        "if b's K was padded to whole groups, pass depth=K to fw.Quantized"
+        if matrix.format
+        else None
+    )
+    require(depth is held, f"K must agree, and is {depth} for a and {held} for b", hint)
     result = (*a.shape[:-2], rows, columns)
     require(
         not c or c.shape in (result, result[-1:]), f"c must have shape {result} or {result[-1:]}"

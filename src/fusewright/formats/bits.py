@@ -13,6 +13,11 @@ def _unsigned(dtype: DType) -> DType:
     return dtypes.as_dtype(f"uint{dtypes.bits(dtype)}")
 
 
+def agree(*sizes: Dim) -> bool:
+    """Whether the known sizes are equal. Broadcasting would let a 1 pass."""
+    return len({size for size in sizes if isinstance(size, int)}) < 2
+
+
 def merged(x: Tensor, axes: int = 2) -> Tensor:
     """The last axes as one."""
     size: Dim = 1

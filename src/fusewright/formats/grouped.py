@@ -6,7 +6,7 @@ The size of a group follows from the shapes. Only where it does not divide K is 
 from __future__ import annotations
 
 from fusewright.errors import Error
-from fusewright.formats.bits import fields, merged, runs, stream
+from fusewright.formats.bits import agree, fields, merged, runs, stream
 from fusewright.formats.define import bf16, f16, f32, i8, i32, weight_format
 from fusewright.ir.dtypes import F32, I32
 from fusewright.tensor.arrange import repeat, take_along_axis
@@ -22,6 +22,11 @@ def _require(holds: object, problem: str) -> None:
         raise Error(problem, at=user_line())
 
 
+def _check_columns(codes: Tensor, scales: Tensor) -> None:
+    held, scaled = codes.shape[-1], scales.shape[-1]
+    _require(agree(held, scaled), f"the codes have N = {held}, but the scales have N = {scaled}")
+
+
 def _spread(
     terms: Tensor, depth: int, group_size: int | None, groups: Tensor | None = None
 ) -> Tensor:
@@ -29,6 +34,8 @@ def _spread(
     if groups is not None:
         return take_along_axis(terms, groups[..., None], axis=-2)
     count = terms.shape[-2]
+    if depth == 0 and count == 0:
+        return terms
     size = (
         depth // (count or 1) if group_size is None else depth if group_size == -1 else group_size
     )
@@ -49,7 +56,12 @@ def _scaled(
     groups: Tensor | None = None,
 ) -> Tensor:
     depth = codes.shape[-2]
+    _check_columns(codes, scales)
+    if groups is not None:
+        _require(agree(groups.shape[-1], depth), f"g_idx {groups.shape} must cover K = {depth}")
     if isinstance(zeros, Tensor):
+        alike = all(map(agree, zeros.shape[-2:], scales.shape[-2:]))
+        _require(alike, f"there are {zeros.shape[-2:]} zeros for {scales.shape[-2:]} scales")
         zeros = _spread(zeros.astype(I32), depth, group_size, groups)
     return (codes.astype(I32) - zeros).astype(scales.dtype) * _spread(
         scales, depth, group_size, groups
@@ -124,6 +136,7 @@ class CompressedTensors:
 def _offset(signed: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
     """RTP-LLM's zero is a float, added after scaling."""
     depth, count = signed.shape[-2], scales.shape[-2]
+    _check_columns(signed, scales)
     known = isinstance(depth, int) and isinstance(count, int)
     fits = not known or any(depth == size * count for size in RTP_GROUPS)
     _require(fits, f"{count} groups of scales must each cover 32, 64 or 128 of K = {depth}")

@@ -6,12 +6,14 @@ end in `_0` hold [K, N], and the others [N, K].
 
 from __future__ import annotations
 
+from fusewright.errors import Error
 from fusewright.formats import bits
 from fusewright.formats.define import Field, bf16, f16, f32, u32, weight_format
 from fusewright.ir.dtypes import F32, I32, U32
 from fusewright.tensor import pointwise as fn
 from fusewright.tensor.arrange import arange, repeat
 from fusewright.tensor.core import Tensor
+from fusewright.tensor.nodes import user_line
 
 FLOATS = {"f16": f16, "bf16": bf16, "f32": f32}
 GROUPED = "q4f16_0 q4f16_1 q4f16_2 q4bf16_0 q4bf16_1 q4f32_1 q3f16_0 q3f16_1".split()
@@ -44,9 +46,11 @@ def _quantized(name: str, width: int, float: Field) -> None:
 
         def decode(self) -> Tensor:
             codes = bits.merged(bits.fields(by_rows(self.words), width))
-            return (
-                (codes.astype(dtype) - middle) * repeat(by_rows(self.scales), group, axis=-1)
-            ).mT
+            scales = repeat(by_rows(self.scales), group, axis=-1)
+            if not all(map(bits.agree, codes.shape[-2:], scales.shape[-2:])):
+                shapes = f"words {self.words.shape} and scales {self.scales.shape}"
+                raise Error(f"{name}: {shapes} must have 4 words to a scale", at=user_line())
+            return ((codes.astype(dtype) - middle) * scales).mT
 
         @staticmethod
         def encode(weight: Tensor) -> tuple[Tensor, Tensor]:
