@@ -3,6 +3,7 @@
 import re
 from pathlib import Path
 
+import checkpoints
 import gguf
 import numpy as np
 import oracles
@@ -11,6 +12,7 @@ from oracles import FORMATS
 from support import BF16, ISAS, assert_close, random, run, wide
 
 import fusewright as fw
+from fusewright.engine import load
 
 
 def sample_of(name, seed=0):
@@ -206,6 +208,29 @@ def test_encoders_are_held_to_their_fields():
         made(lambda x: (x.max(-1), x), 4, **block)
     with pytest.raises(fw.Error, match="must give values, more"):
         made(lambda x: x, values=matrix, more=matrix)
+
+
+def test_a_model_asks_an_encoder_only_for_its_own_sizes(tmp_path, monkeypatch):
+    def grouped(gain):
+        @fw.weight_format()
+        class Groups48:
+            groups = fw.f16["K/48", 48, "N"]
+
+            def decode(self):
+                return self.groups.reshape(-1, self.groups.shape[-1]) * gain
+
+            @staticmethod
+            def encode(weight):
+                return weight.reshape(-1, 48, weight.shape[-1])
+
+        return Groups48
+
+    keys = []
+    monkeypatch.setattr(load, "cached", lambda key, *_: keys.append(key))
+    checkpoints.save(tmp_path, hidden_size=48, num_hidden_layers=1)
+    for gain in (1.0, 1.0, 2.0):
+        fw.load_model(tmp_path, quantization=grouped(gain), target="cpu")
+    assert keys[0] == keys[1] != keys[2]
 
 
 def test_the_format_in_the_manual(target):

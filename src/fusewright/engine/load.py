@@ -57,17 +57,18 @@ def load_model(
         limit = f"the model's max_position_embeddings is {network.longest}"
         raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
     make = partial(_build, checkpoint, network, format, backend)
-    executable = cached((checkpoint.identity, format and _identity(format)), backend, make)
+    identity = checkpoint.identity, format and _identity(format, network.width)
+    executable = cached(identity, backend, make)
     length = int(max_seq_len or min(network.longest, DEFAULT_SEQ_LEN))
     return Model(executable, checkpoint, network.vocabulary, length)
 
 
-def _identity(format: Format) -> object:
+def _identity(format: Format, width: int) -> object:
     """A user's format may change under the same name, so it is known by what it computes."""
     if format in BUILT_IN.values():
         return format.name
-    depth = 256 * (format.values_per_block or 1)
-    program = trace(lambda weight: format.decode(format.encode(weight)), spec((depth, 256)))
+    # An encoder need only take the model's own sizes, such as those that its groups divide.
+    program = trace(lambda weight: format.decode(format.encode(weight)), spec((width, width)))
     return repr(program), [x.array.tobytes() for x in program.nodes if isinstance(x, Constant)]
 
 
