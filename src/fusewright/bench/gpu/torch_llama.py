@@ -15,16 +15,14 @@ from fusewright.bench.gpu.shaped import SETTINGS, Shaped
 from fusewright.ir.arrays import to_torch
 
 WIDTH, HIDDEN, VOCABULARY, HEADS, KEY_HEADS, SIZE = 4096, 14336, 128256, 32, 8, 128
-_MATRICES = {
-    "self_attn.q_proj": (WIDTH, WIDTH),
-    "self_attn.k_proj": (KEY_HEADS * SIZE, WIDTH),
-    "self_attn.v_proj": (KEY_HEADS * SIZE, WIDTH),
-    "self_attn.o_proj": (WIDTH, WIDTH),
-    "mlp.gate_proj": (HIDDEN, WIDTH),
-    "mlp.up_proj": (HIDDEN, WIDTH),
-    "mlp.down_proj": (WIDTH, HIDDEN),
-}
-_JOINED = ("q", "k", "v"), ("o",), ("gate", "up"), ("down",)
+_QKV = {"q": WIDTH, "k": KEY_HEADS * SIZE, "v": KEY_HEADS * SIZE}
+_MATRICES = (
+    {f"self_attn.{x}_proj": (outputs, WIDTH) for x, outputs in _QKV.items()},
+    {"self_attn.o_proj": (WIDTH, WIDTH)},
+    {"mlp.gate_proj": (HIDDEN, WIDTH), "mlp.up_proj": (HIDDEN, WIDTH)},
+    {"mlp.down_proj": (WIDTH, HIDDEN)},
+)
+"""Those that read the same input are joined."""
 
 
 def _parts(checkpoint: Shaped, name: str, shape: tuple[int, ...]) -> list[Tensor]:
@@ -83,40 +81,26 @@ def _layer(
 def int4_step(checkpoint: Shaped, slots: int) -> Callable[[Tensor, Tensor], Tensor]:
     """Gives logits, and leaves the next token and position in place of these."""
 
-    def matrix(*named: tuple[str, tuple[int, int]]) -> tuple[Tensor, Tensor]:
-        parts = zip(*(_parts(checkpoint, f"{name}.weight", x) for name, x in named), strict=True)
+    def matrix(prefix: str, shapes: dict[str, tuple[int, int]]) -> tuple[Tensor, Tensor]:
+        found = (_parts(checkpoint, f"{prefix}{name}.weight", x) for name, x in shapes.items())
+        parts = zip(*found, strict=True)
         words, scales = (torch.cat([x.view(torch.uint8) for x in each], 1) for each in parts)
         return packed_for_torch(words, scales.view(torch.float16))
 
     def gain(name: str) -> Tensor:
         return _parts(checkpoint, f"{name}.weight", (WIDTH,))[0]
 
-    first = [
-        matrix(
-            *(
-                (f"model.layers.0.{name}", x)
-                for name, x in _MATRICES.items()
-                if name.split(".")[1][:-5] in roles
-            )
-        )
-        for roles in _JOINED
-    ]
+    def new_layer() -> tuple[Any, ...]:
+        shape = 1, KEY_HEADS, slots, SIZE
+        cache = [torch.zeros(shape, dtype=torch.bfloat16, device="cuda") for _ in "kv"]
+        return cache, gains, [(words.clone(), terms.clone()) for words, terms in first]
+
+    first = [matrix("model.layers.0.", each) for each in _MATRICES]
     gains = [gain(f"model.layers.0.{x}_layernorm") for x in ("input", "post_attention")]
-    layers = [
-        (
-            [
-                torch.zeros(1, KEY_HEADS, slots, SIZE, dtype=torch.bfloat16, device="cuda")
-                for _ in "kv"
-            ],
-            gains,
-            [(words.clone(), terms.clone()) for words, terms in first],
-        )
-        for _ in range(checkpoint.config.count("num_hidden_layers"))
-    ]
-    table = _floats(
-        *_parts(checkpoint, "model.embed_tokens.weight", (VOCABULARY, WIDTH))
-    ).bfloat16()
-    last, head = gain("model.norm"), matrix(("lm_head", (VOCABULARY, WIDTH)))
+    layers = [new_layer() for _ in range(checkpoint.config.count("num_hidden_layers"))]
+    embedding = _parts(checkpoint, "model.embed_tokens.weight", (VOCABULARY, WIDTH))
+    table = _floats(*embedding).bfloat16()
+    last, head = gain("model.norm"), matrix("", {"lm_head": (VOCABULARY, WIDTH)})
     frequencies = SETTINGS["rope_theta"] ** -(torch.arange(0, SIZE, 2, device="cuda") / SIZE)
     layer = torch.compile(_layer, fullgraph=True, dynamic=False)
 
