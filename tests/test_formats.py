@@ -283,3 +283,35 @@ def test_the_format_in_the_manual(target):
 def test_bad_input_is_explained(call, message):
     with pytest.raises(fw.Error, match=message):
         call()
+
+
+def test_a_table_in_each_block_stays_packed(target):
+    @fw.weight_format(values_per_block=48)
+    class OwnTable:
+        table: fw.f32[4]
+        codes: fw.u8[12]
+
+        def decode(self):
+            codes = fw.concat([self.codes >> shift & 3 for shift in (0, 2, 4, 6)], -1)
+            return fw.take_along_axis(self.table, codes.astype("int32"), -1)
+
+    table, codes, x = random((8, 3, 4)), random((8, 3, 12), "uint8"), random((1, 144))
+    blocks = np.concatenate([table.view("uint8"), codes], -1).reshape(8, -1)
+    picks = np.concatenate([codes >> shift & 3 for shift in (0, 2, 4, 6)], -1)
+    sample = oracles.Sample(
+        (blocks,), OwnTable, np.take_along_axis(table, picks, -1).reshape(8, -1).T
+    )
+    executable = bound(sample, lambda weight, x: x @ weight, x, target=target)
+    assert_close(executable(x), wide(x) @ sample.matrix)
+    assert sum(weight.nbytes for weight in executable._weights) == blocks.nbytes
+
+
+@pytest.mark.parametrize(("bits", "group"), [(3, 20), (4, 12), (2, 10)])
+def test_groups_of_any_size_take_the_fast_path(bits, group, target):
+    sample = oracles.compressed(480, 9, bits=bits, group=group)
+    spec = fw.spec(("rows", 480), "float16")
+    executable = bound(sample, lambda weight, x: x @ weight.astype("float16"), spec, target=target)
+    for rows in (1, 3, 21):
+        x = random((rows, 480), "float16")
+        assert_close(executable(x), wide(x) @ sample.matrix)
+        assert f"{bits}-bit codes in groups of {group}" in str(executable.explain(x))

@@ -40,7 +40,7 @@ def _affine(value: Expr, depth: Var) -> Affine | None:
     code, scale, offset = value, const(1, F32), const(0, F32)
     zero, rest = const(0, I32), offset
     while _is_exact(code):
-        slow = [x for x in code.args if period(x, depth) % SMALLEST_GROUP == 0]
+        slow = [x for x in code.args if not 0 < period(x, depth) < SMALLEST_GROUP]
         fast = [x for x in code.args if x not in slow]
         if len(fast) != 1 or (code.op == "div" and code.args[1] is fast[0]):
             break

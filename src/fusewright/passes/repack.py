@@ -76,6 +76,9 @@ class Repacker:
                 if column in e.free and cut and cost({stream: None}) <= most:
                     cut = {stream: None}
             cuts[e] = cut
+        # Each cut may be cheap alone and all of them dear, as the bytes of a block's own table are.
+        if cost(cuts[value]) > 2 * cost({x.attr.key: None for x in find("load", value)}):
+            return value
         best = [x for x in cuts[value] if isinstance(x, Stream)]
         best = in_whole_words(best) if self._preferences.fills_words else best
         homes = joined(best) if self._preferences.joins_terms else {x: x for x in best}
