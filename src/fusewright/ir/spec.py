@@ -149,6 +149,11 @@ class Contraction:
     def accumulator(self) -> DType:
         return self.activation.dtype
 
+    @property
+    def typical_columns(self) -> int:
+        """Of all its weights together."""
+        return sum(x.column.extent.typical * len(x.weights) for x in self.sections)
+
 
 @dataclass(frozen=True)
 class Attention:

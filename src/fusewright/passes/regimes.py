@@ -49,7 +49,7 @@ class Regimes:
             yield from ((when, launch) for launch in launches)
 
     def _keeps_prologue(self, part: Contraction, regime: Regime) -> bool:
-        columns = sum(x.column.extent.typical * len(x.weights) for x in part.sections)
+        columns = part.typical_columns
         return regime == "one" or (regime == "few" and columns <= self._prologue_columns)
 
     def _by_group(self, kernel: Fused) -> list[Fused]:

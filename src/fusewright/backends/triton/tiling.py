@@ -54,10 +54,6 @@ def _columns(part: Contraction) -> Index:
     return total(section.column.extent for section in part.sections)
 
 
-def _outputs(part: Contraction) -> int:
-    return sum(x.column.extent.typical * len(x.weights) for x in part.sections)
-
-
 def streaming(part: Contraction, gpu: Gpu) -> Streaming:
     section, columns = part.sections[0], _columns(part)
     chunks = part.depth.extent // chunk_of(section.weights[0])
@@ -113,7 +109,7 @@ def tilings(part: Contraction, gpu: Gpu) -> list[tuple[int, Tiling]]:
     elif part.regime != "many":
         # With a stage less, a processor holds one more program, which may save a wave.
         tile = _SHORT_TILES[FEW_ROWS]
-        crowded = _outputs(part) > tile.columns * tile.crowd * gpu.processors
+        crowded = part.typical_columns > tile.columns * tile.crowd * gpu.processors
         wanted = {0: tile._replace(stages=tile.stages - crowded)}
     elif _columns(part).high * part.depth.extent.high < LARGE_WEIGHT:
         wanted = {0: Tiling(64, 64, 64)}
@@ -131,7 +127,7 @@ def tilings(part: Contraction, gpu: Gpu) -> list[tuple[int, Tiling]]:
 
 def _tall(part: Contraction, rows: int, gpu: Gpu) -> Tiling:
     """The tile whose waves of programs end first."""
-    columns = _outputs(part)
+    columns = part.typical_columns
 
     def time(tile: Tiling) -> float:
         programs = part.batch.extent.typical * -(-rows // tile.rows) * -(-columns // tile.columns)
@@ -196,8 +192,10 @@ def _bytes(e: Expr, depth: Var) -> float:
 
 def _steps(load: Expr, depth: Var) -> float:
     """Of depth, for each element that it reads."""
+    if (steps := period(load, depth)) > RUN:
+        return steps
     places = {substitute(load, {depth: i}) for i in range(min(LONGEST_CHUNK, depth.extent.high))}
-    return period(load, depth) if period(load, depth) > RUN else LONGEST_CHUNK / max(len(places), 1)
+    return LONGEST_CHUNK / max(len(places), 1)
 
 
 def shares(programs: Index, wanted: int, most: Index) -> Index:
