@@ -1,4 +1,7 @@
-"""Compiles one kernel for Hopper with no GPU, and prints its PTX. Arguments: a format and rows."""
+"""Compiles one kernel for Hopper with no GPU, and prints its PTX.
+
+Arguments: a format, rows, and "plain" to do without bulk copies.
+"""
 
 import sys
 from dataclasses import replace
@@ -15,7 +18,7 @@ from fusewright.bench.weights import random_packed
 from fusewright.passes.pipeline import lower
 
 
-def ptx(name, rows):
+def ptx(name, rows, plain):
     weight = random_packed(name, 1024, 256)
     parts = [*weight.parts.values()]
 
@@ -26,7 +29,7 @@ def ptx(name, rows):
     program = fw.trace(gated, fw.spec((rows, 1024), "float16"), *parts)
     signature = replace(program.signature, parameters=program.parameters[:1])
     (spec,) = lower(program, signature, dict(enumerate(parts, 1)), (), PREFERENCES).specs
-    kernel = generate(spec, H100)
+    kernel = generate(spec, H100._replace(has_bulk_copies=not plain))
     function = function_from(kernel.source)
     pointers = [f"*{x.kind.replace('f', 'fp')}{8 * x.itemsize}" for x in kernel.dtypes]
     pointers += "*fp32", "*i32", "*i64"
@@ -37,4 +40,4 @@ def ptx(name, rows):
 
 
 if __name__ == "__main__":
-    print(ptx(sys.argv[1], int(sys.argv[2])))
+    print(ptx(sys.argv[1], int(sys.argv[2]), "plain" in sys.argv))

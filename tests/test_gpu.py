@@ -8,6 +8,7 @@ from checkpoints import decoded_logits, divergence, logits, oracle
 from support import assert_close, packed, random, unpacked, wide
 
 import fusewright as fw
+from fusewright.bench.weights import random_packed
 
 pytestmark = pytest.mark.gpu
 
@@ -28,6 +29,65 @@ def test_real_sizes(depth, columns):
         got = executable(torch.from_numpy(x).cuda())
         assert got.is_cuda
         assert_close(got.cpu().numpy(), wide(x) @ matrix)
+
+
+def one_row_cases():
+    """Depths that end inside a pass or a step, and columns that end inside a block or a program."""
+    for depth, columns in ((32, 1), (608, 100), (2080, 4250), (6272, 9), (256, 140_001)):
+        yield "q4f16_0", depth, columns, "float16", 4
+    for name in ("Q4_0", "Q4_K", "Q5_0", "Q6_K", "Q8_0", "Q5_K", "awq"):
+        yield name, 4352, 328, "float16", 4
+    for bits in (2, 3, 8):
+        yield "gptq", 4352, 352, "float16", bits
+    for name in ("q4bf16_0", "Q4_K", "Q6_K", "gptq"):
+        yield name, 2304, 72, "bfloat16", 4
+
+
+@pytest.mark.parametrize(("name", "depth", "columns", "dtype", "bits"), [*one_row_cases()])
+def test_one_row_streams_any_format(name, depth, columns, dtype, bits):
+    weight = random_packed(name, depth, columns, bits)
+    parts = [*weight.parts.values()]
+    x = random((1, depth), dtype)
+    x[0, depth // 3] = 300
+
+    def layer(x, *parts):
+        return fw.matmul(x, weight.decode(*parts).astype(dtype), dtype="float32")
+
+    executable = fw.compile(
+        fw.trace(layer, x, *parts), target="cuda", bind=dict(enumerate(parts, 1))
+    )
+    got, want = executable(x), wide(x) @ wide(fw.evaluate(fw.trace(weight.decode, *parts), *parts))
+    assert np.linalg.norm(got - want) < 2e-3 * np.linalg.norm(want)
+    assert np.array_equal(got, executable(x))
+
+
+@pytest.mark.parametrize("ways", [2, 3])
+def test_one_row_keeps_its_prologue_and_epilogue(ways):
+    depth, columns = 2560, 1004
+    weights = [packed(depth, columns, seed=i) for i in range(ways + 1)]
+    x, gain, added = (
+        random((1, depth), "float32"),
+        random((depth,), "float16"),
+        random((columns,), "float32"),
+    )
+
+    def layer(x, added, gain, *parts):
+        h = (x * fw.rsqrt((x * x).mean(-1, keepdims=True)) * gain).astype("float16")
+        pairs = zip(parts[::2], parts[1::2], strict=True)
+        *ys, last = (fw.matmul(h, fw.dequantize(w, "q4f16_0"), dtype="float32") for w in pairs)
+        return fw.tanh(ys[0]) * sum(ys[1:]) + added, last
+
+    bound = [gain, *(part for weight in weights for part in weight)]
+    program = fw.trace(layer, x, added, *bound)
+    executable = fw.compile(program, target="cuda", bind=dict(enumerate(bound, 2)))
+    (kernel,) = executable.explain().kernels
+    assert "await_signal" in kernel.code
+    h = wide(x) / np.sqrt((wide(x) ** 2).mean()) * gain
+    *ys, last = (h @ unpacked(*weight) for weight in weights)
+    for got, want in zip(
+        executable(x, added), (np.tanh(ys[0]) * sum(ys[1:]) + added, last), strict=True
+    ):
+        assert np.linalg.norm(got - want) < 2e-3 * np.linalg.norm(want)
 
 
 def test_it_runs_on_the_current_stream():

@@ -41,6 +41,9 @@ class Code:
         """From here on, `variable` has a value."""
         self._scopes[-1].bound.add(variable)
 
+    def has_values(self, variables: Collection[Var]) -> bool:
+        return all(any(x in scope.bound for scope in self._scopes) for x in variables)
+
     @contextmanager
     def block(self, header: str, *, barrier: bool = True) -> Iterator[None]:
         """Nothing moves out past a barrier: it guards loads, or follows stores that they read."""

@@ -32,6 +32,8 @@ class Kernel:
     """Bytes for each of a CPU's workers, or for all of a GPU's."""
     counters: Index = ZERO
     """Integers by which tasks that share a sum find the last among them."""
+    shared_bytes: int = 0
+    """Of a GPU's shared memory, for the kernel's own use."""
     reach: tuple[Index, ...] = ()
     """If any of these sizes passes 2**31, indices need 64 bits."""
     options: dict[str, Any] = field(default_factory=dict)

@@ -275,6 +275,8 @@ def filled(
 class KernelSpec:
     parts: tuple[Part, ...]
     buffers: tuple[Buffer, ...]
+    bound: frozenset[Buffer] = frozenset()
+    """Those that hold weights of the executable's own, which are aligned and never change."""
 
     @cached_property
     def _indices(self) -> list[Index]:

@@ -33,7 +33,7 @@ from fusewright.ir.index import (
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import ONCE, Store, exprs_in, rewritten
 from fusewright.passes.loops import merge_axes
-from fusewright.passes.structure import roles
+from fusewright.passes.structure import is_dot, roles
 
 MOST_PIECES = 64
 MOST_UNROLLED = 8
@@ -182,6 +182,9 @@ def _assign_roles(piece: Piece, anchors: Collection[Node]) -> Piece:
     for axis in sorted(piece.axes, key=lambda axis: -abs(steps[axis])):
         played = _roles_of(axis, reads)
         groups["batch" if len(played) > 1 else played.pop() if played else "repeat"].append(axis)
+    if not is_dot(reads[0].attr):
+        # Heads that share keys go innermost, so that a tile's rows span few places and see alike.
+        groups["row"].sort(key=lambda axis: -axis.extent.typical)
     loops = []
     values: dict[Var, Index] = {}
     for name, axes in zip("bmnu", groups.values(), strict=True):

@@ -25,7 +25,7 @@ class Planner:
 
     def __init__(self, homes: Mapping[Node, Node], repacked: Collection[Node]):
         self._homes, self._repacked = homes, repacked
-        self._numbers: dict[tuple[Part, ...], int] = {}
+        self._numbers: dict[tuple[tuple[Part, ...], frozenset[Buffer]], int] = {}
         self.specs: list[KernelSpec] = []
         self.temporaries: list[Allocation] = []
 
@@ -39,7 +39,8 @@ class Planner:
             if node not in storage:
                 storage[node] = Storage("temporary", len(self.temporaries))
                 self.temporaries.append(Allocation(node.shape, node.dtype))
-        number = self._share(kernel.parts, bases)
+        bound = [node for node in bases if storage[node].kind == "weight"]
+        number = self._share(kernel.parts, bases, bound)
         operands = tuple(Operand(storage[x], base * x.dtype.itemsize) for x, base in bases.items())
         return Launch(number, operands, when, describe(kernel, self.specs[number], self._repacked))
 
@@ -47,7 +48,7 @@ class Planner:
         node: Node = load.attr.key
         return self._homes.get(node, node)
 
-    def _share(self, parts: tuple[Part, ...], bases: Mapping[Node, int]) -> int:
+    def _share(self, parts: tuple[Part, ...], bases: Mapping[Node, int], bound: list[Node]) -> int:
         buffers = {node: Buffer(i, node.dtype) for i, node in enumerate(bases)}
 
         def numbered(e: Expr) -> Expr:
@@ -55,10 +56,11 @@ class Planner:
 
         folded = dict.fromkeys(fold.var for fold in find("fold", *exprs_in(parts)))
         names = {old: Var(f"r{i}", old.extent) for i, old in enumerate(folded)}
-        key = rewritten(parts, Rewriter(names, loads=numbered))
-        if key not in self._numbers:
+        parts = rewritten(parts, Rewriter(names, loads=numbered))
+        if (key := (parts, frozenset(buffers[node] for node in bound))) not in self._numbers:
             self._numbers[key] = len(self.specs)
-            self.specs.append(KernelSpec(tuple(map(_with_decodes, key)), tuple(buffers.values())))
+            decoded = tuple(map(_with_decodes, parts))
+            self.specs.append(KernelSpec(decoded, tuple(buffers.values()), key[1]))
         return self._numbers[key]
 
 

@@ -7,6 +7,7 @@ the last to finish merges their results.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,14 +22,14 @@ from fusewright.ir.index import ONE, ZERO, Index, Mod, Var, ceil_div, clamp, pro
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Attention
 
-MOST_SHARES, SPELLED = 32, 8
+MOST_SHARES, MERGED_ROWS, SPELLED = 32, 4, 8
 HEADER = 16
 """In scratch, a row's top and total lie before its sums, which stay aligned."""
 
 
 def emit_attention(k: KernelBuilder, part: Attention) -> None:
     tile = tiling.attending(part, k.gpu)
-    k.warps, k.stages = tile.warps, tile.stages
+    k.warps, k.stages, k.registers = tile.warps, tile.stages, tile.registers
     blocks = ceil_div(part.row.extent, tile.rows), ceil_div(part.column.extent, tile.columns)
     programs = product((part.batch.extent, *blocks))
     most = clamp(part.key.extent // tile.keys, MOST_SHARES if tile.crowd else 1)
@@ -37,6 +38,7 @@ def emit_attention(k: KernelBuilder, part: Attention) -> None:
         # Later rows mostly see more keys, and the longest programs should start first.
         row_block, batch, column_block, share = blocks[0] - 1 - task[0], *task[1:]
         row_block = k.let(k.index(row_block), blocks[0])
+        k.load_early(*(substitute(x, {part.batch: batch}) for x in (part.keys, part.values)))
         at = {
             part.batch: batch,
             part.row: k.block_of(part.row.extent, row_block, tile.rows, 0, 2),
@@ -45,21 +47,29 @@ def emit_attention(k: KernelBuilder, part: Attention) -> None:
         softmax = _Softmax(k, part, tile, at, row_block)
         keys = key_range(k, part, at, row_block * tile.rows, tile)
         if among is ONE:
-            softmax.run(keys.first, keys.last, keys)
-            softmax.finish()
+            softmax.run(keys.first, keys.last, keys, softmax.finish)
             return
         count, limit = k.index(keys.last - keys.first), keys.last.upper + 2
         each = k.let(f"tl.maximum(tl.cdiv({count}, {k.index(among)}), 1)", limit)
         used = k.let(f"tl.maximum(tl.cdiv({count}, {each}), 1)", among + 1)
+        number = (row_block * part.batch.extent + batch) * blocks[1] + column_block
+        size = clamp(part.row.extent, tile.rows) * (tile.columns + HEADER)
+        k.counters = programs * clamp(among - 1, 1)
+        k.scratch = k.counters * among * size
+
+        def finish_or_share() -> None:
+            with k.block(f"if {used} == 1"):
+                softmax.finish()
+            with k.block("else"):
+                softmax.share((number * among + share) * size)
+
         with k.block(f"if {k.index(share)} < {used}"):
             first = k.let(k.index(keys.first + share * each), limit)
-            softmax.run(first, k.let(k.index(clamp(first + each, keys.last)), limit), keys)
-            number = (row_block * part.batch.extent + batch) * blocks[1] + column_block
-            size = clamp(part.row.extent, tile.rows) * (tile.columns + HEADER)
-            k.counters = programs * clamp(among - 1, 1)
-            k.scratch = k.counters * among * size
-            with k.block(f"if {softmax.merged(number, number * among * size, size, share, used)}"):
-                softmax.finish()
+            last = k.let(k.index(clamp(first + each, keys.last)), limit)
+            softmax.run(first, last, keys, finish_or_share)
+            counter = f"counters + ({k.index(number)})"
+            with k.block(f"if {used} > 1"), k.block(f"if arrives_last({counter}, {used})"):
+                softmax.merge(number * among * size, size, used, column_block)
 
 
 class _Softmax:
@@ -84,7 +94,6 @@ class _Softmax:
             self._score = Rewriter(exact={part.unmasked: self._unmasked})(part.score)
         starts = (1, lowest), (1, 0), (tile.columns, 0)
         self._blank = [full((tile.rows, size), value, self._kind) for size, value in starts]
-        self._top, self._total, self._sums = map(k.variable, self._blank)
         self._whole_query = self._query(ZERO) if part.depth.extent.high <= tile.depth else None
 
     def _query(self, piece: Index) -> str:
@@ -104,30 +113,36 @@ class _Softmax:
             tiles = [f"tl.join({a}, {b})" for a, b in zip(tiles[:half], tiles[half:], strict=True)]
         return k.variable(f"tl.reshape(tl.permute({tiles[0]}, (1, 0, 2, 3, 4)), {(rows, length)})")
 
-    def run(self, first: Index, last: Index, keys: KeyRange) -> None:
-        """Over some tiles of keys."""
+    def run(self, first: Index, last: Index, keys: KeyRange, then: Callable[[], None]) -> None:
+        """Over some tiles of keys. Each way ends with `then`, and so has its own registers."""
         k, part, count = self._k, self._part, self._tile.keys
+        self._top, self._total, self._sums = map(k.variable, self._blank)
         end = (
             k.let(f"tl.where({keys.sparse}, {first}, {last})", last.upper + 1)
             if keys.sparse
             else last
         )
         with k.loop(end, first) as step:
-            self._step(step, keys)
+            self._step(step, keys, count)
         if not part.gaps:
+            then()
             return
         # Testing each tile, and hiding unwritten slots, costs too much to do before it is needed.
-        spoiled = f"(tl.max(({self._sums} != {self._sums}).to(tl.int32)) > 0)"
-        with k.block(f"if {' | '.join(filter(None, [spoiled, keys.sparse]))}"):
-            k.line(f"{self._top}, {self._total}, {self._sums} = {', '.join(self._blank)}")
+        spoiled = " | ".join(filter(None, [f"has_nan({self._sums})", keys.sparse]))
+        with k.block(f"if ({spoiled}) == 0"):
+            then()
+        with k.block("else"):
+            self._top, self._total, self._sums = map(k.variable, self._blank)
+            small = tiling.SMALLEST_DOT if self._tile.registers else count
             with (
-                k.loop(last, first, stages=1) as step,
-                k.only_if(part.sees_any(keys.rows, self._at[part.batch], step * count, count)),
+                k.loop(last * (count // small), first * (count // small), stages=1) as step,
+                k.only_if(part.sees_any(keys.rows, self._at[part.batch], step * small, small)),
             ):
-                self._step(step, keys, careful=True)
+                self._step(step, keys, small, careful=True)
+            then()
 
-    def _step(self, step: Index, keys: KeyRange, careful: bool = False) -> None:
-        k, part, tile, at = self._k, self._part, self._tile, self._at
+    def _step(self, step: Index, keys: KeyRange, count: int, careful: bool = False) -> None:
+        k, part, tile, at = self._k, self._part, self._tile._replace(keys=count), self._at
         key, key_down = (k.block_of(keys.stop, step, tile.keys, dim, 2) for dim in (1, 0))
         dots = k.variable(full((tile.rows, tile.keys), 0, self._kind))
         with k.loop(ceil_div(part.depth.extent, tile.depth)) as piece:
@@ -138,18 +153,7 @@ class _Softmax:
             left = self._whole_query or self._query(piece)
             right = k.operand(turned, part.operands, (tile.depth, tile.keys), down)
             k.line(f"{dots} = dot({left}, {right}, {dots})")
-        named = k.named(dots, part.accumulator, at[part.row], key)
-
-        def score(e: Expr) -> str:
-            holes = dict.fromkeys(find("hole", e), named)
-            return k.value(Rewriter({**at, part.key: key}, exact=holes)(e))
-
-        plain = None if careful else self._unmasked
-        scores = k.variable(score(plain)) if plain else k.name("v")
-        edge = f"if ({step} < {keys.clear_first}) | ({step} >= {keys.clear_last})"
-        with k.block(edge if plain else ""):
-            live, hidden = " & ".join(k.mask(at[part.row], key)), full((), -math.inf, self._kind)
-            k.line(f"{scores} = tl.where({live}, {score(self._score)}, {hidden})")
+        scores = self._scores(dots, key, step, keys, careful)
         weights, state = k.name("v"), f"{self._top}, {self._total}, {self._sums}"
         k.line(f"{weights}, {state} = soften({scores}, {state}, {self._gain}, {self._small})")
         value = substitute(part.values, {**at, part.key: key_down})
@@ -161,26 +165,54 @@ class _Softmax:
         narrowed = f"narrow({weights}, {element(part.operands)})"
         k.line(f"{self._sums} = dot({narrowed}, {values}, {self._sums})")
 
-    def merged(self, number: Index, start: Index, size: Index, share: Index, used: Index) -> str:
-        """True in the one program where the state has become that of all keys."""
-        k, tile, done = self._k, self._tile, self._k.variable("task >= 0")
-        with k.block(f"if {k.index(used)} > 1"):
-            row = k.lane(tile.rows, self._part.row.extent, 0, 2)
-            live = " & ".join(k.mask(row)) or f"({row} >= 0)"
-            tops = k.variable(f"scratch + ({k.index(start + row * (tile.columns + HEADER))})")
-            sums = k.variable(f"{tops} + {HEADER} + {k.lane(tile.columns, tile.columns, 1, 2)}")
-            kept = {tops: self._top, f"{tops} + 1": self._total, sums: self._sums}
-            for place, name in kept.items():
-                k.line(f"tl.store({place} + ({k.index(share * size)}), {name}, {live})")
-            k.line(f"{done} = arrives_last(counters + ({k.index(number)}), {k.index(used)})")
-            with k.block(f"if {done}"):
-                shares = f"{tops}, {sums}, {k.index(size)}, {k.index(used)}, {live}, {self._gain}"
-                k.line(f"{self._total}, {self._sums} = merge_shares({shares})")
-        return done
+    def _scores(self, dots: str, key: Index, step: Index, keys: KeyRange, careful: bool) -> str:
+        k, part, row = self._k, self._part, self._at[self._part.row]
+        named = k.named(dots, part.accumulator, row, key)
+
+        def score(e: Expr) -> str:
+            holes = dict.fromkeys(find("hole", e), named)
+            return k.value(Rewriter({**self._at, part.key: key}, exact=holes)(e))
+
+        plain = None if careful else self._unmasked
+        scores = k.variable(score(plain)) if plain else k.name("v")
+        edge = f"if ({step} < {keys.clear_first}) | ({step} >= {keys.clear_last})"
+        with k.block(edge if plain else ""):
+            live = " & ".join(k.mask(row, key) if careful else k.mask(key))
+            hidden = full((), -math.inf, self._kind)
+            k.line(f"{scores} = tl.where({live}, {score(self._score)}, {hidden})")
+        return scores
+
+    def share(self, start: Index) -> None:
+        """Leave the state in scratch."""
+        k, tile = self._k, self._tile
+        row = k.lane(tile.rows, self._part.row.extent, 0, 2)
+        tops, live = self._in_scratch(start, row), " & ".join(k.mask(row)) or None
+        sums = f"{tops} + {HEADER} + {k.lane(tile.columns, tile.columns, 1, 2)}"
+        for place, name in {tops: self._top, f"{tops} + 1": self._total, sums: self._sums}.items():
+            k.line(f"tl.store({place}, {name}, {live})")
+
+    def merge(self, start: Index, size: Index, used: Index, column_block: Index) -> None:
+        """Finish from all shares' states. The tile's rows are mostly padding, so take a few."""
+        k, part, tile = self._k, self._part, self._tile
+        rows = clamp(part.row.extent - self._row_block * tile.rows, tile.rows)
+        with k.loop(ceil_div(rows, MERGED_ROWS)) as step:
+            row = k.block_of(rows, step, MERGED_ROWS, 0, 2)
+            column = k.block_of(part.column.extent, column_block, tile.columns, 1, 2)
+            tops = self._in_scratch(start, clamp(row, rows - 1))
+            sums = f"{tops} + ({k.index(HEADER + column - column_block * tile.columns)})"
+            result = k.variable(
+                f"merge_shares({tops}, {sums}, {k.index(size)}, {k.index(used)}, {self._gain})"
+            )
+            at = {**self._at, part.row: self._row_block * tile.rows + row, part.column: column}
+            k.finish(part.stores, at, [k.named(result, part.accumulator, row, column)])
+
+    def _in_scratch(self, start: Index, row: Index) -> str:
+        place = start + row * (self._tile.columns + HEADER)
+        return self._k.variable(f"scratch + ({self._k.index(place)})")
 
     def finish(self) -> None:
         k, part, at = self._k, self._part, self._at
-        result = k.variable(f"{self._sums} / tl.where({self._total} == 0, 1, {self._total})")
+        result = k.variable(f"{self._sums} * (1 / tl.where({self._total} == 0, 1, {self._total}))")
         hole = k.named(result, part.accumulator, at[part.row], at[part.column])
         k.finish(part.stores, at, [hole])
 

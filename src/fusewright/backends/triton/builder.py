@@ -10,7 +10,7 @@ from fusewright.backends.triton.tiling import Gpu
 from fusewright.backends.triton.values import Values, element
 from fusewright.ir import build
 from fusewright.ir.dtypes import DType
-from fusewright.ir.expr import Expr
+from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import ZERO, Index, Var, delinearize, product
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import ONCE, KernelSpec, Store, filled, rewritten
@@ -20,6 +20,8 @@ class KernelBuilder(Values):
     def __init__(self, spec: KernelSpec, gpu: Gpu):
         super().__init__(spec.symbols)
         self.gpu, self.warps, self.stages = gpu, 4, 1
+        self.registers: int | None = None
+        self.bound, self.shared_bytes = spec.bound, 0
         self.task_count = self.scratch = self.counters = ZERO
         self.alone = len(spec.parts) == 1
         self.line("begin(OVERLAP)")
@@ -44,6 +46,13 @@ class KernelBuilder(Values):
     def wait(self) -> None:
         """No load or store may come before this, since the last launch may still be running."""
         self.line("wait(OVERLAP)")
+
+    def load_early(self, *roots: Expr, only_bound: bool = False) -> None:
+        """Begin here the loads of `roots` that wait for no other value."""
+        for load in find("load", *roots):
+            direct = not load.children and self.has_values(load.free)
+            if direct and (load.attr in self.bound or not only_bound):
+                self.raw(load)
 
     def settle(self) -> None:
         """Each step of a loop that computes a dot's left operand must begin with this."""

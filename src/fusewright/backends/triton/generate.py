@@ -13,6 +13,8 @@ from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.loops import emit_loop, emit_sort
 from fusewright.backends.triton.matmul import emit_tiled
 from fusewright.backends.triton.matvec import emit_streamed
+from fusewright.backends.triton.ring.emit import emit_ring
+from fusewright.backends.triton.ring.plan import plan_for
 from fusewright.ir.layout import Preferences
 from fusewright.ir.plan import When
 from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop, Sort
@@ -51,6 +53,8 @@ def _generate(spec: KernelSpec, gpu: tiling.Gpu, tile: tiling.Tiling | None) -> 
             emit_sort(k, part)
         elif tile:
             emit_tiled(k, part, tile)
+        elif plan := plan_for(k, part):
+            emit_ring(k, part, plan)
         else:
             emit_streamed(k, part)
     body = "\n".join(f"    {line}" for line in k.lines)
@@ -66,5 +70,7 @@ def _generate(spec: KernelSpec, gpu: tiling.Gpu, tile: tiling.Tiling | None) -> 
         f"{body}\n",
     ]
     needs = {"scratch": 4 * k.scratch, "counters": k.counters, "reach": tuple(k.reach)}
-    options = {"num_warps": k.warps, "num_stages": k.stages}
-    return Kernel.of(spec, "\n".join(lines), k.task_count, options=options, **needs)
+    options = {"num_warps": k.warps, "num_stages": k.stages, "maxnreg": k.registers}
+    return Kernel.of(
+        spec, "\n".join(lines), k.task_count, options=options, shared_bytes=k.shared_bytes, **needs
+    )

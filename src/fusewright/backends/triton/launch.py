@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import importlib.util
 import threading
+from collections.abc import Sequence
 from functools import cache as remembered
 from typing import Any
 
 import torch
 import triton.language as tl
+from triton.compiler import make_backend
 
 from fusewright import cache
 from fusewright.backends.interface import Kernel
@@ -45,10 +47,10 @@ class Device:
         self.number, self.is_real = number, number is not None
         self.place = torch.device("cuda", number) if self.is_real else torch.device("cpu")
         about = torch.cuda.get_device_properties(number) if self.is_real else None
-        self.gpu = H100
+        self.gpu = H100._replace(has_bulk_copies=False)
         if about:
             shared = about.shared_memory_per_block_optin
-            self.gpu = Gpu(about.multi_processor_count, shared, about.major == 9)
+            self.gpu = Gpu(about.multi_processor_count, shared, about.major == 9, about.major >= 9)
         self.overlaps = bool(about and about.major >= 9)
         """A launch may get ready while the one before it ends."""
         self.unread = self.empty((3,), torch.int64)
@@ -93,9 +95,29 @@ class Device:
         types = *map(pointee, kernel.dtypes), *LAST_POINTERS
         arguments = *(Pointer(0, x) for x in types), 0, *(1 for _ in kernel.symbols)
         with torch.cuda.device(self.place):
-            return function_from(kernel.source).warmup(
-                *arguments, grid=(1,), **self.options(kernel)
-            )
+            return self.variant(kernel, arguments)
+
+    def launch(self, kernel: Kernel, tasks: int, arguments: Sequence[Any], wide: bool) -> None:
+        """On any arguments, for which Triton may first have to compile."""
+        if kernel.shared_bytes:
+            self.variant(kernel, arguments, wide)
+        function_from(kernel.source)[(tasks,)](*arguments, **self.options(kernel, wide))
+
+    def variant(self, kernel: Kernel, arguments: Sequence[Any], wide: bool = False) -> Any:
+        options = self.options(kernel, wide)
+        code = function_from(kernel.source).warmup(*arguments, grid=(1,), **options)
+        return _enlarged(code, kernel.shared_bytes)
+
+
+def _enlarged(code: Any, extra: int) -> Any:
+    """Triton has no way to ask for shared memory beside its own, so its count is raised."""
+    if extra and not hasattr(code, "is_enlarged"):
+        shared, code.is_enlarged = -(-code.metadata.shared // 128) * 128 + extra, True
+        # Up to this, Triton sets no higher limit, although the kernel declares one more line.
+        shared += 128 * (shared == 48 << 10)
+        code.metadata = code.metadata._replace(shared=shared)
+        code.packed_metadata = make_backend(code.metadata.target).pack_metadata(code.metadata)
+    return code
 
 
 LAST_POINTERS = torch.float32, torch.int32, torch.int64

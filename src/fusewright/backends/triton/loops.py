@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager
 
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.prefetch import starts_early
+from fusewright.backends.triton.tiling import Sharing
 from fusewright.backends.triton.values import fitted
 from fusewright.ir.expr import find
-from fusewright.ir.index import ONE, Index, ceil_div, total
+from fusewright.ir.index import ONE, ZERO, Index, ceil_div, clamp, delinearize, product, total
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction, Loop, Sort, exprs_in
 
@@ -43,20 +44,30 @@ def tiles(
     part: Contraction,
     height: int,
     widths: Sequence[int],
-    order: str,
-    shares: Index = ONE,
+    sharing: Sharing | None = None,
 ) -> Iterator[dict[str, Index]]:
-    """The body runs for each (b)atch, block of (r)ows and (c)olumns, and (s)hare of the depth.
+    """The body runs for each (b)atch, block of (c)olumns and (r)ows, and (s)hare of the depth.
 
-    The last letter is the fastest. If the part `starts_early`, the body must call `prefetch`.
+    If the part `starts_early`, the body must wait for the last launch.
     """
     pairs = zip(part.sections, widths, strict=True)
     columns = total(ceil_div(section.column.extent, width) for section, width in pairs)
     counts = {"b": part.batch.extent, "r": ceil_div(part.row.extent, height), "c": columns}
-    counts["s"] = shares
+    order = "bcr" if height > 1 else "brc"
     shared = part.owner[0] if part.owner else order
-    with k.tasks(*(counts[x] for x in shared), waits=not starts_early(part)) as numbers:
-        at = dict(zip(shared, numbers, strict=True))
+    extents = [counts[x] for x in shared]
+    whole, among = sharing or (product(extents), ONE)
+    tasks = (
+        whole + clamp(product(extents) - whole) * among if among is not ONE else product(extents)
+    )
+    with k.tasks(tasks, waits=not starts_early(part)) as (task,):
+        at = {"s": ZERO}
+        if among is not ONE:
+            rest, count = k.variable(k.index(clamp(task - whole))), k.variable(k.index(among))
+            at["s"] = k.let(f"{rest} % {count}", among)
+            task = k.let(f"{k.index(task)} - {rest} + {rest} // {count}", product(extents))
+        places = zip(shared, delinearize(task, extents), extents, strict=True)
+        at |= {name: k.let(f"tl.cast({k.index(x)}, INDEX)", size) for name, x, size in places}
         with k.block(""), ExitStack() as loops:
             for name in (name for name in order if name not in shared):
                 at[name] = loops.enter_context(k.loop(counts[name]))

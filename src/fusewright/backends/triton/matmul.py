@@ -30,6 +30,7 @@ class _Share(NamedTuple):
     number: Index
     among: Index
     tile: Index
+    """Counted among those that are shared."""
 
 
 def emit_tiled(k: KernelBuilder, part: Contraction, tile: Tiling) -> None:
@@ -38,16 +39,19 @@ def emit_tiled(k: KernelBuilder, part: Contraction, tile: Tiling) -> None:
     counts = [ceil_div(x.column.extent, n) for x, n in zip(part.sections, widths, strict=True)]
     row_blocks = ceil_div(part.row.extent, tile.rows)
     programs = product((part.batch.extent, total(counts), row_blocks))
-    wanted = tile.crowd * k.gpu.processors
-    most = min(wanted // max(total(counts).low, 1), tiling.MOST_SHARES)
-    among = tiling.shares(programs, wanted, clamp(part.depth.extent // tiling.LEAST_SHARE, most))
-    k.counters = programs * clamp(among - 1, 1)
+    whole, among = sharing = tiling.sharing(part, tile, programs, total(counts), k.gpu)
+    k.counters = clamp(programs - whole) * clamp(among - 1, 1)
     k.scratch = k.counters * among * dots(part) * clamp(part.row.extent, tile.rows) * tile.columns
-    with tiles(k, part, tile.rows, widths, "bcsr", among) as task:
+    with tiles(k, part, tile.rows, widths, sharing) as task:
         batch, row_block = task["b"], task["r"]
-        count = among if among.constant else k.let(k.index(among - 1), among.high) + 1
-        number = (batch * total(counts) + task["c"]) * row_blocks + row_block
-        share, rows = _Share(task["s"], count, number), part.rows_of(batch)
+        number = (batch * total(counts) + task["c"]) * row_blocks + row_block - whole
+        count = among
+        if among is not ONE and not (whole is ZERO and among.constant):
+            count = (
+                k.let(f"tl.where({k.index(number)} < 0, 0, {k.index(among - 1)})", among.high) + 1
+            )
+        place = k.let(k.index(clamp(number)), tile.crowd * k.gpu.processors + 1)
+        share, rows = _Share(task["s"], count, place), part.rows_of(batch)
         with k.only_if(build.index(rows - row_block * tile.rows if part.filled else 1)):
             at = {part.batch: batch, part.row: k.block_of(rows, row_block, tile.rows, 1, 2)}
             for block, section in zip(k.cases(task["c"], counts), part.sections, strict=True):

@@ -32,7 +32,7 @@ def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
     plan = streaming(part, k.gpu)
     k.warps, span = plan.warps, plan.columns * plan.blocks
     counts = [ceil_div(section.column.extent, span) for section in part.sections]
-    with tiles(k, part, 1, [span] * len(counts), "brc") as task:
+    with tiles(k, part, 1, [span] * len(counts)) as task:
         for number, section in zip(k.cases(task["c"], counts), part.sections, strict=True):
             at = {part.batch: task["b"], part.row: task["r"], section.column: number * span}
             prefetch(
@@ -141,12 +141,16 @@ def _chunk_sum(
         run, group = slice(start, start + size), places[start]
         dot = _total(map(partial(op, "mul"), codes[run], factors[run]))
         dot = reduce(partial(op, "mul"), gains, dot)
-        summed, middle = _total(inputs[run]), build.cast(group(affine.zero), F32)
-        dot = dot if middle.value == 0 else op("sub", dot, op("mul", middle, summed))
-        terms.append(op("mul", dot, group(affine.scale)))
-        if affine.rest.value != 0:
-            terms.append(op("mul", summed, group(affine.rest)))
+        summed, zero = _total(inputs[run]), build.cast(group(affine.zero), F32)
+        terms.append(affine_sum(dot, summed, zero, group(affine.scale), group(affine.rest)))
     return _total(terms)
+
+
+def affine_sum(dot: Expr, summed: Expr, zero: Expr, scale: Expr, rest: Expr) -> Expr:
+    """A group's part of the result, from its codes' dot product and its activations' sum."""
+    dot = dot if zero.value == 0 else op("sub", dot, op("mul", zero, summed))
+    scaled = op("mul", dot, scale)
+    return scaled if rest.value == 0 else op("add", scaled, op("mul", summed, rest))
 
 
 def _shift(field: Field, place: Rewriter) -> int | None:

@@ -17,13 +17,34 @@ from fusewright.backends.triton.tiling import chunk_of
 from fusewright.backends.triton.values import WARP
 from fusewright.ir import build, dtypes
 from fusewright.ir.build import const, op
-from fusewright.ir.dtypes import F32, U32
+from fusewright.ir.dtypes import F32, U32, DType
 from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import Index, Var
 from fusewright.ir.rewrite import Rewriter
-from fusewright.ir.spec import Affine, Contraction, Weight
+from fusewright.ir.spec import Affine, Contraction, Field, Weight
 
 WORDS, SPAN, BOTH = 4, 8, 0x10001
+
+
+def halves(field: Field, low: Rewriter, high: Rewriter) -> tuple[Expr, int] | None:
+    """The word and the lower shift, if the codes at two places lie alike in its halves."""
+    word, shift = low(field.word), low.index(field.shift).constant
+    if shift is None or high(field.word) is not word:
+        return None
+    return (word, shift) if high.index(field.shift).constant == shift + 16 else None
+
+
+def lowered(word: Expr, shift: int, bits: int, room: int) -> tuple[Expr, int]:
+    """The same, shifted into a mantissa with so much `room`. Fields share a shift if they can."""
+    if shift + bits <= room:
+        return word, shift
+    moved = 8 if 0 <= shift - 8 <= room - bits else shift
+    return op("shr", word, moved), shift - moved
+
+
+def twice(value: float, dtype: DType) -> int:
+    """A word with `value` in both halves."""
+    return int(np.array(value, dtype).view(np.uint16)) * BOTH
 
 
 def decoded_in_pairs(
@@ -51,22 +72,14 @@ def decoded_in_pairs(
     for offset in range(0, chunk, SPAN):
         first = start + lane // WORDS * chunk + lane % WORDS * 2 + offset
         low, high = (Rewriter({**flat, part.depth: first + i}) for i in (0, 1))
-        word, shift = low(field.word), low.index(field.shift).constant
-        if shift is None or (high(field.word), high.index(field.shift).constant) != (
-            word,
-            shift + 16,
-        ):
+        if not (pair := halves(field, low, high)):
             return None
-        found[offset] = word, shift
+        found[offset] = lowered(*pair, field.bits, room)
 
     first, size = start + k.lane(chunks, chunks, 1, 3) * chunk, math.gcd(affine.group, chunk)
     # The power of two whose mantissa counts in ones.
-    power = int(np.array(1 << room, dtype).view(np.uint16))
-    base, pairs = k.value(const(power * BOTH, U32)), []
+    base, pairs = k.value(const(twice(1 << room, dtype), U32)), []
     for offset, (word, shift) in found.items():
-        if shift + field.bits > room:
-            moved = 8 if 0 <= shift - 8 <= room - field.bits else shift
-            word, shift = op("shr", word, moved), shift - moved
         group = Rewriter({**deep, part.depth: first + offset // size * size})
         terms = [group(x) for x in _terms(affine, field.bits, shift, room)]
         _stage(k, terms, (shape[0], chunks, WORDS))
@@ -89,9 +102,7 @@ def _stage(k: KernelBuilder, terms: list[Expr], shape: tuple[int, ...]) -> None:
     So such a load fills the tile with copies. One of fewer values than threads does no harm.
     """
     for load in find("load", *terms):
-        own = [1, 1, 1]
-        for lane in (lane for x, lane in k.lanes.items() if x in load.free):
-            own[lane.dim] = lane.size
+        own = k.shape_of(load, 3)
         least = 4 * WARP * k.warps // load.dtype.itemsize
         if WARP * k.warps <= math.prod(own) < least:
             fuller = (shape[0], shape[1], 1), (shape[0], own[1], WORDS), shape

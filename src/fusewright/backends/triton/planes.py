@@ -9,10 +9,11 @@ from __future__ import annotations
 from itertools import groupby
 from typing import NamedTuple
 
+from fusewright.backends.triton.layouts import RUN
 from fusewright.ir.index import Index, total
 from fusewright.ir.spec import Weight
 
-LONGEST_CHUNK, FLOAT_CHUNK = 32, 8
+FLOAT_CHUNK = 8
 
 
 class Planes(NamedTuple):
@@ -25,7 +26,7 @@ class Planes(NamedTuple):
     def of(cls, weight: Weight) -> Planes:
         if not weight.affine and not weight.digits:
             return cls(FLOAT_CHUNK, ())
-        chunk = LONGEST_CHUNK
+        chunk = RUN
         digits = [
             (low, low * extent) for low, extent in weight.digits if chunk % (low * extent) == 0
         ]

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 
 from fusewright.backends.interface import Fault, Step
-from fusewright.backends.triton.launch import LAST_POINTERS, Device, Pointer, function_from, pointee
+from fusewright.backends.triton.launch import LAST_POINTERS, Device, Pointer, pointee
 from fusewright.ir.index import LARGEST_SIZE
 
 _ONE_AT_A_TIME = threading.Lock()
@@ -106,8 +106,8 @@ class StreamQueue:
         for i, step in enumerate(self._steps):
             types = *map(pointee, step.kernel.dtypes), *LAST_POINTERS
             pointers = (pointer(*x, dtype) for x, dtype in zip(_places(step), types, strict=True))
-            options = self._device.options(step.kernel, (id(step.kernel), step.sizes) in self._wide)
-            function_from(step.kernel.source)[(step.tasks,)](*pointers, i, *step.sizes, **options)
+            wide = (id(step.kernel), step.sizes) in self._wide
+            self._device.launch(step.kernel, step.tasks, (*pointers, i, *step.sizes), wide)
 
 
 def _read(fault: torch.Tensor) -> Fault | None:

@@ -6,15 +6,17 @@ from itertools import groupby
 from typing import NamedTuple
 
 from fusewright.backends.triton.layouts import RUN, TERM_COLUMNS
+from fusewright.backends.triton.planes import FLOAT_CHUNK
 from fusewright.backends.triton.values import WARP, fitted, power_of_two
 from fusewright.ir import dtypes
 from fusewright.ir.access import period, runs_along
+from fusewright.ir.build import without_float_casts
 from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import ONE, ZERO, Index, Var, clamp, total
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Attention, Contraction, Section, Weight
 
-SMALLEST_DOT, FLOAT_CHUNK, LONGEST_CHUNK = 16, 8, 128
+SMALLEST_DOT, LONGEST_CHUNK = 16, 128
 FEW_ROWS, SORTED_ROWS = 16, 64
 FETCHED_BYTES = 16 << 10
 """What a program may prefetch of one array. More evicts what others are about to read."""
@@ -25,9 +27,10 @@ class Gpu(NamedTuple):
     shared_bytes: int
     """The most that one program may have."""
     has_async_dots: bool
+    has_bulk_copies: bool
 
 
-H100 = Gpu(132, 227 << 10, True)
+H100 = Gpu(132, 227 << 10, True, True)
 
 
 class Streaming(NamedTuple):
@@ -90,9 +93,11 @@ _SHORT_TILES = {
     64: Tiling(64, 64, 128, 4, 4, 2),
 }
 # With the relative time of one. Beyond so many rows, the last always wins.
-_TALL_TILES, TALL_ROWS = {Tiling(128, 128, 128, 8, 3, 1): 2, Tiling(256, 128, 128, 8, 3): 3}, 1024
+_TALL_TILES, TALL_ROWS = {Tiling(128, 128, 128, 8, 3, 1): 5, Tiling(256, 128, 128, 8, 3): 8}, 1024
+SHARING_COST = 0.3
+"""As a part of a tile's time."""
 _SORTED_TILE = Tiling(SORTED_ROWS, 128, 128, 4, 3)
-MOST_SHARES, LEAST_SHARE, FETCHED_DEPTH = 8, 512, 1024
+MOST_SHARES, TALL_SHARES, LEAST_SHARE, FETCHED_DEPTH = 8, 4, 512, 1024
 ACCUMULATORS = 128
 """In each thread, at most."""
 LARGE_WEIGHT, SPARE_BYTES = 1 << 18, 4 << 10
@@ -131,8 +136,9 @@ def _tall(part: Contraction, rows: int, gpu: Gpu) -> Tiling:
 
     def time(tile: Tiling) -> float:
         programs = part.batch.extent.typical * -(-rows // tile.rows) * -(-columns // tile.columns)
-        shares = max(tile.crowd * gpu.processors // max(programs, 1), 1)
-        return _TALL_TILES[tile] * -(-programs // gpu.processors) / shares
+        waves, rest = divmod(programs, gpu.processors)
+        among = min(tile.crowd * gpu.processors // max(rest, 1), TALL_SHARES) or 1
+        return _TALL_TILES[tile] * (waves + (rest and min(1 / among + SHARING_COST, 1)))
 
     return min(_TALL_TILES, key=time)
 
@@ -207,6 +213,23 @@ def shares(programs: Index, wanted: int, most: Index) -> Index:
     )
 
 
+class Sharing(NamedTuple):
+    whole: Index
+    """So many tiles have a program each."""
+    among: Index
+    """Each of the others has so many."""
+
+
+def sharing(part: Contraction, tile: Tiling, tiles: Index, least: Index, gpu: Gpu) -> Sharing:
+    """Tiles that would leave the GPU half empty are shared: all, or a tall tile's last wave."""
+    wave, deep = tile.crowd * gpu.processors, part.depth.extent // LEAST_SHARE
+    most = min(wave // max(least.low, 1), MOST_SHARES)
+    if not wave or tile.rows <= max(_SHORT_TILES):
+        return Sharing(ZERO, shares(tiles, wave, clamp(deep, most)))
+    among = shares(tiles % wave, wave, clamp(deep, max(most, TALL_SHARES)))
+    return Sharing(tiles // wave * wave, among)
+
+
 class Attending(NamedTuple):
     rows: int
     keys: int
@@ -215,27 +238,32 @@ class Attending(NamedTuple):
     warps: int
     stages: int
     crowd: int
+    registers: int | None = None
 
 
-_ATTENDING = {
-    "few": Attending(SMALLEST_DOT, 128, 128, 128, 4, 3, 1),
-    "many": Attending(64, 64, 128, 128, 4, 3, 0),
-}
+_FEW_QUERIES = Attending(SMALLEST_DOT, 128, 128, 128, 4, 3, 1)
+# Two programs on a processor hide each other's softmax, which is worth a few spilled registers.
+_MANY_QUERIES = Attending(128, 64, 128, 128, 8, 2, 0, 128)
+_BULKY_QUERIES = Attending(64, 64, 128, 128, 4, 3, 0)
 
 
 def attending(part: Attention, gpu: Gpu) -> Attending:
-    tile = _ATTENDING["many" if part.regime == "many" else "few"]
+    # Whatever else is read for each key, or computed from it, needs registers too.
+    plain = all(without_float_casts(x).op == "load" for x in (part.keys, part.values))
+    lean = plain and part.unmasked and part.depth.extent.high <= _MANY_QUERIES.depth
+    tall = lean and gpu.has_async_dots and part.row.extent.high > _BULKY_QUERIES.rows
+    tile = _FEW_QUERIES if part.regime != "many" else _MANY_QUERIES if tall else _BULKY_QUERIES
     if not dtypes.is_half(part.operands):
         side, widest = (32, 64) if part.operands == dtypes.F32 else (SMALLEST_DOT, SMALLEST_DOT)
         crowd = tile.crowd if part.operands == dtypes.F32 else 0
         tile = Attending(min(tile.rows, side), side, widest, widest, 4, 1, crowd)
     loops = part.row, part.key, part.depth, part.column
     rows, keys, depth, columns = (
-        fitted(size, x.extent, SMALLEST_DOT) for size, x in zip(tile, loops, strict=False)
+        fitted(size, x.extent, SMALLEST_DOT) for size, x in zip(tile[:4], loops, strict=True)
     )
     staged = keys * (
         depth * _bytes(part.keys, part.depth) + columns * _bytes(part.values, part.column)
     )
     room = gpu.shared_bytes - SPARE_BYTES - rows * depth * part.operands.itemsize
     stages = max(min(tile.stages, int(room // max(staged, 1))), 1)
-    return Attending(rows, keys, depth, columns, tile.warps if rows > 64 else 4, stages, tile.crowd)
+    return tile._replace(rows=rows, keys=keys, depth=depth, columns=columns, stages=stages)

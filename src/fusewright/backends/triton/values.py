@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
@@ -146,6 +146,10 @@ class Values(Code):
         free = {x for item in items for x in item.free}
         return [lane.mask for x, lane in self.lanes.items() if x in free and lane.mask]
 
+    def shape_of(self, item: Expr | Index, rank: int) -> list[int]:
+        sizes = {lane.dim: lane.size for x, lane in self.lanes.items() if x in item.free}
+        return [sizes.get(dim, 1) for dim in range(rank)]
+
     def index(self, x: IndexLike) -> str:
         x = as_index(x)
         if max(x.high, -x.low) > LARGEST_SIZE:
@@ -174,8 +178,7 @@ class Values(Code):
         checks = (atom for atom in loaded_atoms(place.indices) if atom.checked)
         valid = (f"inside({self.value(x.value)}, {self.index(x.limit)})" for x in checks)
         mask = " & ".join([*self.mask(place, value), *valid]) or None
-        pointer = f"{place.attr} + ({self.index(place.indices[0])})"
-        self.line(f"store({pointer}, {self.narrow(value, place.dtype)}, {mask})")
+        self.line(f"store({self.pointer(place)}, {self.narrow(value, place.dtype)}, {mask})")
 
     def _atom(self, atom: Atom) -> str:
         match atom:
@@ -204,10 +207,16 @@ class Values(Code):
 
     def load_together(self, *roots: Expr) -> None:
         """From now on, their loads of neighbours come from one vector. Tiles have two axes."""
+        flat = {x for x, lane in self.lanes.items() if lane.rank == 2}
+        for run in self.neighbours(e for e in find("load", *roots) if e.free & flat):
+            self._runs |= dict.fromkeys(run, run)
+
+    @staticmethod
+    def neighbours(found: Iterable[Expr]) -> Iterator[tuple[Expr, ...]]:
+        """The runs of loads that one vector could hold."""
         places: dict[tuple[object, Index], dict[int, Expr]] = defaultdict(dict)
-        for e in find("load", *roots):
-            if any(x in e.free and lane.rank == 2 for x, lane in self.lanes.items()):
-                places[e.attr, e.indices[0] - e.indices[0].offset][e.indices[0].offset] = e
+        for e in found:
+            places[e.attr, e.indices[0] - e.indices[0].offset][e.indices[0].offset] = e
         for loads in places.values():
             for first in sorted(loads):
                 size = VECTOR_BYTES // loads[first].dtype.itemsize if first in loads else 0
@@ -216,16 +225,20 @@ class Values(Code):
                 ):
                     size //= 2
                 if size > 1:
-                    run = tuple(loads.pop(first + i) for i in range(size))
-                    self._runs |= dict.fromkeys(run, run)
+                    yield tuple(loads.pop(first + i) for i in range(size))
+
+    def pointer(self, load: Expr) -> str:
+        """A constant added last goes into the instruction."""
+        (index,) = load.indices
+        offset = index.offset if 0 < index.offset < 1 << 20 else 0
+        return f"{load.attr} + ({self.index(index - offset)}){f' + {offset}' * (offset > 0)}"
 
     def raw(self, e: Expr, shape: tuple[int, ...] = ()) -> str:
         """A load as it lies in memory. The first use decides whether it fills a `shape`."""
 
         def emit() -> str:
             mask = f", {' & '.join(masks)}, 0" if (masks := self.mask(e)) else ""
-            pointer = f"{e.attr} + ({self.index(e.indices[0])})"
-            pointer = f"tl.broadcast_to({pointer}, {shape})" if shape else pointer
+            pointer = f"tl.broadcast_to({self.pointer(e)}, {shape})" if shape else self.pointer(e)
             return self.variable(f"tl.load({pointer}{mask})")
 
         if run := self._runs.get(e):
@@ -233,11 +246,9 @@ class Values(Code):
         return self.define(("raw", e), e.free, emit)
 
     def _run(self, run: Sequence[Expr]) -> str:
-        first, name, shape = run[0], self.name("v"), [1, 1]
-        for lane in (lane for x, lane in self.lanes.items() if x in first.free):
-            shape[lane.dim] = lane.size
+        first, name, shape = run[0], self.name("v"), self.shape_of(run[0], 2)
         masks = " & ".join(self.mask(first))
-        start = f"({first.attr} + ({self.index(first.indices[0])}))[:, :, None]"
+        start = f"({self.pointer(first)})[:, :, None]"
         mask = f", ({masks})[:, :, None], 0" if masks else ""
         self.take_apart(f"tl.load({start} + tl.arange(0, {len(run)}){mask})", shape, len(run), name)
         return name
@@ -283,6 +294,8 @@ class Values(Code):
             text = _operation(e, *(f"opaque({x})" for x in operands))
         elif e.op == "div" and not self._exact:
             text = " / ".join(operands)
+        elif e.op == "sqrt" and not self._exact:
+            text = f"tl.sqrt({operands[0]})"
         else:
             text = _operation(e, *operands)
         if may_wrap(e):
@@ -293,9 +306,7 @@ class Values(Code):
         """Along a dimension of the tile that the result leaves free, or else step by step."""
         kind, (body,), extent = e.attr, e.args, e.var.extent
         used = [lane for x, lane in self.lanes.items() if x in e.free]
-        shape = [1] * (used[0].rank if used else 1)
-        for lane in used:
-            shape[lane.dim] = lane.size
+        shape = self.shape_of(e, used[0].rank if used else 1)
         dim = max((i for i, size in enumerate(shape) if size == 1), default=None)
         size = 1 if dim is None else fitted(self.fold_tile // math.prod(shape), extent)
         shape[dim or 0] *= size

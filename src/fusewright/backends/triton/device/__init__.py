@@ -3,4 +3,5 @@
 
 from fusewright.backends.triton.device.hardware import *
 from fusewright.backends.triton.device.scalars import *
+from fusewright.backends.triton.device.threads import *
 from fusewright.backends.triton.device.tiles import *

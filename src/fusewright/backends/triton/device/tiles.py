@@ -6,6 +6,9 @@ import triton.language as tl
 
 from fusewright.backends.triton.device.scalars import INTERPRETED, widen
 
+AT_ONCE = tl.constexpr(8)
+"""So many shares are loaded before any is used."""
+
 
 @triton.jit
 def dot(a, b, sums):
@@ -45,6 +48,13 @@ def summarize(a, b, c, d):
 
 
 @triton.jit
+def has_nan(x):
+    """Or infinities of both signs."""
+    total = tl.sum(tl.sum(x, 1), 0)
+    return total != total
+
+
+@triton.jit
 def arrives_last(counter, count):
     """True in one of `count` programs, which then sees what the others stored."""
     tl.debug_barrier()
@@ -63,20 +73,24 @@ def add_shares(place, stride, count, live, MOST: tl.constexpr):
 
 
 @triton.jit
-def merge_shares(tops, places, stride, count, live, GAIN: tl.constexpr):
-    """The softmax's total and sums over all shares. Each total lies after its top."""
-    top = tl.load(tops, live, 0, cache_modifier=".cg")
-    total, sums = tl.zeros(top.shape, top.dtype), tl.zeros(places.shape, top.dtype)
-    for first in range(0, count, 8):
-        for j in tl.static_range(8):
-            at, real = (first + j) * stride, live & (first + j < count)
+def merge_shares(tops, places, stride, count, GAIN: tl.constexpr):
+    """The softmax's result over all shares. Each total lies after its top."""
+    top = tl.full(tops.shape, float("-inf"), tl.float32)
+    total, sums = tl.zeros_like(top), tl.zeros(places.shape, tl.float32)
+    for first in range(0, count, AT_ONCE):
+        now, shares = top, ()
+        for j in tl.static_range(AT_ONCE):
+            at, real = (first + j) * stride, first + j < count
             own = tl.load(tops + at, real, float("-inf"), cache_modifier=".cg")
-            now = tl.maximum(top, own)
-            kept, added = tl.exp2((top - now) * GAIN), tl.exp2((own - now) * GAIN)
-            total = total * kept + added * tl.load(tops + at + 1, real, 0, cache_modifier=".cg")
-            sums = sums * kept + added * tl.load(places + at, real, 0, cache_modifier=".cg")
-            top = now
-    return total, sums
+            own_total = tl.load(tops + at + 1, real, 0, cache_modifier=".cg")
+            shares += ((own, own_total, tl.load(places + at, real, 0, cache_modifier=".cg")),)
+            now = tl.maximum(now, own)
+        kept = tl.exp2((top - now) * GAIN)
+        top, total, sums = now, total * kept, sums * kept
+        for j in tl.static_range(AT_ONCE):
+            added = tl.exp2((shares[j][0] - now) * GAIN)
+            total, sums = total + added * shares[j][1], sums + added * shares[j][2]
+    return sums / tl.where(total == 0, 1, total)
 
 
 @triton.jit

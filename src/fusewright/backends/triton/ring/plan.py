@@ -1,0 +1,208 @@
+"""Whether a contraction can stream through a ring, and where everything lies in shared memory."""
+
+from __future__ import annotations
+
+import math
+from functools import partial
+from itertools import accumulate
+from typing import NamedTuple
+
+import ml_dtypes
+
+from fusewright.backends.triton import pairs
+from fusewright.backends.triton.builder import KernelBuilder
+from fusewright.backends.triton.prefetch import starts_early
+from fusewright.backends.triton.tiling import chunk_of
+from fusewright.backends.triton.values import VECTOR_BYTES
+from fusewright.ir import dtypes
+from fusewright.ir.expr import Expr, find
+from fusewright.ir.index import ZERO, Index, IndexLike, as_index, var
+from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.spec import Contraction, Section, Weight
+
+QUAD, ROWS = 4, 8
+"""An MMA's threads lie in eight rows of four."""
+WARPS, STEP, MOST_STAGES, MOST_BLOCKS = 8, 2048, 8, 32
+CROWD = 2
+"""Programs on a processor. Were there room for more, some processors would get more than others."""
+LINE = 128
+RESERVED = 2 << 10
+"""Of a program's share of memory, for the driver and for Triton's own folds."""
+
+
+class Stream(NamedTuple):
+    """One array of one weight, as it lies in a stage of the ring."""
+
+    load: Expr
+    together: int
+    """So many columns are copied as one."""
+    copies: int
+    size: int
+    last_size: int
+    """The bytes of one copy, and of one at the end of the depth."""
+
+    @property
+    def pitch(self) -> int:
+        """Neighbouring columns, which are read at once, start in different banks."""
+        return self.size + (LINE // 2 - self.size) % LINE
+
+
+class Stage(NamedTuple):
+    """A block of a section's columns, over one step of depth."""
+
+    width: int
+    streams: list[list[tuple[int, Stream]]]
+    """For each weight, each with the byte where it starts."""
+    size: int
+
+
+class Places(NamedTuple):
+    """Where each area starts, in bytes."""
+
+    signals: int
+    zeros: int
+    activations: int
+    group_sums: int
+    partials: int
+    results: int
+    ring: int
+
+
+class Plan(NamedTuple):
+    warps: int
+    chunk: int
+    """Steps of depth that a thread takes together. A warp takes four chunks in a pass."""
+    group: int
+    """No scale changes inside so many steps of depth."""
+    passes: int
+    steps: int
+    """The depth is cut into so many steps, of so many passes."""
+    stages: list[Stage]
+    """For each section."""
+    stride: int
+    """The bytes of the largest stage."""
+    length: int
+    """The ring holds so many stages."""
+    blocks: int
+    """Of columns, in a program."""
+    places: Places
+
+    @property
+    def depth(self) -> int:
+        """Of one step."""
+        return self.warps * self.passes * QUAD * self.chunk
+
+    @property
+    def size(self) -> int:
+        return self.places.ring + self.length * self.stride
+
+
+def plan_for(k: KernelBuilder, part: Contraction) -> Plan | None:
+    weights = [weight for section in part.sections for weight in section.weights]
+    depth, chunk = part.depth.extent.constant, max(map(chunk_of, weights))
+    columns = [section.column.extent.constant or 0 for section in part.sections]
+    if not k.gpu.has_bulk_copies or not starts_early(part) or not dtypes.is_half(part.operands):
+        return None
+    if not depth or depth % chunk or 0 in columns or len(weights) > 2 * WARPS:
+        return None
+    if not all(_is_paired(k, part, weight, chunk) for weight in weights):
+        return None
+    warps = WARPS if depth > WARPS * QUAD * chunk // 2 else WARPS // 2
+    passes = max(min(STEP, depth) // (warps * QUAD * chunk), 1)
+    step = warps * passes * QUAD * chunk
+    stages = [x for section in part.sections if (x := _stage(part, section, step, depth))]
+    if len(stages) < len(columns):
+        return None
+    counts = [-(-count // x.width) for count, x in zip(columns, stages, strict=True)]
+    blocks = _blocks(counts, CROWD * k.gpu.processors // max(part.batch.extent.low, 1))
+    steps, sums = -(-depth // step), max(x.width * len(x.streams) for x in stages)
+    group = math.gcd(chunk, *(x.affine.group for x in weights if x.affine))
+    activations = 2 * steps * step, 4 * steps * step // group
+    areas = LINE, 3 * LINE, *activations, 2 * 4 * sums * warps, 4 * sums * blocks
+    places = Places(0, *accumulate(_rounded(x, LINE) for x in areas))
+    stride = _rounded(max(x.size for x in stages), LINE)
+    room = k.gpu.shared_bytes // CROWD - RESERVED - places.ring
+    if (length := min(room // stride, blocks * steps, MOST_STAGES)) < min(2, blocks * steps):
+        return None
+    return Plan(warps, chunk, group, passes, steps, stages, stride, length, blocks, places)
+
+
+def _blocks(counts: list[int], programs: int) -> int:
+    """The fewest for each program with which all run at once, or else in equal waves."""
+    waves = -(-sum(counts) // (MOST_BLOCKS * max(programs, 1)))
+    fitting = (
+        n for n in range(1, MOST_BLOCKS) if sum(-(-x // n) for x in counts) <= waves * programs
+    )
+    return min(next(fitting, MOST_BLOCKS), max(counts))
+
+
+def _rounded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+def _is_paired(k: KernelBuilder, part: Contraction, weight: Weight, chunk: int) -> bool:
+    """Whether an MMA can take its codes as they lie: four at one shift, in two words' halves."""
+    affine = weight.affine
+    if not affine or not affine.field or affine.group % QUAD:
+        return False
+    if affine.field.bits > ml_dtypes.finfo(part.operands).nmant:
+        return False
+    first = var("chunk", part.depth.extent // chunk) * chunk
+    places = [Rewriter({part.depth: first + i}) for i in range(chunk)]
+    found = (pairs.halves(affine.field, *places[i : i + 2]) for i in range(0, chunk, 2))
+    shifts = [x[1] if x else None for x in found]
+    is_bound = all(load.attr in k.bound for load in find("load", weight.value))
+    return is_bound and None not in shifts and shifts[::2] == shifts[1::2]
+
+
+def _stage(part: Contraction, section: Section, step: int, depth: int) -> Stage | None:
+    width, size, streams = 2 * ROWS if len(section.weights) == 1 else ROWS, 0, []
+    for weight in section.weights:
+        own: list[tuple[int, Stream]] = []
+        for load in _streamed(part, section, weight):
+            if not (stream := _stream(part, section, load, width, step, depth)):
+                return None
+            own.append((size, stream))
+            size += stream.copies * stream.pitch
+        streams.append(own)
+    return Stage(width, streams, size)
+
+
+def _streamed(part: Contraction, section: Section, weight: Weight) -> list[Expr]:
+    """The other loads, such as a column's only scale or a table, are read where they lie."""
+    assert weight.affine and weight.affine.field
+    terms = weight.affine.field.word, weight.affine.zero, weight.affine.scale, weight.affine.rest
+    direct = (x for x in find("load", *terms) if not x.children)
+    return [x for x in direct if {part.depth, section.column} <= x.free]
+
+
+def offset(
+    part: Contraction, section: Section, load: Expr, column: IndexLike, depth: IndexLike
+) -> Index:
+    """In elements, from the first column at the start of the depth."""
+
+    def at(column: IndexLike, depth: IndexLike) -> Index:
+        return substitute(load, {section.column: column, part.depth: depth}).indices[0]
+
+    return at(column, depth) - at(0, 0)
+
+
+def _stream(
+    part: Contraction, section: Section, load: Expr, width: int, step: int, depth: int
+) -> Stream | None:
+    """Only if every step of one column, or else of eight, is a run of aligned memory alike."""
+    itemsize, steps = load.dtype.itemsize, -(-depth // step)
+    usual, last = (var("depth", x) for x in (min(step, depth), depth - (steps - 1) * step))
+    at = partial(offset, part, section, load)
+    for together in (1, ROWS):
+        column, first = var("column", together), var("run", section.column.extent) * together
+        start = var("step", steps) * step
+        inside = at(column, usual)
+        sizes = [(x.high + 1) * itemsize for x in (inside, at(column, last))]
+        byte = substitute(load, {section.column: first, part.depth: start}).indices[0] * itemsize
+        is_alike = at(first + column, start + usual) is at(first, start) + inside and not inside.low
+        is_apart = (at(together, 0).constant or 0) > inside.high
+        is_aligned = all(as_index(x) % VECTOR_BYTES is ZERO for x in (*sizes, byte))
+        if is_alike and is_apart and is_aligned and itemsize <= 4:
+            return Stream(load, together, width // together, *sizes)
+    return None
