@@ -214,14 +214,11 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show the kernels of a program or a model's step: what each fuses, and why it ends."""
-    if model.lower().endswith(".mlir") or (
-        os.path.isfile(model) and not model.lower().endswith(".gguf")
-    ):
+    if _is_mlir(model):
         _refuse("a model", quantization=quantization, max_seq_len=max_seq_len)
         program = load_mlir(model, entry=entry)
         given = _accepted(program, files.read_arguments(program.parameters, inputs or []))
-        requests = [*([] if tokens is None else [str(tokens)]), *(size or [])]
-        sizes = samples.choose_sizes(program, given, requests)
+        sizes = samples.choose_sizes(program, given, _size_requests(tokens, size))
         with progress.stage("Compiling"):
             executable = compile(program, target=target, strict=strict, threads=threads)
         report = executable.explain(*(samples.placeholder(x, sizes) for x in program.parameters))
@@ -234,27 +231,70 @@ def explain(
     _emit([json.dumps(report.as_dict())] if as_json else [str(report), *listings], output)
 
 
+def _is_mlir(name: str) -> bool:
+    lowered = name.lower()
+    return lowered.endswith(".mlir") or (os.path.isfile(name) and not lowered.endswith(".gguf"))
+
+
 @app.command()
 def bench(
-    model: Annotated[str | None, typer.Argument(help="Default: SmolLM2-135M on a CPU.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Argument(help="Default: SmolLM2-135M on a CPU. --profile also takes an MLIR file."),
+    ] = None,
     only: Annotated[str | None, typer.Option(help=BENCHMARKS)] = None,
     define: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="Python that defines more formats to time."),
     ] = None,
-    quantization: Annotated[str, typer.Option(help="The model's format.")] = "q4f16_0",
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each kernel, beside its bound.")
+    ] = False,
+    tokens: Annotated[int | None, typer.Option(help="A profile's prompt. Default: 512.")] = None,
+    batch: Annotated[int | None, typer.Option(help="Sequences in a profile's decode step.")] = None,
+    size: Size = None,
+    entry: Entry = None,
+    quantization: Annotated[
+        str | None, typer.Option(help="Default: q4f16_0, but none for a model that is profiled.")
+    ] = None,
     target: Target = "auto",
     threads: Threads = None,
+    activations: Activations = None,
     output: Output = None,
     as_json: Json = False,
 ) -> None:
-    """Time generated kernels beside their peers, in turn."""
+    """Time generated kernels beside their peers, in turn, or each beside its bound."""
+    from fusewright.bench import profile as profiles
     from fusewright.bench import suite
 
     if define:
         runpy.run_path(str(define))
-    results = suite.run(model, only, quantization, target, threads)
+    results: suite.Results | profiles.Profile
+    if not profile:
+        _refuse("--profile", tokens=tokens, batch=batch, size=size, entry=entry)
+        results = suite.run(model, only, quantization, target, threads)
+    elif only:
+        raise Error("`only` picks among benchmarks, and does not go with --profile")
+    elif model and _is_mlir(model):
+        _refuse("a model", quantization=quantization, batch=batch)
+        program = load_mlir(model, entry=entry)
+        sizes = samples.choose_sizes(program, {}, _size_requests(tokens, size))
+        with progress.stage("Compiling"):
+            executable = compile(program, target=target, threads=threads, activations=activations)
+        count = len(program.parameters)
+        args = [samples.random_argument(program, i, sizes, 0) for i in range(count)]
+        results = profiles.of_program(executable, args)
+    else:
+        _refuse("an MLIR file", size=size, entry=entry)
+        quantization = quantization or (None if model else suite.DEFAULT_FORMAT)
+        name = model or suite.DEFAULT_MODEL
+        loaded = _load(name, quantization, target, None, threads, activations)
+        results = profiles.of_model(loaded, tokens, 1 if batch is None else batch)
     _emit([json.dumps(results.as_dict()) if as_json else str(results)], output)
+
+
+def _size_requests(tokens: int | None, size: list[str] | None) -> list[str]:
+    return [*([] if tokens is None else [str(tokens)]), *(size or [])]
 
 
 def _refuse(kind: str, **options: object) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import ZERO, Index, Symbol
@@ -35,6 +35,8 @@ class Kernel:
     reach: tuple[Index, ...] = ()
     """If any of these sizes passes 2**31, indices need 64 bits."""
     options: dict[str, Any] = field(default_factory=dict)
+    products: str = "f32"
+    """The type of the factors in its busiest multiplications, which sets its peak rate."""
     beyond: tuple[When, Kernel] | None = None
     """Another form of it, with the same arguments, for the sizes where that is faster."""
 
@@ -87,6 +89,14 @@ class Queue(Protocol):
 
         A replay need not wait for its end, so a fault may show only in the next.
         """
+
+
+@runtime_checkable
+class TimedQueue(Protocol):
+    """A queue that can tell how long each step takes. Not every target's can."""
+
+    def timer(self, memories: Sequence[Memory]) -> Callable[[], list[float]]:
+        """Each call runs the steps in order, as `run` does, and gives the seconds of each."""
 
 
 class Backend(Protocol):

@@ -18,13 +18,29 @@ void read_memory(char *const *buffers, const i64 *sizes, fw_work *work) {
     store_u32((u32 *)work->scratch, seen, W);
 }
 
-/* Each task does sizes[1] floating-point operations. */
-void multiply_add(char *const *buffers, const i64 *sizes, fw_work *work) {
-    vf32 sums[CHAINS], factor = load_f32((const f32 *)buffers[0], W);
-    UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = splat_f32(c);
-    while (next_task(work) < sizes[0])
-        for (i64 i = 0; i < sizes[1]; i += 2 * W * CHAINS)
-            UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = sums[c] * factor + factor;
-    UNROLL for (int c = 1; c < CHAINS; c++) sums[0] += sums[c];
-    store_f32((f32 *)work->scratch, sums[0], W);
-}
+/* Each task does sizes[1] operations, as steps that multiply and add `depth` pairs in each lane. */
+#define PEAK(name, depth, step)                                                                  \
+    void multiply_##name(char *const *buffers, const i64 *sizes, fw_work *work) {                \
+        vf32 sums[CHAINS], x = load_f32((const f32 *)buffers[0], W);                             \
+        UNROLL for (int c = 0; c < CHAINS; c++) sums[c] = splat_f32(c);                          \
+        while (next_task(work) < sizes[0])                                                       \
+            for (i64 i = 0; i < sizes[1]; i += 2 * depth * W * CHAINS)                           \
+                UNROLL for (int c = 0; c < CHAINS; c++) step;                                    \
+        UNROLL for (int c = 1; c < CHAINS; c++) sums[0] += sums[c];                              \
+        store_f32((f32 *)work->scratch, sums[0], W);                                             \
+    }
+#define DOT(text) __asm__ volatile(text : "+v"(sums[c]), "=&v"((vf32){0}) : "v"(x))
+
+PEAK(f32, 1, sums[c] = sums[c] * x + x)
+
+#ifdef __AVX512BF16__
+PEAK(bf16, 2, DOT("vdpbf16ps %2, %2, %0"))
+#endif
+
+#if defined(__AVX512VNNI__)
+PEAK(int8, 4, DOT("vpdpbusd %2, %2, %0"))
+#elif defined(X86)
+PEAK(int8, 4, DOT("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0"))
+#else
+PEAK(int8, 1, sums[c] = (vf32)((vi32)sums[c] * (vi32)x + (vi32)x))
+#endif

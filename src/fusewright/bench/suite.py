@@ -12,12 +12,13 @@ from fusewright import progress
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.cpu.pool import usable_cores
 from fusewright.bench import cpu, decode, formats
+from fusewright.bench.ceilings import UNCACHED_BYTES
 from fusewright.bench.timing import Result
 from fusewright.driver.targets import backend_for
 from fusewright.engine.load import load_model
 from fusewright.errors import Error, unknown
 
-DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DEFAULT_MODEL, DEFAULT_FORMAT = "HuggingFaceTB/SmolLM2-135M-Instruct", "q4f16_0"
 USUAL = "matmul", "model"
 
 Parts: TypeAlias = dict[str, Callable[[], Iterable[Result]]]
@@ -42,9 +43,10 @@ class Results:
 
 
 def run(
-    model: str | None, only: str | None, quantization: str, target: str, threads: int | None
+    model: str | None, only: str | None, quantization: str | None, target: str, threads: int | None
 ) -> Results:
     backend, threads = backend_for(target, threads), threads or usable_cores()
+    quantization = quantization or DEFAULT_FORMAT
     place = "cpu" if isinstance(backend, CpuBackend) else backend.name
 
     def named_model() -> Iterable[Result]:
@@ -70,7 +72,7 @@ def run(
 
 
 def _on_cpu(backend: CpuBackend) -> Parts:
-    rates = partial(formats.rates, backend.name, backend.threads, cpu.ROTATED_BYTES, cpu.each_on)
+    rates = partial(formats.rates, backend.name, backend.threads, UNCACHED_BYTES, cpu.each_on)
     return {"matmul": partial(cpu.matmuls, backend), "formats": rates}
 
 

@@ -9,7 +9,7 @@ from functools import lru_cache
 from operator import is_
 from typing import Any
 
-from fusewright.backends.interface import Backend, Fault, Kernel, Memory
+from fusewright.backends.interface import Backend, Fault, Kernel, Memory, TimedQueue
 from fusewright.driver.report import Report, report
 from fusewright.driver.schedule import Schedule, padded, schedule
 from fusewright.errors import Error, FusionError, FusionWarning, Location, human_bytes
@@ -132,6 +132,19 @@ class Executable:
             results = self._results(planned, inputs, [])
             replay = planned.queue.record(self._memories(planned, inputs, results))
         return lambda: self._raise(planned, replay()), results
+
+    def _timer(self, *args: Any) -> Callable[[], list[float]]:
+        """Each call gives the seconds of each launch that `explain` lists for these arguments."""
+        arrays = self._plan.signature.accept(args)
+        planned = self._for_shapes(*self._plan.signature.measure(arrays))
+        if not isinstance(planned.queue, TimedQueue):
+            hint = "profile with target 'cpu'"
+            raise Error(f"target {self.target!r} cannot time its kernels one by one", hint=hint)
+        with self._backend.active():
+            inputs = self._inputs(arrays)
+            memories = self._memories(planned, inputs, self._results(planned, inputs, []))
+            self._raise(planned, planned.queue.run(memories))
+            return planned.queue.timer(memories)
 
     def _accept_outs(self, out: Any, planned: Schedule) -> list[Any]:
         if out is None:

@@ -29,6 +29,8 @@ class KernelReport:
     bytes_read: int
     bytes_written: int
     flops: int
+    products: str
+    """The type in which it multiplies."""
     reason: str
     """Why it writes what it writes."""
     notes: tuple[str, ...]
@@ -110,6 +112,7 @@ def _launch(launch: Launch, kernel: Kernel, sizes: Sizes) -> KernelReport:
         int(about.bytes_read.evaluate(sizes)),
         int(about.bytes_written.evaluate(sizes)),
         int(about.flops.evaluate(sizes)),
+        kernel.products,
         about.reason,
         about.notes,
         kernel.spec,

@@ -54,14 +54,14 @@ class Batch:
 
     def prefill(self, lane: int, tokens: Sequence[int]) -> Prediction:
         """Add `tokens`, and predict the next."""
-        for chunk in self._chunks(tokens):
-            prediction = self._extend(lane, chunk, slice(-1, None))
+        for chunk in self.chunks(tokens):
+            prediction = self._extend(lane, chunk)
         return prediction
 
     def logits(self, lane: int, tokens: Sequence[int]) -> Array:
         """Add `tokens`, and give the logits that follow each."""
-        chunks = self._chunks(tokens)
-        return np.concatenate([to_numpy(self._extend(lane, x, slice(None)).logits) for x in chunks])
+        chunks = self.chunks(tokens)
+        return np.concatenate([to_numpy(self._extend(lane, x, True).logits) for x in chunks])
 
     def decode(self, tokens: Mapping[int, int]) -> Prediction:
         """Add a token to each of some lanes, as one replay. The next overwrites the prediction."""
@@ -83,15 +83,20 @@ class Batch:
             self.tokens[lane].append(token)
         return prediction
 
-    def _chunks(self, tokens: Sequence[int]) -> list[Sequence[int]]:
+    def chunks(self, tokens: Sequence[int]) -> list[Sequence[int]]:
         """A long prompt runs a piece at a time, which bounds the temporaries."""
         size = self._backend.ample_rows
         return [tokens[start : start + size] for start in range(0, len(tokens), size)]
 
-    def _extend(self, lane: int, tokens: Sequence[int], wanted: slice) -> Prediction:
-        rows = np.arange(len(tokens))
-        inputs = [tokens], [len(self.tokens[lane]) + rows], [lane], rows[wanted]
-        placed = (self._backend.copy(np.array(x, I32)) for x in inputs)
-        logits, best, *_ = self._executable(*placed, *self._cache)
+    def arguments(self, tokens: Mapping[int, Sequence[int]], each: bool = False) -> list[Memory]:
+        """Of the step that adds equally many tokens to some lanes, and predicts from the last."""
+        ids = np.array([*tokens.values()])
+        rows = np.arange(ids.size).reshape(ids.shape)
+        positions = [len(self.tokens[lane]) + rows[0] for lane in tokens]
+        inputs = ids, positions, [*tokens], rows.ravel() if each else rows[:, -1]
+        return [*(self._backend.copy(np.array(x, I32)) for x in inputs), *self._cache]
+
+    def _extend(self, lane: int, tokens: Sequence[int], each: bool = False) -> Prediction:
+        logits, best, *_ = self._executable(*self.arguments({lane: tokens}, each))
         self.tokens[lane] += tokens
         return Prediction(logits, best)

@@ -67,6 +67,7 @@ class KernelBuilder(Values):
     def __init__(self, spec: KernelSpec, lanes: int):
         super().__init__(lanes, spec.symbols)
         self.task_count = self.scratch_bytes = ZERO
+        self.products = "f32"
         for i, buffer in enumerate(spec.buffers):
             kind = f"{'' if buffer in spec.written else 'const '}{element(buffer.dtype)}"
             self.line(f"{kind} *restrict {buffer} = (void *)buffers[{i}];")

@@ -33,7 +33,7 @@ def generate(spec: KernelSpec, lanes: int) -> Kernel:
         else:
             emit_tiled(k, part)
     source = "\n".join([f"{HEADER} {{", *(f"    {line}" for line in k.lines), "}", ""])
-    return Kernel.of(spec, source, k.task_count, scratch=k.scratch_bytes)
+    return Kernel.of(spec, source, k.task_count, scratch=k.scratch_bytes, products=k.products)
 
 
 def translation_unit(sources: Sequence[str], lanes: int) -> str:

@@ -29,6 +29,7 @@ typedef struct {
     char *const *memories;
     char *scratch;
     progress *progress;
+    i64 *clock; /* if not null, the nanosecond of the start, then of each step's end */
     _Atomic i64 seats, faulty_step;
     fw_fault fault;
 } job;
@@ -43,6 +44,12 @@ static struct {
     _Atomic i64 generation, sleepers;
     _Atomic i64 door; /* OPEN while workers may join, plus the number inside */
 } pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+
+static i64 now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * 1000000000ll + time.tv_nsec;
+}
 
 static void relax(i64 waited) {
     if (waited >= SPINS + YIELDS) nanosleep(&(struct timespec){0, 50000}, 0);
@@ -80,7 +87,8 @@ static void take_part(job *job, i64 seat) {
         if (mine.work.fault.happened &&
             atomic_compare_exchange_strong(&job->faulty_step, &(i64){-1}, i))
             job->fault = mine.work.fault;
-        if (mine.taken) mine.progress->done += mine.taken;
+        if (mine.taken && (mine.progress->done += mine.taken) == step->tasks && job->clock)
+            job->clock[i + 1] = now();
         for (i64 waited = 0; mine.progress->done < step->tasks; waited++) relax(waited);
     }
 }
@@ -152,13 +160,14 @@ static void run_together(job *job) {
 /* `scratch` is aligned, and holds two cache lines for each step, then each worker's share.
  * Returns the first step that met an index out of range, or -1. */
 i64 fw_run(const step *steps, i64 step_count, char *const *memories, i64 threads, char *scratch,
-           i64 scratch_stride, fw_fault *fault) {
+           i64 scratch_stride, fw_fault *fault, i64 *clock) {
     job job = {steps, step_count, threads, scratch_stride, memories,
-               scratch + step_count * sizeof(progress), (progress *)scratch, 1, -1};
+               scratch + step_count * sizeof(progress), (progress *)scratch, clock, 1, -1};
     for (i64 i = 0; i < step_count; i++) {
         atomic_init(&job.progress[i].claimed, 0);
         atomic_init(&job.progress[i].done, 0);
     }
+    if (clock) *clock = now();
     if (threads > 1) run_together(&job);
     else take_part(&job, 0);
     *fault = job.fault;

@@ -21,7 +21,7 @@ CACHE_LINE = 64
 @cache
 def library() -> ctypes.CDLL:
     pool = toolchain.load('#include "pool.c"')
-    pool.fw_run.argtypes = [ctypes.c_int64] * 7
+    pool.fw_run.argtypes = [ctypes.c_int64] * 8
     pool.fw_run.restype = pool.fw_lanes.restype = ctypes.c_int64
     return pool
 
@@ -55,14 +55,24 @@ class PoolQueue:
     def run(self, memories: Sequence[Array]) -> Fault | None:
         return self.record(memories)()
 
-    def record(self, memories: Sequence[Array]) -> Callable[[], Fault | None]:
+    def timer(self, memories: Sequence[Array]) -> Callable[[], list[float]]:
+        clock = np.zeros(len(self._steps) + 1, np.int64)
+        replay = self.record(memories, address(clock))
+
+        def call() -> list[float]:
+            replay()
+            return list((np.diff(clock) / 1e9).tolist())
+
+        return call
+
+    def record(self, memories: Sequence[Array], clock: int = 0) -> Callable[[], Fault | None]:
         count, run = len(self._steps), library().fw_run
         scratch = aligned([2 * CACHE_LINE * count + self.scratch_bytes], U8)
         addresses = np.array([address(memory) for memory in memories], np.int64)
         fault = np.empty(3, np.int64)
         arguments = (
             *(address(self._steps), count, address(addresses), self._threads),
-            *(address(scratch), self._stride, address(fault)),
+            *(address(scratch), self._stride, address(fault), clock),
         )
 
         def call(_alive: object = (self, memories, scratch, addresses)) -> Fault | None:

@@ -1,0 +1,43 @@
+"""The fastest that this processor reads memory and multiplies, measured on the thread pool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from fusewright.backends.cpu import toolchain
+from fusewright.backends.cpu.backend import CpuBackend
+from fusewright.backends.cpu.pool import CACHE_LINE
+from fusewright.backends.interface import Kernel, Step
+from fusewright.bench.timing import seconds
+from fusewright.ir.dtypes import F32, Array
+from fusewright.ir.index import ZERO
+
+UNCACHED_BYTES = 768 << 20
+READ_TASK, ARITHMETIC_TASK, ARITHMETIC_TASKS = 1 << 20, 3 << 22, 1024
+
+
+def read_rate(backend: CpuBackend) -> Callable[[], float]:
+    """Each call measures it, in bytes a second."""
+    data = np.full(UNCACHED_BYTES // F32.itemsize, 0.5, F32)
+    return _rate(backend, "read_memory", UNCACHED_BYTES // READ_TASK, READ_TASK, [data])
+
+
+def peak(backend: CpuBackend, products: str) -> Callable[[], float]:
+    """Likewise, in operations a second on factors of the type that `Kernel.products` names."""
+    data = np.full(backend.isa.lanes, 0.5, F32)
+    return _rate(backend, f"multiply_{products}", ARITHMETIC_TASKS, ARITHMETIC_TASK, [data])
+
+
+def _rate(
+    backend: CpuBackend, name: str, tasks: int, each: int, data: Sequence[Array]
+) -> Callable[[], float]:
+    source = Path(__file__).with_suffix(".c").read_text()
+    library = toolchain.load(f"#define W {backend.isa.lanes}\n{source}", backend.isa.flags)
+    kernel, code = Kernel(source, "", (), (F32,), False, ZERO), toolchain.function(library, name)
+    step = Step(kernel, code, ((0, 0),), (tasks, each), tasks, CACHE_LINE)
+    timer = partial(seconds, backend.queue([step]).record(data))
+    return lambda: tasks * each / timer()

@@ -1,0 +1,130 @@
+"""Each kernel's time, beside the bound that its bytes and its FLOPs set."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from fusewright.backends.cpu.backend import CpuBackend
+from fusewright.bench import ceilings
+from fusewright.bench.timing import in_turn, seconds
+from fusewright.driver.executable import Executable
+from fusewright.driver.report import KernelReport
+from fusewright.engine.batch import Batch
+from fusewright.engine.model import MOST_LANES, Model
+from fusewright.engine.sampling import require
+from fusewright.errors import human_bytes
+
+PROMPT = 512
+SECONDS, FEWEST_RUNS, MOST_RUNS = 1.0, 3, 200
+"""A plan runs again and again for about so long."""
+
+
+class Row(NamedTuple):
+    """Equal launches. The figures are for one of them."""
+
+    kind: str
+    line: str
+    runs: int
+    seconds: float
+    bytes: int
+    flops: int
+    products: str
+    bound: float
+    bound_by: str
+
+
+@dataclass(frozen=True)
+class Profile:
+    device: str
+    read_rate: float
+    peaks: dict[str, float]
+    plans: dict[str, list[Row]]
+
+    def as_dict(self) -> dict[str, Any]:
+        plans = {name: [row._asdict() for row in rows] for name, rows in self.plans.items()}
+        return {**vars(self), "plans": plans}
+
+    def __str__(self) -> str:
+        peaks = "".join(f", {rate / 1e9:.0f} GFLOP/s in {x}" for x, rate in self.peaks.items())
+        heading = f"{self.device}: reads {self.read_rate / 1e9:.1f} GB/s{peaks}"
+        return "\n\n".join([heading, *(_table(*plan) for plan in self.plans.items())])
+
+
+def _table(title: str, rows: Sequence[Row]) -> str:
+    total, bound = sum(x.runs * x.seconds for x in rows), sum(x.runs * x.bound for x in rows)
+    lines = [
+        f"{title}: {total * 1e3:.3f} ms, with a bound of {bound * 1e3:.3f}",
+        f"{'runs':>5}  {'kernel':<18}{'line':<18}{'share':>6}{'bytes':>11}{'MFLOP':>9}"
+        f"{'us each':>10}{'bound':>10}{'reached':>9}",
+    ]
+    lines += (
+        f"{x.runs:>5}  {x.kind:<18}{x.line[-17:]:<18}{x.runs * x.seconds / total:6.1%}"
+        f"{human_bytes(x.bytes):>11}{x.flops / 1e6:9.1f}{x.seconds * 1e6:10.1f}"
+        f"{x.bound * 1e6:10.1f}{x.bound / x.seconds:9.0%} of {x.bound_by}"
+        for x in rows
+    )
+    return "\n".join(lines)
+
+
+def of_program(executable: Executable, args: Sequence[Any]) -> Profile:
+    return _profile(executable, {executable._plan.signature.name: args})
+
+
+def of_model(model: Model, tokens: int | None, lanes: int) -> Profile:
+    """The last piece of a prompt, and a decode step of so many sequences that hold it."""
+    tokens = min(PROMPT, model.max_seq_len - 1) if tokens is None else tokens
+    require("tokens", tokens, Integral, 1, model.max_seq_len - 1)
+    require("batch", lanes, Integral, 1, MOST_LANES)
+    executable = model._executable
+    # Attention's bytes count every slot, so there are no spare ones.
+    state = Batch(executable, lanes, tokens + 1)
+    ids = np.random.default_rng(0).integers(model._vocabulary, size=(lanes, tokens + 1)).tolist()
+    for lane, each in enumerate(ids):
+        state.prefill(lane, each[:-1])
+    decode = state.arguments({lane: each[-1:] for lane, each in enumerate(ids)})
+    piece = state.chunks(ids[0][:-1])[-1]
+    del state.tokens[0][-len(piece) :]
+    plans = {
+        f"prefill, {len(piece)} tokens after {tokens - len(piece)}": state.arguments({0: piece}),
+        f"decode, {lanes} x 1 token after {tokens}": decode,
+    }
+    return _profile(executable, plans)
+
+
+def _profile(executable: Executable, plans: Mapping[str, Sequence[Any]]) -> Profile:
+    timed = {name: _timed(executable, args) for name, args in plans.items()}
+    backend = executable._backend
+    assert isinstance(backend, CpuBackend)
+    kinds = sorted({kernel.products for each in timed.values() for kernel in each})
+    read, *rates = in_turn(
+        3, ceilings.read_rate(backend), *(ceilings.peak(backend, x) for x in kinds)
+    )
+    peaks = dict(zip(kinds, rates, strict=True))
+
+    def row(kernel: KernelReport, times: list[float]) -> Row:
+        size, kind = kernel.bytes_read + kernel.bytes_written, kernel.products
+        bound = max((size / read, "memory"), (kernel.flops / peaks[kind], kind))
+        line = kernel.lines[-1] if kernel.lines else None
+        place = f"{line.file.rpartition('/')[2]}:{line.line}" if line else ""
+        mean = max(sum(times) / len(times), 1e-9)
+        return Row(kernel.kind, place, len(times), mean, size, kernel.flops, kind, *bound)
+
+    rows = {name: [row(*x) for x in each.items()] for name, each in timed.items()}
+    return Profile(f"{backend.name}, {backend.threads} threads", read, peaks, rows)
+
+
+def _timed(executable: Executable, args: Sequence[Any]) -> dict[KernelReport, list[float]]:
+    """For each kernel, the median time of each of its launches."""
+    timer = executable._timer(*args)
+    runs = int(min(max(SECONDS / seconds(timer), FEWEST_RUNS), MOST_RUNS))
+    medians = np.median([timer() for _ in range(runs)], axis=0).tolist()
+    folded = defaultdict(list)
+    for kernel, median in zip(executable.explain(*args).kernels, medians, strict=True):
+        folded[kernel].append(median)
+    return folded
