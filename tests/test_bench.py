@@ -1,6 +1,7 @@
 """The benchmarks' bookkeeping. Nothing here depends on how fast anything is."""
 
 import json
+import sys
 from pathlib import Path
 
 import checkpoints
@@ -10,7 +11,9 @@ from typer.testing import CliRunner
 
 import fusewright as fw
 from fusewright.bench import ceilings, profile
+from fusewright.bench.llama_cpp import processes, random_file
 from fusewright.cli import app
+from fusewright.engine.batch import Batch
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "mlir"
 
@@ -54,3 +57,56 @@ def test_a_target_that_cannot_time_its_kernels_says_so():
     executable = fw.compile(fw.trace(lambda x: x + 1, x), target="cuda")
     with pytest.raises(fw.Error, match="cannot time its kernels"):
         profile.of_program(executable, [x])
+
+
+@pytest.fixture
+def random_gguf(tmp_path, monkeypatch):
+    sizes = {"vocab_size": 2000, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    monkeypatch.setattr(random_file, "SETTINGS", random_file.SETTINGS | sizes)
+    random_file.write(path := tmp_path / "random.gguf")
+    return path
+
+
+def script(path, body):
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o700)
+    return path
+
+
+def test_the_comparison_gives_both_sides_the_same_work(random_gguf, tmp_path, monkeypatch):
+    said = """echo '{"avg_ts": 5}'; echo '{"avg_ts": 7}'"""
+    peer = script(tmp_path / "peer", f'echo "$@" >> {tmp_path}/calls; {said}')
+    steps, prefill, decode = [], Batch.prefill, Batch.decode
+    monkeypatch.setattr(Batch, "prefill", lambda *x: steps.append(len(x[2])) or prefill(*x))
+    monkeypatch.setattr(Batch, "decode", lambda *x: steps.append(len(x[1])) or decode(*x))
+    result = bench(random_gguf, "--llama-bench", peer, "--rounds=1", "--threads=2")
+    assert [x["peer"] for x in result["results"][:2]] == [7, 7]
+    # Each part warms up first. A prompt of one word follows the mark that starts a text.
+    assert steps == [512, 512, 2, 1, 2, *[1] * 127]
+    first, second = (tmp_path / "calls").read_text().splitlines()
+    assert f"-m {random_gguf} -t 2 " in first and "-p 512 -n 0" in first and "-p 0 -n 128" in second
+
+
+def test_random_weights_keep_activations_in_range(random_gguf):
+    logits = fw.load_model(random_gguf, target="cpu").logits(range(50))
+    assert 0.5 < logits.std() < 2
+    with pytest.raises(fw.Error, match="exists already"):
+        random_file.write(random_gguf)
+
+
+@pytest.mark.parametrize(
+    ("body", "problem"),
+    [(None, "not a program"), ("echo broken >&2; exit 3", "status 3\nbroken"), ("echo", "did not")],
+)
+def test_a_peer_that_fails_is_reported(body, problem, tmp_path):
+    peer = script(tmp_path / "peer", body) if body else tmp_path / "absent"
+    with pytest.raises(fw.Error, match=problem):
+        processes.LlamaBench(str(peer), "model.gguf", 1).rate(1, 0)
+
+
+def test_a_launch_measures_the_child_alone():
+    def peak(size):
+        return processes.launch([sys.executable, "-c", f"print(len(b'x' * {size}))"]).peak_bytes
+
+    assert peak(0) < 50e6 < 100e6 < peak(100_000_000) < 150e6

@@ -55,7 +55,8 @@ Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End before this text. Repeatable.")]
 Activations = Annotated[str | None, typer.Option(help="float.")]
 BENCHMARKS = (
-    "matmul, model or formats; on a GPU also shapes, attention or experts. Join with commas."
+    "matmul, model, formats or attention; on a GPU also shapes or experts. Beside llama.cpp: "
+    "prefill, decode, cached, batch, crowded, idle, start or memory. Join with commas."
 )
 
 
@@ -247,6 +248,16 @@ def bench(
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="Python that defines more formats to time."),
     ] = None,
+    llama_bench: Annotated[
+        str | None, typer.Option(help="llama.cpp's llama-bench, to compare with on a GGUF file.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns beside llama.cpp.")] = 3,
+    write_random: Annotated[
+        bool,
+        typer.Option(
+            "--write-random", help="Only write the GGUF file: Llama-3-8B's shape, in random Q4_0."
+        ),
+    ] = False,
     profile: Annotated[
         bool, typer.Option("--profile", help="Time each kernel, beside its bound.")
     ] = False,
@@ -266,15 +277,27 @@ def bench(
     """Time generated kernels beside their peers, in turn, or each beside its bound."""
     from fusewright.bench import profile as profiles
     from fusewright.bench import suite
+    from fusewright.bench.llama_cpp import random_file
 
+    if write_random:
+        if not model:
+            raise Error("--write-random needs the name of the file to write")
+        random_file.write(Path(model))
+        return
     if define:
         runpy.run_path(str(define))
     results: suite.Results | profiles.Profile
     if not profile:
         _refuse("--profile", tokens=tokens, batch=batch, size=size, entry=entry)
+    if profile and (only or llama_bench):
+        raise Error("--profile goes with neither --only nor --llama-bench")
+    if llama_bench:
+        _refuse("a float checkpoint, which llama.cpp does not read", quantization=quantization)
+        options = only, rounds, target, threads, activations
+        results = suite.beside_llama_cpp(model, llama_bench, *options)
+    elif not profile:
+        _refuse("--profile and --llama-bench", activations=activations)
         results = suite.run(model, only, quantization, target, threads)
-    elif only:
-        raise Error("`only` picks among benchmarks, and does not go with --profile")
     elif model and _is_mlir(model):
         _refuse("a model", quantization=quantization, batch=batch)
         program = load_mlir(model, entry=entry)

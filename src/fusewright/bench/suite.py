@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -11,8 +11,11 @@ from typing import Any, TypeAlias
 from fusewright import progress
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.cpu.pool import usable_cores
+from fusewright.backends.interface import Backend
 from fusewright.bench import cpu, decode, formats
+from fusewright.bench.attention import causal
 from fusewright.bench.ceilings import UNCACHED_BYTES
+from fusewright.bench.llama_cpp.comparison import Comparison
 from fusewright.bench.timing import Result
 from fusewright.driver.targets import backend_for
 from fusewright.engine.load import load_model
@@ -56,12 +59,37 @@ def run(
         return [decode.decode(loaded, f"{Path(name).name} {quantization}", place, threads)]
 
     if isinstance(backend, CpuBackend):
-        device, parts = f"{backend.name}, {threads} threads", _on_cpu(backend)
+        device, parts = _cpu_name(backend), _on_cpu(backend)
     else:
         device, parts = _on_gpu(backend.name)
     if model or place == "cpu":
         parts["model"] = named_model
-    chosen = USUAL if only is None else [name.strip().lower() for name in only.split(",")]
+    return _run(device, parts, only, USUAL, backend)
+
+
+def beside_llama_cpp(
+    file: str | None,
+    program: str,
+    only: str | None,
+    rounds: int,
+    target: str,
+    threads: int | None,
+    activations: str | None,
+) -> Results:
+    backend = backend_for("cpu" if target == "auto" else target, threads)
+    if not isinstance(backend, CpuBackend):
+        raise Error(f"llama.cpp is compared on a CPU, but the target is {target!r}")
+    if not file or not Path(file).is_file():
+        got = f"there is no file {file}" if file else "none is named"
+        raise Error(f"llama.cpp needs a GGUF file, but {got}")
+    parts: Parts = {**Comparison(file, program, backend, activations, rounds).parts}
+    return _run(_cpu_name(backend), parts, only, ("prefill", "decode"), backend)
+
+
+def _run(
+    device: str, parts: Parts, only: str | None, usual: Sequence[str], backend: Backend
+) -> Results:
+    chosen = usual if only is None else [name.strip().lower() for name in only.split(",")]
     if odd := [name for name in chosen if name not in parts]:
         raise unknown("benchmark", odd[0], parts)
     results: list[Result] = []
@@ -71,9 +99,17 @@ def run(
     return Results(device, results)
 
 
+def _cpu_name(backend: CpuBackend) -> str:
+    return f"{backend.name}, {backend.threads} threads"
+
+
 def _on_cpu(backend: CpuBackend) -> Parts:
     rates = partial(formats.rates, backend.name, backend.threads, UNCACHED_BYTES, cpu.each_on)
-    return {"matmul": partial(cpu.matmuls, backend), "formats": rates}
+    return {
+        "matmul": partial(cpu.matmuls, backend),
+        "formats": rates,
+        "attention": partial(causal, backend),
+    }
 
 
 def _on_gpu(target: str) -> tuple[str, Parts]:

@@ -37,9 +37,15 @@ def seconds(call: Callable[[], object]) -> float:
 
 
 def in_turn(rounds: int, *timers: Timer) -> list[float]:
-    """Each timer's median, after a round to warm up. Taking turns spreads drift evenly."""
-    times = [[timer() for timer in timers] for _ in range(rounds + 1)]
-    return [statistics.median(each) for each in zip(*times[1:], strict=True)]
+    """Each timer's median, after a round to warm up."""
+    medians(1, *timers)
+    return medians(rounds, *timers)
+
+
+def medians(rounds: int, *measures: Callable[[], float]) -> list[float]:
+    """Taking turns spreads drift evenly."""
+    figures = [[measure() for measure in measures] for _ in range(rounds)]
+    return [statistics.median(each) for each in zip(*figures, strict=True)]
 
 
 def verify(name: str, got: Array, want: Array, tolerance: float = 2e-3) -> None:

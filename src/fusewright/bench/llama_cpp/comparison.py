@@ -1,0 +1,162 @@
+"""The measurements. Ours go through `Model.generate`, from text to text."""
+
+from __future__ import annotations
+
+import os
+import sys
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+
+from fusewright.backends.cpu.backend import CpuBackend
+from fusewright.backends.cpu.pool import usable_cores
+from fusewright.bench import ceilings
+from fusewright.bench.llama_cpp.processes import LlamaBench, busy_process, launch
+from fusewright.bench.timing import Result, medians, seconds
+from fusewright.engine.load import load_model
+from fusewright.engine.model import Model
+from fusewright.errors import Error
+
+PROMPT, TOKENS, CACHED, BATCH, SHORT_PROMPT = 512, 128, 4096, 8, 10
+IDLE_SECONDS = 1.0
+PEER, RATE = "llama.cpp", "tokens/s"
+
+
+class Comparison:
+    def __init__(
+        self, file: str, program: str, backend: CpuBackend, activations: str | None, rounds: int
+    ):
+        self._file, self._name, self._backend = file, Path(file).stem, backend
+        self._activations, self._in_turn = activations, partial(medians, rounds)
+        self._peer = LlamaBench(program, file, backend.threads)
+
+    @property
+    def parts(self) -> dict[str, Callable[[], Iterator[Result]]]:
+        every = self.prefill, self.decode, self.cached, self.batch, self.crowded, self.idle
+        return {x.__name__: x for x in (*every, self.start, self.memory)}
+
+    def prefill(self) -> Iterator[Result]:
+        text = self._prompt(PROMPT)
+        tokens, call = self._length(text), partial(self._model.generate, text, max_tokens=1)
+        call()
+        ours, theirs = self._in_turn(
+            lambda: tokens / seconds(call), partial(self._peer.rate, tokens, 0)
+        )
+        yield Result(f"{self._name}, prefill", RATE, ours, PEER, theirs)
+
+    def decode(self) -> Iterator[Result]:
+        peer, ceiling = partial(self._peer.rate, 0, TOKENS), ceilings.read_rate(self._backend)
+        ours, theirs, read = self._in_turn(self._decoding(self._model), peer, ceiling)
+        yield Result(f"{self._name}, decode", RATE, ours, PEER, theirs)
+        # The other kernels' bytes count the whole KV cache and embedding, of which little is read.
+        step = sum(x.bytes_read for x in self._model.explain().kernels if "matmul" in x.kind)
+        yield Result(f"{self._name}, weights", "GB/s", ours * step / 1e9, "read rate", read / 1e9)
+
+    def cached(self) -> Iterator[Result]:
+        text = self._prompt(CACHED)
+        first = next(n for n in count(1) if self._model.generate(text, max_tokens=n) or n == TOKENS)
+
+        def after_the_first_piece() -> float:
+            pieces = self._model.stream(text, max_tokens=first + TOKENS)
+            next(pieces, None)
+            return TOKENS / seconds(lambda: deque(pieces, 0))
+
+        peer = partial(self._peer.rate, 0, TOKENS, "-d", self._length(text))
+        ours, theirs = self._in_turn(after_the_first_piece, peer)
+        yield Result(f"{self._name}, decode after {CACHED}", RATE, ours, PEER, theirs)
+
+    def batch(self) -> Iterator[Result]:
+        many, one = self._in_turn(self._decoding(self._model, BATCH), self._decoding(self._model))
+        yield Result(f"{self._name}, batch of {BATCH}", RATE, many, "one prompt", one)
+
+    def crowded(self) -> Iterator[Result]:
+        threads, alone = 2 * usable_cores(), self._decoding(self._model)
+
+        def beside() -> float:
+            with busy_process():
+                return alone()
+
+        usual, *rates = self._in_turn(alone, self._decoding(self._load(threads)), beside)
+        for case, rate in zip((f"{threads} threads", "beside a busy process"), rates, strict=True):
+            yield Result(f"{self._name}, decode, {case}", RATE, rate, "usual decode", usual)
+
+    def idle(self) -> Iterator[Result]:
+        self._model.generate(self._prompt(SHORT_PROMPT), max_tokens=2)
+        before = time.process_time()
+        time.sleep(IDLE_SECONDS)
+        used = time.process_time() - before
+        yield Result(f"{self._name}, idle", "CPU ms", used * 1e3, "the wait", IDLE_SECONDS * 1e3)
+
+    def start(self) -> Iterator[Result]:
+        command = self._command(SHORT_PROMPT, 1)
+        peer = self._peer.command(SHORT_PROMPT, 0, "--no-warmup")
+
+        def cold() -> float:
+            with tempfile.TemporaryDirectory() as folder:
+                return launch(command, FUSEWRIGHT_CACHE=folder).first_output
+
+        launch(command)
+        *ours, theirs = self._in_turn(
+            lambda: launch(command).first_output, cold, lambda: launch(peer).first_output
+        )
+        for cache, waited in zip(("warm", "empty"), ours, strict=True):
+            name = f"{self._name}, first token, {cache} cache"
+            yield Result(name, "ms", waited * 1e3, PEER, theirs * 1e3, less_is_better=True)
+
+    def memory(self) -> Iterator[Result]:
+        command = self._command(PROMPT, TOKENS)
+        theirs = launch(self._peer.command(0, 0, "-pg", f"{PROMPT},{TOKENS}")).peak_bytes
+        with tempfile.TemporaryDirectory() as folder:
+            for cache in ("empty", "warm"):
+                ours = launch(command, FUSEWRIGHT_CACHE=folder).peak_bytes
+                name = f"{self._name}, peak memory, {cache} cache"
+                yield Result(name, "MB", ours / 1e6, PEER, theirs / 1e6, less_is_better=True)
+
+    @cached_property
+    def _model(self) -> Model:
+        return self._load(self._backend.threads)
+
+    def _load(self, threads: int) -> Model:
+        target = self._backend.name
+        model = load_model(
+            self._file, target=target, threads=threads, activations=self._activations
+        )
+        model._checkpoint.end_tokens = frozenset()  # Like the peer, it never ends early.
+        return model
+
+    def _command(self, prompt: int, tokens: int) -> list[object]:
+        flags = {"max-tokens": tokens, "target": self._backend.name}
+        flags |= {"threads": self._backend.threads, "activations": self._activations}
+        given = (f"--{name}={value}" for name, value in flags.items() if value)
+        program = sys.executable, "-m", "fusewright", "generate"
+        return [*program, os.path.abspath(self._file), self._prompt(prompt), *given]
+
+    def _decoding(self, model: Model, prompts: int = 1) -> Callable[[], float]:
+        """A prompt of one word is one step, so each token takes a step, as the peer's do."""
+        texts = [self._prompt(0, seed) for seed in range(prompts)]
+        call = partial(model.generate, texts if prompts > 1 else texts[0])
+        call(max_tokens=2)
+        return lambda: prompts * TOKENS / seconds(partial(call, max_tokens=TOKENS))
+
+    def _length(self, text: str) -> int:
+        return len(self._model.tokenizer.encode(text).ids)
+
+    def _prompt(self, tokens: int, seed: int = 0) -> str:
+        """Random words of so many tokens, or one word."""
+        if (needed := tokens + TOKENS + 2) > self._model.max_seq_len:
+            problem = f"this benchmark needs {needed} tokens"
+            problem += f", but the model's limit is {self._model.max_seq_len}"
+            raise Error(problem, hint="choose the others with --only")
+        tokenizer, random = self._model.tokenizer, np.random.default_rng(seed)
+        ids = random.integers(tokenizer.get_vocab_size(), size=(8 * tokens + 64, 1)).tolist()
+        words = [x for x in tokenizer.decode_batch(ids) if x.isascii() and x.strip().isalpha()]
+        if not tokens:
+            return str(words[0])
+        text = "".join(words)
+        return text[: tokenizer.encode(text).offsets[:tokens][-1][1]]

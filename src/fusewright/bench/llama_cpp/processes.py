@@ -1,0 +1,67 @@
+"""Commands that are measured in processes of their own."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+from fusewright.errors import Error
+
+
+class Launched(NamedTuple):
+    first_output: float
+    peak_bytes: float
+
+
+def launch(command: Sequence[object], **variables: str) -> Launched:
+    launcher = [sys.executable, "-I", Path(__file__).with_name("launcher.py")]
+    return Launched(*map(float, _output(command, launcher, **variables).split()))
+
+
+def _output(command: Sequence[object], launcher: Sequence[object] = (), **variables: str) -> str:
+    line, environment = [*map(str, (*launcher, *command))], {**os.environ, **variables}
+    try:
+        done = subprocess.run(line, capture_output=True, errors="replace", env=environment)
+    except OSError as error:
+        raise Error(f"cannot run {command[0]}: {error.strerror}") from None
+    if done.returncode:
+        said = "\n".join(done.stderr.splitlines()[-4:])
+        raise Error(f"{command[0]} failed with status {done.returncode}\n{said}".strip())
+    return done.stdout
+
+
+@contextmanager
+def busy_process() -> Iterator[None]:
+    """It also ends if this process is killed."""
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(10**5))"
+    with subprocess.Popen([sys.executable, "-c", spin]) as child:
+        try:
+            yield
+        finally:
+            child.kill()
+
+
+class LlamaBench:
+    def __init__(self, program: str, file: str, threads: int):
+        if not (found := shutil.which(program)):
+            raise Error(f"`llama-bench` names {program!r}, which is not a program")
+        # With no layer on a GPU, any build of it runs on the CPU.
+        self._command = [found, "-m", file, "-t", threads, "-ngl", 0, "-r", 1, "-o", "jsonl"]
+
+    def command(self, prompt: int, tokens: int, *flags: object) -> list[object]:
+        return [*self._command, "-p", prompt, "-n", tokens, *flags]
+
+    def rate(self, prompt: int, tokens: int, *flags: object) -> float:
+        """In tokens a second, with flash attention or without, whichever is faster."""
+        lines = _output(self.command(prompt, tokens, "-fa", "0,1", *flags)).splitlines()
+        try:
+            return max(float(json.loads(line)["avg_ts"]) for line in lines)
+        except (ValueError, LookupError, TypeError):
+            raise Error(f"{self._command[0]} did not print llama-bench's results") from None
