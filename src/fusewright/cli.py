@@ -53,7 +53,9 @@ TopK = Annotated[int | None, typer.Option(help="Sample among so many tokens.")]
 TopP = Annotated[float | None, typer.Option(help="Sample within this probability.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End before this text. Repeatable.")]
-Activations = Annotated[str | None, typer.Option(help="float.")]
+Activations = Annotated[
+    str | None, typer.Option(help="int8 or float. Quantized models on a CPU default to int8.")
+]
 BENCHMARKS = (
     "matmul, model, formats or attention; on a GPU also shapes or experts. Beside llama.cpp: "
     "prefill, decode, cached, batch, crowded, idle, start or memory. Join with commas."

@@ -17,7 +17,7 @@ from fusewright.ir.signature import solve
 from fusewright.passes.fills import Repack
 from fusewright.passes.pipeline import Lowered, lower
 
-ACTIVATIONS = ("float",)
+ACTIVATIONS = ("float", "int8")
 
 
 def compile(
@@ -35,21 +35,25 @@ def compile(
     `bind` fixes arguments, by position or name: they are copied and repacked now, and the
     executable no longer takes them. `donate` names arguments that it may update in place.
     With `strict`, a copy that the promise rules out is an error and not a warning.
+    `activations="int8"` lets a CPU quantize what it multiplies by integer codes, which is faster
+    and changes results slightly.
     """
     if not isinstance(program, Program):
         got = type(program).__name__
         raise Error(f"compile takes a program, but got a {got}", hint="make one with fw.trace")
     if not isinstance(bind, Mapping | None):
         raise Error(f"bind must map positions or names to arrays, but got a {type(bind).__name__}")
-    check_activations(activations)
+    int8 = check_activations(activations) == "int8"
     backend = backend_for(target, threads)
-    built, weights = build(program, backend, bind or {}, donate, strict)
+    built, weights = build(program, backend, bind or {}, donate, strict, int8)
     return Executable(backend, built, list(weights))
 
 
-def check_activations(activations: str | None) -> None:
-    if activations is not None and str(activations).strip().lower() not in ACTIVATIONS:
+def check_activations(activations: str | None) -> str | None:
+    name = None if activations is None else str(activations).strip().lower()
+    if name not in (None, *ACTIVATIONS):
         raise unknown("kind of activations", activations, ACTIVATIONS)
+    return name
 
 
 def build(
@@ -58,6 +62,7 @@ def build(
     bind: Mapping[Any, Any],
     donate: int | str | Iterable[int | str],
     strict: bool,
+    int8: bool = False,
 ) -> tuple[Built, Iterator[Memory]]:
     """The plan with its kernels, and its weights, which are made as they are asked for."""
     parameters = program.parameters
@@ -75,7 +80,7 @@ def build(
     )
     for i in bound:
         parameters[i].require_solved(fixed)
-    lowered = lower(program, signature, bound, donated, backend.preferences)
+    lowered = lower(program, signature, bound, donated, backend.preferences, int8)
     for each in lowered.breaches:
         breach(strict, *each, depth=3)
     kernels = tuple(map(backend.generate, lowered.specs))

@@ -41,12 +41,13 @@ def load_model(
 
     `quantization=None` keeps the checkpoint's weights as they are. `max_seq_len` counts the prompt
     and its continuation; it defaults to the model's own limit, or 8192 if that is less.
+    `activations` is "int8" for quantized weights on a CPU unless it is given, and else "float".
     """
     format = None if quantization is None else format_named(quantization)
     if format and not format.can_encode:
         names = ", ".join(name for name, each in BUILT_IN.items() if each.can_encode)
         raise Error(f"{format.name} can be read, but not made", hint=f"quantize to one of {names}")
-    check_activations(activations)
+    activations = check_activations(activations)
     if max_seq_len is not None and (not isinstance(max_seq_len, Integral) or max_seq_len < 1):
         raise Error(f"max_seq_len must be a positive integer, but got {max_seq_len!r}")
     backend, checkpoint = backend_for(target, threads), find(model)
@@ -56,8 +57,8 @@ def load_model(
     if max_seq_len and max_seq_len > network.longest:
         limit = f"the model's max_position_embeddings is {network.longest}"
         raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
-    make = partial(_build, checkpoint, network, format, backend)
-    identity = checkpoint.identity, format and _identity(format, network.width)
+    make = partial(_build, checkpoint, network, format, backend, activations)
+    identity = checkpoint.identity, format and _identity(format, network.width), activations
     executable = cached(identity, backend, make)
     length = int(max_seq_len or min(network.longest, DEFAULT_SEQ_LEN))
     return Model(executable, checkpoint, network.vocabulary, length)
@@ -73,12 +74,18 @@ def _identity(format: Format, width: int) -> object:
 
 
 def _build(
-    checkpoint: Checkpoint, network: Transformer, format: Format | None, backend: Backend
+    checkpoint: Checkpoint,
+    network: Transformer,
+    format: Format | None,
+    backend: Backend,
+    activations: str | None,
 ) -> tuple[Built, Iterable[Memory]]:
     tracer = Tracer(checkpoint, format)
     with progress.stage(f"Compiling for {backend.name}"):
         program = tracer.trace(network, backend.multiplies_halves)
-        built, weights = build(program, backend, tracer.bind, tracer.caches, strict=True)
+        suits = tracer.has_formats and backend.preferences.byte_layout is not None
+        int8 = activations == "int8" if activations else suits
+        built, weights = build(program, backend, tracer.bind, tracer.caches, True, int8)
         backend.load(built.kernels)
 
     def shown() -> Iterator[Memory]:

@@ -9,6 +9,9 @@ from fusewright.ir.expr import Expr, find, walk
 from fusewright.ir.index import Div, Index, Var, var
 from fusewright.ir.rewrite import Rewriter
 
+LONGEST_STEP = 8
+"""Elements so far apart still share their cache lines."""
+
 
 @lru_cache(maxsize=1 << 14)
 def index_period(x: Index, along: Var) -> int:
@@ -45,6 +48,11 @@ def step_along(e: Expr, along: Var) -> float:
     neighbours = Rewriter({along: (var("pair", 1 << 20) * 2 + lane) * step})
     stride = neighbours.index(busiest.indices[-1]).stride(lane)
     return abs(stride.constant) if stride and stride.constant else math.inf
+
+
+def lies_along(e: Expr, along: Var, other: Var) -> bool:
+    """Whether a vector of `e` is better loaded along one variable than along the other."""
+    return step_along(e, along) < min(step_along(e, other), LONGEST_STEP + 1)
 
 
 def runs_along(e: Expr, along: Var) -> bool:

@@ -54,3 +54,10 @@ class Preferences(NamedTuple):
     """Whether narrow terms that change together should share an element."""
     prologue_columns: float = math.inf
     """With few rows and more columns than this, a prologue is better off as its own launch."""
+    byte_layout: Callable[[int, int, int], Layout] | None = None
+    """The layout for weights that meet int8 activations, if the target has such kernels."""
+
+    def for_int8(self) -> Preferences:
+        return (
+            self._replace(layout=self.byte_layout, fills_words=False) if self.byte_layout else self
+        )

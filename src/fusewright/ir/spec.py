@@ -25,6 +25,9 @@ Owner: TypeAlias = Literal["row", "column"]
 
 ONCE = var("once", 1)
 
+INT8_BLOCK = 32
+"""So many int8 activations share a scale."""
+
 T = TypeVar("T")
 
 
@@ -90,12 +93,30 @@ class Affine:
 
 
 @dataclass(frozen=True)
+class Bytes:
+    """A weight as `(code - zero) * scale + offset`, for activations that are quantized to int8."""
+
+    code: Expr
+    bits: int
+    """Codes are unsigned, and have at most 8."""
+    zero: int
+    scale: Expr
+    offset: Expr
+    span: int
+    """Steps of depth that share the last two. It divides `INT8_BLOCK`."""
+    field: Field | None
+    """Where the code lies, or its place in the table."""
+    table: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class Weight:
     value: Expr
     """Always right. The rest tells a back end how to get it faster."""
     affine: Affine | None = None
     digits: tuple[tuple[int, int], ...] = ()
     """Each digit `depth // stride % extent` that picks a field of a word, as (stride, extent)."""
+    bytes: Bytes | None = None
 
     def run(self, chunk: int) -> int:
         """After so many steps of depth, the shifts inside a chunk repeat."""
@@ -139,6 +160,12 @@ class Contraction:
     owner: Owner | None = None
     then: tuple[Loop, ...] = ()
     """A task takes all that shares its rows, or its columns, and then runs these over them."""
+    unquantized: str | None = None
+    """Why its activations are not int8, if that was asked for."""
+
+    @property
+    def is_int8(self) -> bool:
+        return self.sections[0].weights[0].bytes is not None
 
     def rows_of(self, batch: Index) -> Index:
         if self.filled is None:

@@ -62,7 +62,7 @@ def _affine(value: Expr, depth: Var) -> Affine | None:
     if max(map(abs, code.bounds)) >= LARGEST_CODE and not table_key(code):
         return None
     group = math.gcd(period(scale, depth), period(offset, depth))
-    return Affine(code, scale, offset, group, _field(code), zero, rest)
+    return Affine(code, scale, offset, group, field_of(code), zero, rest)
 
 
 def _small_integer(term: Expr) -> Expr | None:
@@ -90,7 +90,7 @@ def _is_exact(e: Expr) -> bool:
     return e.bounds == unwrapped_bounds(e)
 
 
-def _field(code: Expr) -> Field | None:
+def field_of(code: Expr) -> Field | None:
     if code.op != "and" or (mask := code.args[1].value) is None or mask & (mask + 1) or mask < 1:
         return None
     word, shift = code.args[0], ZERO

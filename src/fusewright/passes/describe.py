@@ -11,6 +11,7 @@ from fusewright.ir.graph import Node
 from fusewright.ir.index import ZERO, Index, clamp, product, total
 from fusewright.ir.plan import Description
 from fusewright.ir.spec import (
+    INT8_BLOCK,
     Attention,
     Contraction,
     KernelSpec,
@@ -72,6 +73,10 @@ def _notes(part: Part) -> Iterator[str]:
             yield f"reduces its result in the task that owns the {part.owner}s"
         if find("fold", part.activation):
             yield "reduces its input as a prologue"
+        if part.is_int8:
+            yield f"quantizes its input to int8 as a prologue, in blocks of {INT8_BLOCK}"
+        if part.unquantized:
+            yield f"no int8 activations, because {part.unquantized}"
         yield from map(_decoding, leaves(part, Weight))
 
 

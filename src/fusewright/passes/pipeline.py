@@ -14,6 +14,7 @@ from fusewright.ir.spec import KernelSpec
 from fusewright.passes import memory, promise
 from fusewright.passes.fills import Fills, Repack
 from fusewright.passes.fuse import fuse
+from fusewright.passes.int8 import Int8
 from fusewright.passes.orient import orient
 from fusewright.passes.plan import Planner
 from fusewright.passes.recognize import recognize
@@ -39,6 +40,7 @@ def lower(
     bound: Mapping[int, Array],
     donated: Collection[int],
     preferences: Preferences,
+    int8: bool = False,
 ) -> Lowered:
     """`bound` and `donated` count the program's parameters; `signature` leaves out the bound."""
 
@@ -54,12 +56,15 @@ def lower(
     results = memory.distinct_results(orient(results))
     kernels = fuse(results)
     breaches = promise.breaches(kernels, results)
-    repacker = Repacker(is_bound, preferences)
+    repacker = Repacker(is_bound, preferences.for_int8() if int8 else preferences)
     kernels = [replace(x, parts=tuple(map(repacker.repack, x.parts))) for x in kernels]
     kernels = [replace(x, parts=repacker.share(x.parts)) for x in kernels]
     kernels, homes = memory.settle_updates(kernels, results, donated)
     kernels = attach_followers((kernel for kernel in kernels if kernel.parts), homes)
     kernels = memory.merge_independent(kernels, homes)
+    if int8:
+        choose = Int8(is_bound, data, preferences.byte_layout is not None).choose
+        kernels = [replace(x, parts=tuple(map(choose, x.parts))) for x in kernels]
 
     free = [i for i in range(len(program.parameters)) if i not in bound]
     inputs = [x for x in ordered(results) if isinstance(x, Input) and not is_bound(x)]

@@ -11,7 +11,7 @@ from fusewright.ir.graph import Node
 from fusewright.ir.index import Var
 from fusewright.ir.plan import Allocation, Launch, Operand, Storage, When
 from fusewright.ir.rewrite import Rewriter
-from fusewright.ir.spec import Buffer, Contraction, KernelSpec, Part, exprs_in, rewritten
+from fusewright.ir.spec import Buffer, Contraction, KernelSpec, Part, Weight, exprs_in, rewritten
 from fusewright.passes import decode
 from fusewright.passes.describe import describe
 from fusewright.passes.fuse import Fused
@@ -65,8 +65,9 @@ class Planner:
 def _with_decodes(part: Part) -> Part:
     if not isinstance(part, Contraction):
         return part
-    sections = (
-        replace(x, weights=tuple(decode.analyse(w.value, part.depth) for w in x.weights))
-        for x in part.sections
-    )
+
+    def decoded(weight: Weight) -> Weight:
+        return replace(decode.analyse(weight.value, part.depth), bytes=weight.bytes)
+
+    sections = (replace(x, weights=tuple(map(decoded, x.weights))) for x in part.sections)
     return replace(part, sections=tuple(sections))

@@ -14,7 +14,7 @@ from fusewright.ir.index import Index, Var, linearize
 from fusewright.ir.layout import Preferences
 from fusewright.ir.plan import When
 from fusewright.ir.spec import Attention, Buffer, Contraction, Regime, Store
-from fusewright.passes import grouping
+from fusewright.passes import grouping, int8
 from fusewright.passes.fuse import Fused, together
 from fusewright.passes.loops import make_loop
 from fusewright.passes.structure import is_anchor, sources, upstream
@@ -41,15 +41,19 @@ class Regimes:
         else:
             regimes = _possible(anchor.row.extent, {"one": 1, "few": self._few})
         for regime, when in regimes:
-            variant = replace(kernel, parts=(replace(anchor, regime=regime), *loops))
-            if isinstance(anchor, Attention) or self._keeps_prologue(anchor, regime):
+            part = replace(anchor, regime=regime)
+            part = part if isinstance(part, Attention) else int8.in_regime(part)
+            variant = replace(kernel, parts=(part, *loops))
+            if isinstance(part, Attention) or self._keeps_prologue(part, sorts):
                 launches = [variant]
             else:
                 launches = self._by_group(variant) if sorts else _with_prologue_apart(variant)
             yield from ((when, launch) for launch in launches)
 
-    def _keeps_prologue(self, part: Contraction, regime: Regime) -> bool:
-        columns = part.typical_columns
+    def _keeps_prologue(self, part: Contraction, sorts: bool) -> bool:
+        if part.is_int8 and not sorts:
+            return True  # A worker quantizes whole rows, and keeps them for its next tiles.
+        regime, columns = part.regime, part.typical_columns
         return regime == "one" or (regime == "few" and columns <= self._prologue_columns)
 
     def _by_group(self, kernel: Fused) -> list[Fused]:

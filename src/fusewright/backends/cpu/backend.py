@@ -10,7 +10,8 @@ from typing import Any
 from fusewright.backends.cpu import pool, toolchain
 from fusewright.backends.cpu.generate import generate, translation_unit
 from fusewright.backends.cpu.matmul import ROWS
-from fusewright.backends.cpu.matvec import COLUMNS, FEW_ROWS
+from fusewright.backends.cpu.matvec import FEW_ROWS
+from fusewright.backends.cpu.streaming import COLUMNS
 from fusewright.backends.interface import Kernel, Step
 from fusewright.errors import Error, unknown
 from fusewright.ir.arrays import is_torch, to_numpy, to_torch
@@ -20,6 +21,8 @@ from fusewright.ir.spec import KernelSpec
 
 FILES = 4
 """Kernels are compiled in so many files at once. It is fixed, so that the cache keeps its keys."""
+DOT_PRODUCTS = "-mavx512vnni", "-mavx512bf16"
+"""What AVX-512 may come with, by the bits of `fw_dot_products`."""
 
 
 def layout(columns: int, depth: int, per_word: int) -> Layout:
@@ -29,22 +32,38 @@ def layout(columns: int, depth: int, per_word: int) -> Layout:
     return Layout(words, (Digit("depth", 1, per_word),))
 
 
+def byte_layout(columns: int, depth: int, per_word: int) -> Layout:
+    """Four steps in a row lie a byte apart, so that one mask readies them for a dot product."""
+    plain, fields = (
+        layout(columns, depth, per_word),
+        (Digit("depth", 1, 4), Digit("depth", 4, per_word // 4)),
+    )
+    return plain._replace(fields=fields) if per_word > 4 else plain
+
+
 def host_isas() -> list[toolchain.Isa]:
     """What this processor runs, best first."""
-    return [isa for isa in toolchain.ISAS if isa.lanes <= pool.library().fw_lanes()]
+    library = pool.library()
+    found = (x for i, x in enumerate(DOT_PRODUCTS) if library.fw_dot_products() >> i & 1)
+    widest, *others = toolchain.ISAS
+    isas = widest._replace(flags=" ".join([widest.flags, *found])), *others
+    return [isa for isa in isas if isa.lanes <= library.fw_lanes()]
 
 
 class CpuBackend:
-    preferences = Preferences(FEW_ROWS, ROWS, layout, layout, fills_words=True)
+    preferences = Preferences(
+        FEW_ROWS, ROWS, layout, layout, fills_words=True, byte_layout=byte_layout
+    )
     multiplies_halves, ample_rows = False, 512
 
     def __init__(self, isa: str | None, threads: int | None):
         known = {each.name: each for each in toolchain.ISAS}
         if isa is not None and isa not in known:
             raise unknown("target", f"cpu:{isa}", (f"cpu:{name}" for name in known))
-        self.isa = known[isa] if isa else host_isas()[0]
-        if self.isa not in host_isas():
+        usable = [each for each in host_isas() if isa in (None, each.name)]
+        if not usable:
             raise Error(f"this processor lacks {isa}", hint="use target 'cpu', which picks for it")
+        self.isa = usable[0]
         self.name, self.threads = f"cpu:{self.isa.name}", threads or pool.usable_cores()
 
     @property

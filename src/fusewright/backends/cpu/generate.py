@@ -9,6 +9,7 @@ import numpy as np
 
 from fusewright.backends.cpu.attention import emit_attention
 from fusewright.backends.cpu.builder import KernelBuilder
+from fusewright.backends.cpu.int8 import emit_int8
 from fusewright.backends.cpu.loops import emit_loop, emit_sort
 from fusewright.backends.cpu.matmul import emit_tiled
 from fusewright.backends.cpu.matvec import emit_streamed
@@ -28,6 +29,8 @@ def generate(spec: KernelSpec, lanes: int) -> Kernel:
             emit_attention(k, part)
         elif isinstance(part, Sort):
             emit_sort(k, part)
+        elif part.is_int8:
+            emit_int8(k, part)
         elif part.regime != "many":
             emit_streamed(k, part)
         else:
@@ -39,6 +42,8 @@ def generate(spec: KernelSpec, lanes: int) -> Kernel:
 def translation_unit(sources: Sequence[str], lanes: int) -> str:
     """A file in which the functions are called `kernel0`, `kernel1` and so on."""
     lines = [f"#define W {lanes}", '#include "functions.h"']
+    if any("quantize_row(" in source for source in sources):
+        lines.append('#include "bytes.h"')
     for name in sorted(set(re.findall(r"\bmultiply_(\w+)\(", "".join(sources)))):
         if is_float(dtype := as_dtype(name)):
             lines.append(f"#define LOWEST {float(np.finfo(dtype).min)!r}")

@@ -12,53 +12,29 @@ from functools import partial
 from itertools import product
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
-from fusewright.backends.cpu.loops import tiles
-from fusewright.backends.cpu.matmul import emit_epilogue
 from fusewright.backends.cpu.panels import chunk_of, lies_along_depth
-from fusewright.backends.cpu.pool import CACHE_LINE
+from fusewright.backends.cpu.streaming import COLUMNS, emit_streams, prefetch, strips
 from fusewright.backends.cpu.values import register, splat
 from fusewright.ir import build
 from fusewright.ir.access import period
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import F32, I32
-from fusewright.ir.expr import Expr, find, loaded_atoms
-from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, clamp, var
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import ZERO, Index, Var, ceil_div, clamp, var
 from fusewright.ir.rewrite import Rewriter, substitute
-from fusewright.ir.spec import Contraction, Field, Weight, rewritten
+from fusewright.ir.spec import Contraction, Field, Weight
 
-COLUMNS = 32
 FEW_ROWS = 8
 CHAINS = 4
 """Independent sums that hide the latency of a multiply-add."""
 CHUNKS_AHEAD = 4
-MOST_STAGED = 16
 LONGEST_GROUP = 128
 
 
 def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
     together = min(1 if part.regime == "one" else 4, max(part.row.extent.high, 1))
     height = 1 if part.regime == "one" else -(-FEW_ROWS // together) * together
-    counts = [ceil_div(section.column.extent, COLUMNS) for section in part.sections]
-    blocks = ceil_div(part.row.extent, height)
-    most = max(len(section.weights) for section in part.sections)
-    sums = [k.tile("sums", part.accumulator, height, COLUMNS) for _ in range(most)]
-    # Batches that choose their weights take turns on each block of columns: some share memory.
-    takes_turns = part.choice is not None and part.row.extent is ONE
-    copies = clamp(part.batch.extent, MOST_STAGED) if takes_turns else ONE
-    k.line(f"i64 staged[{MOST_STAGED}] = {{0}};")
-    with tiles(k, part, height, COLUMNS, "crb" if takes_turns else "brc") as (batch, block, number):
-        copy = batch % MOST_STAGED if takes_turns else ZERO
-        stream = _Stream(k, part, together, partial(k.tile, rows=height, copy=copy, copies=copies))
-        rows, which = Span.block(part.row, block, height), k.index(batch * blocks + block + 1)
-        with k.block(f"if (staged[{k.index(copy)}] != {which})"):
-            k.line(f"staged[{k.index(copy)}] = {which};")
-            stream.stage(substitute(part.activation, {part.batch: batch}), rows)
-        for position, section in zip(k.cases(number, counts), part.sections, strict=True):
-            columns = Span.block(section.column, position, COLUMNS)
-            section = rewritten(section, Rewriter({part.batch: batch}))
-            for weight, tile in zip(section.weights, sums, strict=False):
-                stream.multiply(tile, weight, rows, columns)
-            emit_epilogue(k, section, sums, rows, columns)
+    emit_streams(k, part, height, height, partial(_Stream, k, part, together))
 
 
 def _chunk(weight: Weight) -> int:
@@ -134,24 +110,14 @@ class _Stream:
     def multiply(self, result: Tile, weight: Weight, rows: Span, columns: Span) -> None:
         k = self.k
         vectors = min(COLUMNS // k.lanes, 4 if self.together == 1 else 2)
-        width = vectors * k.lanes
         with k.loop(ceil_div(rows.count, self.together), barrier=True) as number:
             these = [number * self.together + i for i in range(self.together)]
             if lies_along_depth(weight, columns.var, self.depth):
                 self._dots(result, weight, these, columns)
                 return
-            ragged = columns.end % COLUMNS is not ZERO
-            if columns.end.high >= COLUMNS:
-                test = f"if ({k.index(columns.count)} == {COLUMNS})" if ragged else ""
-                with k.block(test), k.loop(COLUMNS // width) as part:
-                    lanes = [part * width + i * k.lanes + k.lane(k.lanes) for i in range(vectors)]
+            for each_strip in strips(k, columns, vectors):
+                with each_strip() as lanes:
                     self._sum(result, weight, these, columns, lanes)
-            if ragged:
-                with (
-                    k.block(f"if ({k.index(columns.count)} < {COLUMNS})"),
-                    k.across(columns.count, columns.end) as (start, lane),
-                ):
-                    self._sum(result, weight, these, columns, [start + lane])
 
     def _dots(self, result: Tile, weight: Weight, rows: Sequence[Index], columns: Span) -> None:
         k, count = self.k, 4 if self.together == 1 or self.k.lanes == 16 else 2
@@ -202,7 +168,7 @@ class _Stream:
             for vector, row in cells:
                 term, first = f"({' + '.join(parts[vector, row])})", at(vector, number * chunk)
                 if affine := weight.affine:
-                    self._prefetch(first(affine.scale), number)
+                    prefetch(k, first(affine.scale), number, CHUNKS_AHEAD)
                     if affine.zero.value != 0:
                         zero = k.value(first(build.cast(affine.zero, F32)))
                         term = f"({term} - {k.value(self.totals[chunk](row, number))} * {zero})"
@@ -221,7 +187,7 @@ class _Stream:
 
     def _product(self, weight: Weight, at: Rewriter, row: Index, step: Index, chunk: Index) -> str:
         code, activations = self._factors(weight, at)
-        self._prefetch(code, chunk)
+        prefetch(self.k, code, chunk, CHUNKS_AHEAD)
         return f"{self.k.value(code)} * {self.k.value(activations(row, step))}"
 
     def _pair(self, weight: Weight, at: Rewriter, row: Index, step: Index, chunk: Index) -> str:
@@ -233,7 +199,7 @@ class _Stream:
         sums = f"{first} * {low} + {second} * {high}"
         table = k.define(sums, (row + step).free, partial(k.variable, F32, sums))
         nibble = op("shr", at(field.word), at.index(field.shift).offset)
-        self._prefetch(nibble, chunk)
+        prefetch(k, nibble, chunk, CHUNKS_AHEAD)
         return f"LOOK_UP(f32, {table}, {table}, (vi32){k.value(nibble)})"
 
     def _factors(self, weight: Weight, at: Rewriter) -> tuple[Expr, Tile]:
@@ -249,23 +215,3 @@ class _Stream:
         else:
             code = op("shr", word, shift)
         return build.cast(code, F32), self.shifted[field.shift, field.bits]
-
-    def _prefetch(self, value: Expr, chunk: Index) -> None:
-        k = self.k
-        for load in find("load", value) if chunk.atom else ():
-            (x,), lane = load.indices, k.lane_of(load)
-            later = Rewriter({chunk.atoms[0]: chunk + CHUNKS_AHEAD}).index(x)
-            starts_line = x.offset * load.dtype.itemsize % CACHE_LINE == 0
-            if (
-                lane
-                and x.stride(lane) is ONE
-                and later is not x
-                and starts_line
-                and not loaded_atoms([x])
-            ):
-                ahead = k.address(build.load(load.attr, [later]))
-                k.define(ahead, load.free, partial(self._request, ahead))
-
-    def _request(self, address: str) -> str:
-        self.k.line(f"__builtin_prefetch({address});")
-        return address

@@ -6,20 +6,18 @@ import math
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
 from fusewright.backends.cpu.values import register
-from fusewright.ir.access import step_along
+from fusewright.ir.access import lies_along
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import ZERO, Index, IndexLike, Var, ceil_div, clamp
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Weight
 
 LONGEST_CHUNK = 32
-LONGEST_STEP = 8
-"""Elements so far apart still share their cache lines."""
 
 
 def lies_along_depth(weight: Weight, column: Var, depth: Var) -> bool:
     """Whether a vector should be loaded along the depth."""
-    return step_along(weight.value, depth) < min(step_along(weight.value, column), LONGEST_STEP + 1)
+    return lies_along(weight.value, depth, column)
 
 
 def chunk_of(weight: Weight) -> int:

@@ -184,3 +184,12 @@ i64 fw_lanes(void) {
     return 4;
 #endif
 }
+
+/* Bit 0 is set if AVX-512 has dot products of bytes, and bit 1 if it has those of bfloat16. */
+int fw_dot_products(void) {
+#if defined(__x86_64__)
+    return !!__builtin_cpu_supports("avx512vnni") | !!__builtin_cpu_supports("avx512bf16") << 1;
+#else
+    return 0;
+#endif
+}

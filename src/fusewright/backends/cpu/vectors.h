@@ -49,11 +49,14 @@ IN_MEMORY(b8) IN_MEMORY(i8) IN_MEMORY(u8) IN_MEMORY(i16) IN_MEMORY(u16) IN_MEMOR
 IN_MEMORY(bf16) IN_MEMORY(i32) IN_MEMORY(u32) IN_MEMORY(f32) IN_MEMORY(i64) IN_MEMORY(u64)
 IN_MEMORY(f64)
 
+/* Each lane meets the one `s` away, for every power of two, and so all end up with the whole. */
+#define PARTNER(l, s) (((l) ^ (s)) % W)
+#define MEET(T, s, combined)                                                                     \
+    if (s < W) { v##T b = SHUFFLE(T, a, a, LANES(PARTNER, s)); a = combined; }
 #define ACROSS(T, name, combined)                                                                \
-    INLINE v##T name##_lanes_##T(v##T x) {                                                       \
-        T a = x[0];                                                                              \
-        for (int l = 1; l < W; l++) { T b = x[l]; a = combined; }                                \
-        return (v##T){LANES(SAME, a)};                                                           \
+    INLINE v##T name##_lanes_##T(v##T a) {                                                       \
+        MEET(T, 8, combined) MEET(T, 4, combined) MEET(T, 2, combined) MEET(T, 1, combined)      \
+        return a;                                                                                \
     }
 
 /* I is the signed integer of T's width. A NaN wins every comparison of size. */
@@ -71,8 +74,8 @@ IN_MEMORY(f64)
     INLINE mi32 beats_##T(v##T a, v##T b) { return CONVERT(~(a <= b) & (b == b), mi32); }        \
     ACROSS(T, sum, a + b)                                                                        \
     ACROSS(T, prod, a * b)                                                                       \
-    ACROSS(T, max, a > b || a != a ? a : b)                                                      \
-    ACROSS(T, min, a < b || a != a ? a : b)                                                      \
+    ACROSS(T, max, max_##T(a, b))                                                                \
+    ACROSS(T, min, min_##T(a, b))                                                                \
     INLINE mi64 argmax_lanes_##T(v##T x, mi64 where) {                                           \
         T top = max_lanes_##T(x)[0];                                                             \
         i64 first = INT64_MAX;                                                                   \

@@ -1,0 +1,132 @@
+"""Contractions with int8 activations. One form serves any number of rows.
+
+A worker quantizes a block of rows when it first meets it. Then a weight is unpacked to bytes, a
+block of depth at a time, and those stay in registers while every row passes.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+
+from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
+from fusewright.backends.cpu.streaming import emit_streams, prefetch, strips
+from fusewright.ir import build
+from fusewright.ir.build import op
+from fusewright.ir.dtypes import F32, I32, U32
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import ZERO, Index, ceil_div, clamp
+from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.spec import INT8_BLOCK as BLOCK
+from fusewright.ir.spec import Bytes, Contraction, Weight, leaves
+
+ROWS = 128
+BLOCKS_AHEAD = 6
+LONGEST_TABLE = 16
+"""What one shuffle of bytes can look up."""
+
+
+def emit_int8(k: KernelBuilder, part: Contraction) -> None:
+    k.products, height = "int8", max(min(ROWS, part.row.extent.high), 1)
+    emit_streams(k, part, height, clamp(part.row.extent, height), partial(_Blocks, k, part))
+
+
+class _Blocks:
+    """The records of `bytes.h` lie block after block, and in each block row after row."""
+
+    def __init__(self, k: KernelBuilder, part: Contraction, new_tile: Callable[..., Tile]):
+        self.k, self.depth = k, part.depth
+        self.spans = max(BLOCK // form.span for form in leaves(part, Bytes))
+        self.words = BLOCK // 4 + 2 * self.spans
+        length = ceil_div(part.depth.extent, BLOCK) * self.words
+        self.records = new_tile("records", I32, stride=length).buffer
+        self.floats = k.tile("floats", F32, 1, round_up(part.depth.extent, BLOCK))
+
+    def _record(self, rows: Span, block: Index, row: Index) -> str:
+        return f"&{self.records}[{self.k.index((block * rows.count + row) * self.words)}]"
+
+    def stage(self, activation: Expr, rows: Span) -> None:
+        k = self.k
+        with k.loop(rows.count, barrier=True) as row:
+            one = Span(rows.var, rows.start + row, ZERO + 1, rows.end)
+            k.stage(self.floats, activation, one, Span.whole(self.depth))
+            first, stride = self._record(rows, ZERO, row), k.index(rows.count * self.words)
+            operands = first, stride, self.floats.buffer, k.index(self.depth.extent), self.spans
+            k.line(f"quantize_row({', '.join(map(str, operands))});")
+
+    def multiply(self, result: Tile, weight: Weight, rows: Span, columns: Span) -> None:
+        k, length = self.k, self.depth.extent
+        assert weight.bytes
+        add = partial(self._add_block, result, weight.bytes, rows, columns)
+        k.clear(result, rows.count)
+        for each_strip in strips(k, columns, 2 if k.lanes == 16 else 1):
+            with k.loop(length // BLOCK, barrier=True) as block, each_strip() as vectors:
+                add(vectors, block, [block * BLOCK + i for i in range(BLOCK)])
+            if length % BLOCK is not ZERO:
+                # The last block's activations end in zeros, so any real step will do for those.
+                last = length // BLOCK
+                with k.block(f"if ({k.index(length % BLOCK)})"), each_strip() as vectors:
+                    add(vectors, last, [clamp(last * BLOCK + i, length - 1) for i in range(BLOCK)])
+
+    def _add_block(
+        self,
+        result: Tile,
+        form: Bytes,
+        rows: Span,
+        columns: Span,
+        vectors: Sequence[Index],
+        block: Index,
+        steps: Sequence[Index],
+    ) -> None:
+        k = self.k
+        places = [
+            Rewriter({columns.var: columns.start + vector, self.depth: step})
+            for vector in vectors
+            for step in steps
+        ]
+
+        def fetch(value: Expr) -> str:
+            prefetch(k, value, block, BLOCKS_AHEAD)
+            return k.value(value)
+
+        def array(kind: str, items: Sequence[str]) -> str:
+            k.line(f"const {kind} {(name := k.name('a'))}[] = {{{', '.join(items)}}};")
+            return name
+
+        quads = (_quad(form, places[i : i + 4], fetch) for i in range(0, len(places), 4))
+        codes = array("vu32", list(quads))
+        scales, offsets = (
+            array("vf32", [fetch(at(term)) for at in places[:: form.span]]) if needed else "0"
+            for term, needed in ((form.scale, True), (form.offset, form.offset.value != 0))
+        )
+        with k.loop(rows.count, barrier=True) as row:
+            operands = (
+                *(k.address(result(row, vectors[0])), self._record(rows, block, row)),
+                *(codes, scales, offsets, len(vectors), BLOCK // form.span, form.zero, form.bits),
+            )
+            k.line(f"add_block({', '.join(map(str, operands))});")
+
+
+def _quad(form: Bytes, places: Sequence[Rewriter], fetch: Callable[[Expr], str]) -> str:
+    """Four codes in each lane. If they lie a byte apart in one word, a mask gets them all."""
+    field = form.field
+    if field is None or len(form.table) > LONGEST_TABLE:
+        return fetch(_joined([at(form.code) for at in places]))
+    words, shifts = [at(field.word) for at in places], [at.index(field.shift) for at in places]
+    mask = (1 << field.bits) - 1
+    moved = [op("shr", x, build.index(by, U32)) for x, by in zip(words, shifts, strict=True)]
+    if len(set(words)) == 1 and all(
+        (x - shifts[0]).constant == 8 * i for i, x in enumerate(shifts)
+    ):
+        fields = fetch(op("and", moved[0], mask * 0x01010101))
+    else:
+        fields = fetch(_joined([op("and", x, mask) for x in moved]))
+    if not form.table:
+        return fields
+    entries = bytes(form.table).ljust(LONGEST_TABLE, b"\0")
+    table = (hex(int.from_bytes(entries[i : i + 4], "little")) for i in range(0, len(entries), 4))
+    return f"look_up_bytes(BYTE_TABLE({', '.join(table)}), {fields})"
+
+
+def _joined(codes: Sequence[Expr]) -> Expr:
+    return reduce(partial(op, "or"), (op("shl", code, 8 * i) for i, code in enumerate(codes)))
