@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import BF16, EVERY_TARGET, assert_close, random, softmax, wide
+from support import BF16, EVERY_TARGET, ISAS, assert_close, random, softmax, wide
 
 import fusewright as fw
 
@@ -246,3 +246,54 @@ def test_scores_that_a_log_sum_exp_needs_are_reported():
     program = fw.trace(both, fw.spec(("m", 16)), fw.spec(("n", 16)), fw.spec(("n", 16)))
     with pytest.raises(fw.FusionError, match="something other than the attention reads them"):
         fw.compile(program, target="cpu", strict=True)
+
+
+def _decode_step(xp, q, k, v, position, window, turned):
+    k, v = (x.swapaxes(1, 2) if turned else x for x in (k, v))
+    slots = xp.arange(k.shape[1])
+    visible = (slots <= position) & (slots > position - window)
+    return _softmax(xp, xp.where(visible, q @ k.swapaxes(1, 2) / 2, -np.inf)) @ v
+
+
+@pytest.mark.parametrize("target", ISAS)
+@pytest.mark.parametrize(
+    ("dtype", "turned", "heads"),
+    [("float32", False, 7), ("float16", True, 3), (BF16, False, 19)],
+    ids=str,
+)
+def test_tasks_share_the_keys_of_a_long_cache(dtype, turned, heads, target):
+    """Slots outside the window hold NaN, and the number of threads changes no bit."""
+    q, clean = random((2, heads, 22), dtype), [random((2, 5000, n), dtype) for n in (22, 70)]
+
+    def arguments(position, window):
+        k, v = (x.copy() for x in clean)
+        for x in (k, v):
+            x[:, position + 1 :] = x[:, : max(position + 1 - window, 0)] = np.nan
+        return q, *(x.swapaxes(1, 2).copy() if turned else x for x in (k, v)), position, window
+
+    program = fw.trace(lambda *x: _decode_step(fw, *x, turned), *arguments(0, 1))
+    alone, together = (fw.compile(program, target=target, threads=n) for n in (1, 3))
+    for case in (4999, 5000), (4000, 301), (128, 5000), (6, 5000), (700, 0):
+        got = together(*arguments(*case))
+        assert_close(got, _decode_step(np, wide(q), *map(wide, clean), *case, False))
+        np.testing.assert_array_equal(got, alone(*arguments(*case)))
+    assert together.explain(*arguments(0, 1)).launches == 1
+
+
+@pytest.mark.parametrize("rows", [3, 200])
+@pytest.mark.parametrize("dtype", ["float32", BF16], ids=str)
+def test_a_nan_reaches_only_the_rows_that_see_it(dtype, rows):
+    score, shapes = SCORES["causal"], [(4, rows, 24), (2, 301, 24), (2, 301, 40)]
+    q, k, v = (random(shape, dtype, seed) for seed, shape in enumerate(shapes))
+    want = attention(np, *map(wide, (q, k, v)), score)
+    k[0, -1, 3] = v[1, -1, 5] = want[-1, :2] = want[-1, 2:, 5] = np.nan
+    assert_close(compiled(score, "cpu", dtype)(q, k, v), want)
+
+
+def test_bfloat16_products_round_what_is_computed_on_the_way():
+    def attend(xp, q, k, v):
+        return _softmax(xp, (q * 0.3) @ (k + 1).T) @ (v * 1.1)
+
+    args = [random((rows, 32), BF16, seed) for seed, rows in enumerate([150, 131, 131])]
+    executable = fw.compile(fw.trace(lambda *x: attend(fw, *x), *args), target="cpu")
+    assert_close(executable(*args), attend(np, *map(wide, args)))

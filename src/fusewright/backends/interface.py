@@ -30,6 +30,8 @@ class Kernel:
     tasks: Index
     scratch: Index = ZERO
     """Bytes for each of a CPU's workers, or for all of a GPU's."""
+    shared: Index = ZERO
+    """Bytes that a CPU's workers have in common."""
     counters: Index = ZERO
     """Integers by which tasks that share a sum find the last among them."""
     reach: tuple[Index, ...] = ()
@@ -67,6 +69,7 @@ class Step(NamedTuple):
     tasks: int
     scratch: int
     counters: int = 0
+    shared: int = 0
 
 
 class Fault(NamedTuple):

@@ -35,6 +35,7 @@ def schedule(
             int(kernel.tasks.evaluate(sizes)),
             int(kernel.scratch.evaluate(sizes)),
             int(kernel.counters.evaluate(sizes)),
+            int(kernel.shared.evaluate(sizes)),
         )
         for kernel in kernels
     ]

@@ -71,7 +71,7 @@ class CpuBackend:
         return self.isa
 
     def generate(self, spec: KernelSpec) -> Kernel:
-        return generate(spec, self.isa.lanes)
+        return generate(spec, self.isa)
 
     def load(self, kernels: Sequence[Kernel]) -> list[int]:
         sources = sorted(dict.fromkeys(kernel.source for kernel in kernels), key=len)

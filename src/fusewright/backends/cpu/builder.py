@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusewright.backends.cpu.pool import CACHE_LINE
+from fusewright.backends.cpu.toolchain import Isa
 from fusewright.backends.cpu.values import Values, element
 from fusewright.ir import build
 from fusewright.ir.dtypes import DType
@@ -64,9 +65,10 @@ class Tile(NamedTuple):
 
 
 class KernelBuilder(Values):
-    def __init__(self, spec: KernelSpec, lanes: int):
-        super().__init__(lanes, spec.symbols)
-        self.task_count = self.scratch_bytes = ZERO
+    def __init__(self, spec: KernelSpec, isa: Isa):
+        super().__init__(isa.lanes, spec.symbols)
+        self.multiplies_bf16 = "-mavx512bf16" in isa.flags
+        self.task_count = self.scratch_bytes = self.shared_bytes = self.counters = ZERO
         self.products = "f32"
         for i, buffer in enumerate(spec.buffers):
             kind = f"{'' if buffer in spec.written else 'const '}{element(buffer.dtype)}"
@@ -90,6 +92,11 @@ class KernelBuilder(Values):
         self.line(f"{element(dtype)} *{tile.buffer} = (void *)(work->scratch + {start});")
         self.scratch_bytes += copies * size
         return tile
+
+    def rows_from(self, tile: Tile, first: Index) -> Tile:
+        rest = tile._replace(buffer=Buffer(self.name("_rows"), tile.buffer.dtype))
+        self.line(f"{element(rest.buffer.dtype)} *{rest.buffer} = {self.address(tile(first))};")
+        return rest
 
     def clear(self, tile: Tile, rows: Index | None = None) -> None:
         size = (rows or tile.rows) * tile.stride * tile.buffer.dtype.itemsize

@@ -5,23 +5,23 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-import numpy as np
-
 from fusewright.backends.cpu.attention import emit_attention
 from fusewright.backends.cpu.builder import KernelBuilder
 from fusewright.backends.cpu.int8 import emit_int8
 from fusewright.backends.cpu.loops import emit_loop, emit_sort
 from fusewright.backends.cpu.matmul import emit_tiled
 from fusewright.backends.cpu.matvec import emit_streamed
+from fusewright.backends.cpu.toolchain import Isa
 from fusewright.backends.interface import Kernel
-from fusewright.ir.dtypes import as_dtype, is_float
 from fusewright.ir.spec import Attention, KernelSpec, Loop, Sort
 
 HEADER = "void kernel(char *const *buffers, const i64 *sizes, fw_work *work)"
+TYPED_HEADERS = {"tiles.h": "multiply|transpose", "attention.h": "soften"}
+"""Each is included for every type with which one of these functions is called."""
 
 
-def generate(spec: KernelSpec, lanes: int) -> Kernel:
-    k = KernelBuilder(spec, lanes)
+def generate(spec: KernelSpec, isa: Isa) -> Kernel:
+    k = KernelBuilder(spec, isa)
     for part in spec.parts:
         if isinstance(part, Loop):
             emit_loop(k, part)
@@ -36,7 +36,8 @@ def generate(spec: KernelSpec, lanes: int) -> Kernel:
         else:
             emit_tiled(k, part)
     source = "\n".join([f"{HEADER} {{", *(f"    {line}" for line in k.lines), "}", ""])
-    return Kernel.of(spec, source, k.task_count, scratch=k.scratch_bytes, products=k.products)
+    memory = {"scratch": k.scratch_bytes, "shared": k.shared_bytes, "counters": k.counters}
+    return Kernel.of(spec, source, k.task_count, products=k.products, **memory)
 
 
 def translation_unit(sources: Sequence[str], lanes: int) -> str:
@@ -44,9 +45,10 @@ def translation_unit(sources: Sequence[str], lanes: int) -> str:
     lines = [f"#define W {lanes}", '#include "functions.h"']
     if any("quantize_row(" in source for source in sources):
         lines.append('#include "bytes.h"')
-    for name in sorted(set(re.findall(r"\bmultiply_(\w+)\(", "".join(sources)))):
-        if is_float(dtype := as_dtype(name)):
-            lines.append(f"#define LOWEST {float(np.finfo(dtype).min)!r}")
-        lines += [f"#define T {name}", '#include "tiles.h"']
+    if any("multiply_pairs" in source for source in sources):
+        lines.append('#include "pairs.h"')
+    for header, functions in TYPED_HEADERS.items():
+        for name in sorted(set(re.findall(rf"\b(?:{functions})_([fiu]\d+)\b", "".join(sources)))):
+            lines += [f"#define T {name}", f'#include "{header}"']
     named = (source.replace("kernel(", f"kernel{i}(", 1) for i, source in enumerate(sources))
     return "\n".join([*lines, *named])

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
 from fusewright.backends.cpu.values import register
@@ -31,44 +33,74 @@ def unrolling(weight: Weight) -> int:
 
 
 class Panels:
-    def __init__(self, k: KernelBuilder, dtype: DType, depth: IndexLike):
+    """Room for `count` panels side by side."""
+
+    def __init__(self, k: KernelBuilder, dtype: DType, depth: IndexLike, count: IndexLike = 1):
         self._k, self._type, self.width = k, register(dtype), 2 * k.lanes
-        self._panel = k.tile("panel", dtype, round_up(depth, k.lanes), self.width)
+        self._depth = round_up(depth, k.lanes)
+        self._panels = k.tile("panel", dtype, self._depth * count, self.width)
         self._square = k.tile("square", dtype, k.lanes, k.lanes)
 
     def multiply(
-        self,
-        result: Tile,
-        left: Tile,
-        rows: Index,
-        right: Weight,
-        depth: Span,
-        columns: Span,
-        function: str = "multiply",
+        self, result: Tile, left: Tile, rows: Index, right: Weight, depth: Span, columns: Span
     ) -> None:
-        """`result += left @ right[depth, columns]`."""
-        k, width = self._k, self.width
-        with k.loop(ceil_div(columns.count, width), barrier=True) as number:
-            start = number * width
-            count = clamp(columns.count - start, width)
-            if columns.end % width is ZERO:
-                count = ZERO + width
-            else:
-                with k.block(f"if ({k.index(count)} < {width})"):
-                    k.clear(self._panel)
-            strip = Span(columns.var, columns.start + start, count, columns.end)
-            if lies_along_depth(right, columns.var, depth.var):
-                self._fill_transposed(right, depth, strip)
-            else:
-                self._fill(right, depth, strip)
-            operands = (
-                *(k.address(result(0, start)), k.index(result.stride)),
-                *(left.buffer, k.index(left.stride), self._panel.buffer),
-                *(k.index(rows), k.index(depth.count)),
-            )
-            k.line(f"{function}_{self._type}({', '.join(map(str, operands))});")
+        """`result += left @ right[depth, columns]`, through one panel."""
+        with self.each(columns, reuses=True) as (start, panel):
+            self._fill_strip(panel, right, depth, columns, start)
+            self._call(f"multiply_{self._type}", result, start, left, panel, rows, depth.count)
 
-    def _fill(self, weight: Weight, depth: Span, columns: Span) -> None:
+    def fill(self, right: Weight, depth: Span, columns: Span) -> None:
+        with self.each(columns) as (start, panel):
+            self._fill_strip(panel, right, depth, columns, start)
+
+    def apply(
+        self, function: str, result: Tile, left: Tile, rows: Index, depth: Index, columns: Span
+    ) -> None:
+        """Calls a function like `multiply` with each of the panels that `fill` left."""
+        with self.each(columns) as (start, panel):
+            self._call(function, result, start, left, panel, rows, depth)
+
+    @contextmanager
+    def each(self, columns: Span, reuses: bool = False) -> Iterator[tuple[Index, Tile]]:
+        """A loop over strips of columns, as the first column and the panel."""
+        k = self._k
+        with k.loop(ceil_div(columns.count, self.width), barrier=True) as number:
+            panel = self._panels if reuses else k.rows_from(self._panels, number * self._depth)
+            yield number * self.width, panel._replace(rows=self._depth)
+
+    def _call(
+        self,
+        function: str,
+        result: Tile,
+        start: Index,
+        left: Tile,
+        panel: Tile,
+        rows: Index,
+        depth: Index,
+    ) -> None:
+        k = self._k
+        operands = (
+            *(k.address(result(0, start)), k.index(result.stride)),
+            *(left.buffer, k.index(left.stride), panel.buffer, k.index(rows), k.index(depth)),
+        )
+        k.line(f"{function}({', '.join(map(str, operands))});")
+
+    def _fill_strip(
+        self, panel: Tile, weight: Weight, depth: Span, columns: Span, start: Index
+    ) -> None:
+        k, count = self._k, clamp(columns.count - start, self.width)
+        if columns.end % self.width is ZERO:
+            count = ZERO + self.width
+        else:
+            with k.block(f"if ({k.index(count)} < {self.width})"):
+                k.clear(panel)
+        strip = Span(columns.var, columns.start + start, count, columns.end)
+        if lies_along_depth(weight, columns.var, depth.var):
+            self._fill_transposed(panel, weight, depth, strip)
+        else:
+            self._fill(panel, weight, depth, strip)
+
+    def _fill(self, panel: Tile, weight: Weight, depth: Span, columns: Span) -> None:
         k = self._k
         chunk, unrolled = chunk_of(weight) if weight.affine else 1, unrolling(weight)
         chunk = max(chunk, unrolled)
@@ -76,7 +108,7 @@ class Panels:
 
             def put(step: Index) -> None:
                 at = {columns.var: columns.start + start + lane, depth.var: depth.start + step}
-                k.store(self._panel(step, start + lane), substitute(weight.value, at))
+                k.store(panel(step, start + lane), substitute(weight.value, at))
 
             with k.loop(depth.count // chunk) as outer, k.loop(chunk // unrolled) as inner:
                 for step in range(unrolled):
@@ -85,7 +117,7 @@ class Panels:
                 with k.loop(depth.count, depth.count // chunk * chunk, barrier=True) as last:
                     put(last)
 
-    def _fill_transposed(self, weight: Weight, depth: Span, columns: Span) -> None:
+    def _fill_transposed(self, panel: Tile, weight: Weight, depth: Span, columns: Span) -> None:
         k = self._k
         with (
             k.loop(ceil_div(columns.count, k.lanes)) as half,
@@ -99,5 +131,5 @@ class Panels:
                 }
                 value = k.value(substitute(weight.value, at))
                 k.store(self._square(row, k.lane(k.lanes)), value)
-            target = k.address(self._panel(start, first))
+            target = k.address(panel(start, first))
             k.line(f"transpose_{self._type}({target}, {self._square.buffer});")

@@ -27,7 +27,8 @@ typedef struct {
     const step *steps;
     i64 step_count, threads, scratch_stride;
     char *const *memories;
-    char *scratch;
+    char *scratch, *shared;
+    int32_t *counters;
     progress *progress;
     i64 *clock; /* if not null, the nanosecond of the start, then of each step's end */
     _Atomic i64 seats, faulty_step;
@@ -81,7 +82,8 @@ static void take_part(job *job, i64 seat) {
         char *buffers[step->operand_count + 1];
         for (i64 j = 0; j < step->operand_count; j++)
             buffers[j] = job->memories[step->operands[j].memory] + step->operands[j].offset;
-        share mine = {{.claim = claim, .scratch = job->scratch + seat * job->scratch_stride},
+        share mine = {{.claim = claim, .scratch = job->scratch + seat * job->scratch_stride,
+                       .shared = job->shared, .counters = job->counters},
                       &job->progress[i], step->tasks, job->threads};
         step->kernel(buffers, step->sizes, &mine.work);
         if (mine.work.fault.happened &&
@@ -160,9 +162,10 @@ static void run_together(job *job) {
 /* `scratch` is aligned, and holds two cache lines for each step, then each worker's share.
  * Returns the first step that met an index out of range, or -1. */
 i64 fw_run(const step *steps, i64 step_count, char *const *memories, i64 threads, char *scratch,
-           i64 scratch_stride, fw_fault *fault, i64 *clock) {
+           i64 scratch_stride, char *shared, int32_t *counters, fw_fault *fault, i64 *clock) {
     job job = {steps, step_count, threads, scratch_stride, memories,
-               scratch + step_count * sizeof(progress), (progress *)scratch, clock, 1, -1};
+               scratch + step_count * sizeof(progress), shared, counters, (progress *)scratch,
+               clock, 1, -1};
     for (i64 i = 0; i < step_count; i++) {
         atomic_init(&job.progress[i].claimed, 0);
         atomic_init(&job.progress[i].done, 0);

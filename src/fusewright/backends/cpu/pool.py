@@ -21,7 +21,7 @@ CACHE_LINE = 64
 @cache
 def library() -> ctypes.CDLL:
     pool = toolchain.load('#include "pool.c"')
-    pool.fw_run.argtypes = [ctypes.c_int64] * 8
+    pool.fw_run.argtypes = [ctypes.c_int64] * 10
     pool.fw_run.restype = pool.fw_lanes.restype = ctypes.c_int64
     return pool
 
@@ -45,7 +45,9 @@ class PoolQueue:
     def __init__(self, steps: Sequence[Step], threads: int):
         self._threads = min(threads, max((step.tasks for step in steps), default=1))
         self._stride = max((step.scratch for step in steps), default=0)
-        self.scratch_bytes = self._threads * self._stride
+        self._counters = max((step.counters for step in steps), default=0)
+        shared = max((step.shared for step in steps), default=0)
+        self.scratch_bytes = self._threads * self._stride + shared
         lists = [x for s in steps for x in ([n for pair in s.operands for n in pair], s.sizes)]
         self._numbers = np.array([n for each in lists for n in each], np.int64)
         starts = accumulate((8 * len(each) for each in lists), initial=address(self._numbers))
@@ -69,13 +71,14 @@ class PoolQueue:
         count, run = len(self._steps), library().fw_run
         scratch = aligned([2 * CACHE_LINE * count + self.scratch_bytes], U8)
         addresses = np.array([address(memory) for memory in memories], np.int64)
-        fault = np.empty(3, np.int64)
+        fault, counters = np.empty(3, np.int64), np.zeros(self._counters, np.int32)
+        shared = address(scratch) + 2 * CACHE_LINE * count + self._threads * self._stride
         arguments = (
             *(address(self._steps), count, address(addresses), self._threads),
-            *(address(scratch), self._stride, address(fault), clock),
+            *(address(scratch), self._stride, shared, address(counters), address(fault), clock),
         )
 
-        def call(_alive: object = (self, memories, scratch, addresses)) -> Fault | None:
+        def call(_alive: object = (self, memories, scratch, addresses, counters)) -> Fault | None:
             step = run(*arguments)
             return None if step < 0 else Fault(step, int(fault[1]), int(fault[2]))
 

@@ -87,7 +87,7 @@ def strips(k: KernelBuilder, columns: Span, vectors: int) -> Iterator[Strips]:
             yield partly
 
 
-def prefetch(k: KernelBuilder, value: Expr, step: Index, ahead: int) -> None:
+def prefetch(k: KernelBuilder, value: Expr, step: Index, ahead: int, level: int = 1) -> None:
     """Asks for the lines that `value` will read when the loop at `step` is so much further on."""
     for load in find("load", value) if step.atom else ():
         (x,), lane = load.indices, k.lane_of(load)
@@ -97,9 +97,9 @@ def prefetch(k: KernelBuilder, value: Expr, step: Index, ahead: int) -> None:
         known = all(step.atom not in atom.free for atom in loaded_atoms([x]))
         if lane and x.stride(lane) is ONE and later is not x and starts_line and known:
             address = k.address(build.load(load.attr, [later]))
-            k.define(address, load.free, partial(_request, k, address))
+            k.define(address, load.free, partial(_request, k, address, level))
 
 
-def _request(k: KernelBuilder, address: str) -> str:
-    k.line(f"__builtin_prefetch({address});")
+def _request(k: KernelBuilder, address: str, level: int) -> str:
+    k.line(f"__builtin_prefetch({address}, 0, {4 - level});")
     return address

@@ -55,40 +55,5 @@ INLINE void OF(transpose)(T *panel, const T *square) {
     UNROLL for (int i = 0; i < W; i++) OF(store)(panel + i * 2 * W, rows[i], W);
 }
 
-#ifdef LOWEST
-/* Like multiply, but a zero in `a` hides even a NaN, as an unwritten cache slot may hold. */
-static void OF(weigh)(T *c, i64 c_stride, const T *a, i64 a_stride, const T *panel, i64 rows,
-                      i64 depth) {
-    OF(mask) poisoned = {0};
-    for (i64 i = 0; i < 2 * depth; i++) poisoned |= OF(load)(panel + i * W, W) * 0 != 0;
-    if (!sum_lanes_i32(CONVERT(poisoned, vi32))[0])
-        return OF(multiply)(c, c_stride, a, a_stride, panel, rows, depth);
-    for (i64 r = 0; r < rows; r++)
-        for (i64 k = 0; k < depth; k++)
-            if (a[r * a_stride + k] != 0)
-                for (int n = 0; n < 2 * W; n++)
-                    c[r * c_stride + n] += a[r * a_stride + k] * panel[k * 2 * W + n];
-}
-
-/* One step of an online softmax: turns a row's scores into weights, and rescales its sums.
- * `total` is 0 until the row has seen a key, and until then `top` means nothing. */
-static void OF(soften)(T *scores, i64 count, T *top, T *total, T *sums, i64 width) {
-    for (i64 i = count; i % W; i++) scores[i] = -INFINITY;
-    V before = OF(splat)(*total == 0 ? LOWEST : *top), now = before, added = {0};
-    for (i64 i = 0; i < count; i += W) now = OF(max)(now, OF(load)(scores + i, W));
-    now = OF(max_lanes)(now);
-    for (i64 i = 0; i < count; i += W) {
-        V weights = OF(exp)(OF(load)(scores + i, W) - now);
-        OF(store)(scores + i, weights, W);
-        added += weights;
-    }
-    V kept = OF(exp)(before - now);
-    for (i64 i = 0; i < width; i += W) OF(store)(sums + i, OF(load)(sums + i, W) * kept, W);
-    *top = now[0];
-    *total = *total * kept[0] + OF(sum_lanes)(added)[0];
-}
-#endif
-
 #undef V
 #undef T
-#undef LOWEST

@@ -10,7 +10,8 @@ typedef struct { i64 happened, value, limit; } fw_fault;
 typedef struct fw_work {
     i64 next, end;                  /* the tasks that it holds */
     int (*claim)(struct fw_work *); /* takes more, or returns 0 */
-    char *scratch;
+    char *scratch, *shared;         /* its own, and all workers' */
+    int32_t *counters;              /* zeros, which a kernel leaves as zeros */
     fw_fault fault;
 } fw_work;
 

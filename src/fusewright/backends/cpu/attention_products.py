@@ -1,0 +1,235 @@
+"""Attention's two products: queries times keys, and weights times values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import Protocol
+
+from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
+from fusewright.backends.cpu.panels import Panels, lies_along_depth
+from fusewright.backends.cpu.streaming import prefetch
+from fusewright.backends.cpu.values import register, splat
+from fusewright.ir import build
+from fusewright.ir.build import const, op
+from fusewright.ir.dtypes import BF16, F32, U32
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import ZERO, Index, Symbol, ceil_div, clamp, var
+from fusewright.ir.rewrite import substitute
+from fusewright.ir.spec import Attention, Weight
+
+KEYS = 128
+FEW_ROWS, GROUPS = 8, 16
+MOST_UNROLLED = 16
+KEYS_AHEAD = 32
+"""They are fetched into the second cache, which keeps more requests in flight than the first."""
+
+
+class Products(Protocol):
+    """Each method takes the part as it is for the task's batch."""
+
+    height: int
+    """The rows of a block."""
+    together: int
+    """The rows of a group."""
+
+    def stage(self, part: Attention, rows: Span) -> None: ...
+
+    def load(self, part: Attention, keys: Span) -> None:
+        """Gets a tile ready for all groups."""
+
+    def score(self, part: Attention, scores: Tile, first: Index, count: Index, keys: Span) -> None:
+        """Adds the dot products of `count` of the block's rows, from `first`."""
+
+    def weigh(self, part: Attention, sums: Tile, weights: Tile, count: Index, keys: Span) -> None:
+        """Adds the weighted values. A weight of zero hides even a NaN in an unwritten slot."""
+
+
+def products_for(k: KernelBuilder, part: Attention) -> Products:
+    return _Tiled(k, part) if part.regime == "many" else _Streamed(k, part)
+
+
+class _Tiled:
+    """Keys and values are laid out as panels, once for a block.
+
+    With dot products of bfloat16, an element holds two steps of what is summed.
+    """
+
+    def __init__(self, k: KernelBuilder, part: Attention):
+        self._k, self.together, dtype = k, 8 if k.lanes == 16 else 6, part.accumulator
+        self.height = max(min(GROUPS * self.together, part.row.extent.high), 1)
+        even = part.depth.extent % 2 is ZERO
+        self._steps = 2 if k.multiplies_bf16 and part.operands == BF16 and even else 1
+        self._kind = register(dtype) if self._steps == 1 else "pairs"
+        k.products = "f32" if self._steps == 1 else "bf16"
+        depth, self._width = round_up(part.depth.extent // self._steps, k.lanes), 2 * k.lanes
+        self._queries = k.tile("queries", dtype, self.height, depth)
+        self._keys = Panels(k, dtype, depth, KEYS // self._width)
+        strips = ceil_div(part.column.extent, self._width)
+        self._values = Panels(k, dtype, KEYS // self._steps, strips)
+
+    def stage(self, part: Attention, rows: Span) -> None:
+        self._k.stage(self._queries, *self._ordered(part.query, rows, Span.whole(part.depth)))
+
+    def load(self, part: Attention, keys: Span) -> None:
+        k, columns = self._k, Span.whole(part.column)
+        value, _, depth = self._ordered(part.keys, keys, Span.whole(part.depth))
+        self._keys.fill(Weight(value), depth, keys)
+        value, _, depth = self._ordered(part.values, columns, keys)
+        self._values.fill(Weight(value), depth, columns)
+        k.line("int poisoned = 0;")
+        with self._values.each(columns) as (_, panel):
+            k.line(
+                f"poisoned |= any_infinite_{self._kind}({panel.buffer}, {k.index(depth.count)});"
+            )
+
+    def score(self, part: Attention, scores: Tile, first: Index, count: Index, keys: Span) -> None:
+        queries, depth = self._k.rows_from(self._queries, first), part.depth.extent // self._steps
+        self._keys.apply(f"multiply_{self._kind}", scores, queries, count, depth, keys)
+
+    def weigh(self, part: Attention, sums: Tile, weights: Tile, count: Index, keys: Span) -> None:
+        k, columns = self._k, Span.whole(part.column)
+        if self._steps == 2:
+            with k.loop(count, barrier=True) as row:
+                k.line(f"pair_up({k.address(weights(row))}, {k.index(keys.count)});")
+        function = f"(poisoned ? weigh_{self._kind} : multiply_{self._kind})"
+        depth = ceil_div(keys.count, self._steps)
+        self._values.apply(function, sums, weights, count, depth, columns)
+
+    def _ordered(self, e: Expr, other: Span, summed: Span) -> tuple[Expr, Span, Span]:
+        """`e` in the elements that are multiplied. An odd last step is taken twice."""
+        if self._steps == 1:
+            return e, other, summed
+        pair, exact = var("pair", ceil_div(summed.var.extent, 2)), summed.end % 2 is ZERO
+        if build.without_float_casts(e).op != "load":
+            e = build.cast(build.make("round", BF16, e), F32)
+        second = pair * 2 + 1 if exact else clamp(pair * 2 + 1, summed.end - 1)
+        low, high = (
+            build.make("bitcast", U32, substitute(e, {summed.var: x})) for x in (pair * 2, second)
+        )
+        both = build.make("bitcast", F32, op("or", op("shr", low, 16), high))
+        counts = (ceil_div(x, 2) for x in (summed.count, summed.end))
+        return both, other, Span(pair, summed.start // 2, *counts)
+
+
+class _Streamed:
+    """With few rows, keys and values go through registers as they lie."""
+
+    def __init__(self, k: KernelBuilder, part: Attention):
+        self._k, self._dtype, extent = k, part.accumulator, part.row.extent
+        # The least number of rows is a key head's query heads, when there is one token.
+        fewest = extent.evaluate({x: max(x.low, 1) for x in extent.every_atom if type(x) is Symbol})
+        fewest = min(max(fewest, 1), FEW_ROWS)
+        self.height = max(min(FEW_ROWS, extent.high), 1)
+        self.together = -(-fewest // -(-fewest // 4))
+        held, depth = round_up(self.height, self.together), round_up(part.depth.extent, k.lanes)
+        self._queries = k.tile("queries", self._dtype, held, depth)
+        self._partial = k.tile("partial", self._dtype, self.together * k.lanes, k.lanes)
+
+    def stage(self, part: Attention, rows: Span) -> None:
+        self._k.clear(self._queries)
+        self._k.stage(self._queries, part.query, rows, Span.whole(part.depth))
+
+    def load(self, part: Attention, keys: Span) -> None:
+        pass
+
+    def score(self, part: Attention, scores: Tile, first: Index, count: Index, keys: Span) -> None:
+        queries = self._k.rows_from(self._queries, first)
+        self._multiply(scores, queries, part.keys, Span.whole(part.depth), keys, False)
+
+    def weigh(self, part: Attention, sums: Tile, weights: Tile, count: Index, keys: Span) -> None:
+        self._multiply(sums, weights, part.values, keys, Span.whole(part.column), True)
+
+    def _multiply(
+        self, result: Tile, left: Tile, right: Expr, depth: Span, columns: Span, hides: bool
+    ) -> None:
+        """`result += left @ right[depth, columns]`, where zeros in `left` may have to hide NaNs."""
+
+        def at(step: Index, column: Index) -> Expr:
+            return substitute(
+                right, {depth.var: depth.start + step, columns.var: columns.start + column}
+            )
+
+        k = self._k
+        if lies_along_depth(Weight(right), columns.var, depth.var):
+            self._dots(result, left, at, depth, columns, hides)
+            return
+        vectors = 4 if k.lanes == 16 or self.together < 3 else 2
+        width = vectors * k.lanes
+        if columns.count.high >= width:
+            with k.loop(columns.count // width, barrier=True) as strip:
+                lanes = [(strip * width + i * k.lanes, k.lane(k.lanes)) for i in range(vectors)]
+                self._scaled_rows(result, left, at, depth, lanes, hides)
+        if columns.end % width is not ZERO:
+            rest = columns.count // width * width
+            with k.block(""), k.across(columns.count % width, columns.end) as (start, lane):
+                self._scaled_rows(result, left, at, depth, [(rest + start, lane)], hides)
+
+    def _dots(
+        self,
+        result: Tile,
+        left: Tile,
+        right: Callable[[Index, Index], Expr],
+        depth: Span,
+        columns: Span,
+        hides: bool,
+    ) -> None:
+        """Lanes follow the depth. They are summed for a whole vector of columns at once."""
+        k, rows, whole = self._k, range(self.together), self._k.lane(self._k.lanes)
+
+        def add(start: Index, lane: Index) -> None:
+            value = right(start + lane, vector * k.lanes + column)
+            if not hides:
+                prefetch(k, value, column, KEYS_AHEAD, level=2)
+            for row, total in zip(rows, totals, strict=True):
+                factor, zero = left(row, start + whole), const(0, self._dtype)
+                other = build.select(op("eq", factor, 0), zero, value) if hides else value
+                term = k.value(op("mul", factor, other))
+                k.line(f"{total} += {k.padded(term, self._dtype, lane, splat(0, self._dtype))};")
+
+        with k.block(""), k.loop(ceil_div(columns.count, k.lanes)) as vector:
+            with k.loop(clamp(columns.count - vector * k.lanes, k.lanes)) as column:
+                totals, length = (
+                    [k.variable(self._dtype, "{0}") for _ in rows],
+                    depth.count.constant,
+                )
+                if length is not None and length <= MOST_UNROLLED * k.lanes:
+                    for start in range(0, length, k.lanes):
+                        add(ZERO + start, k.lane(min(length - start, k.lanes)))
+                else:
+                    with k.across(depth.count, depth.end) as (first, lane):
+                        add(first, lane)
+                for row, total in zip(rows, totals, strict=True):
+                    k.store(self._partial(row * k.lanes + column, whole), total)
+            with k.loop(self.together) as each:
+                target, square = result(each, vector * k.lanes), self._partial(each * k.lanes)
+                k.line(
+                    f"add_rows_{register(self._dtype)}({k.address(target)}, {k.address(square)});"
+                )
+
+    def _scaled_rows(
+        self,
+        result: Tile,
+        left: Tile,
+        right: Callable[[Index, Index], Expr],
+        depth: Span,
+        vectors: Sequence[tuple[Index, Index]],
+        hides: bool,
+    ) -> None:
+        """Lanes follow the columns. Each vector is given as its first column and its lane."""
+        k, rows, whole = self._k, range(self.together), self._k.lane(self._k.lanes)
+        totals = {cell: k.variable(self._dtype, "{0}") for cell in product(rows, vectors)}
+        with k.loop(depth.count, barrier=True) as step:
+            values = {x: right(step, x[0] + x[1]) for x in vectors}
+            for value in values.values():
+                prefetch(k, value, step, KEYS_AHEAD, level=2)
+                k.value(value)
+            for row in rows:
+                factor, test = k.value(left(row, step)), f"*{k.address(left(row, step))} != 0"
+                with k.block(f"if (__builtin_expect({test}, 1))" if hides else ""):
+                    for vector, value in values.items():
+                        k.line(f"{totals[row, vector]} += {factor} * {k.value(value)};")
+        for (row, (start, _)), total in totals.items():
+            place = result(row, start + whole)
+            with k.block(""):
+                k.store(place, f"{k.value(place)} + {total}")

@@ -1,0 +1,58 @@
+/* Arithmetic on tiles in which each f32 holds two bfloat16, for AVX-512's dot products. */
+#pragma once
+#include "vectors.h"
+
+INLINE void multiply_rows_pairs(f32 *c, i64 c_stride, const f32 *a, i64 a_stride, const f32 *panel,
+                                const int rows, i64 depth) {
+    vf32 sums[8][2];
+    UNROLL for (int i = 0; i < 2 * rows; i++)
+        sums[i / 2][i % 2] = load_f32(c + i / 2 * c_stride + i % 2 * W, W);
+    _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, panel += 2 * W) {
+        vf32 x = load_f32(panel, W), y = load_f32(panel + W, W);
+        UNROLL for (int r = 0; r < rows; r++)
+            __asm__("vdpbf16ps %2, %3, %0; vdpbf16ps %2, %4, %1"
+                    : "+&v"(sums[r][0]), "+v"(sums[r][1])
+                    : "v"(splat_f32(a[r * a_stride + k])), "v"(x), "v"(y));
+    }
+    UNROLL for (int i = 0; i < 2 * rows; i++)
+        store_f32(c + i / 2 * c_stride + i % 2 * W, sums[i / 2][i % 2], W);
+}
+
+/* c += a @ panel */
+static __attribute__((noinline)) void multiply_pairs(f32 *c, i64 c_stride, const f32 *a,
+                                                     i64 a_stride, const f32 *panel, i64 rows,
+                                                     i64 depth) {
+#define TAKE_PAIRS(n)                                                                            \
+    for (; rows >= n; rows -= n, c += n * c_stride, a += n * a_stride)                           \
+        multiply_rows_pairs(c, c_stride, a, a_stride, panel, n, depth);
+    TAKE_PAIRS(8) TAKE_PAIRS(4) TAKE_PAIRS(1)
+}
+
+/* Rounds whole vectors of floats to pairs, in place. */
+INLINE void pair_up(f32 *row, i64 count) {
+    for (i64 i = 0; i < count; i += W) {
+        mbf16 halves = INSTRUCTION(mbf16, "vcvtneps2bf16", load_f32(row + i, W));
+        __builtin_memcpy((bf16 *)row + i, &halves, sizeof halves);
+    }
+}
+
+static int any_infinite_pairs(const f32 *panel, i64 depth) {
+    vu32 carries = {0};
+    for (i64 i = 0; i < 2 * depth; i++)
+        carries |= ((vu32)load_f32(panel + i * W, W) & 0x7f807f80) + 0x00800080;
+    return max_lanes_u32(carries & 0x80008000)[0] != 0;
+}
+
+/* Like multiply_pairs, but a zero in `a` hides even a NaN. */
+static void weigh_pairs(f32 *c, i64 c_stride, const f32 *a, i64 a_stride, const f32 *panel,
+                        i64 rows, i64 depth) {
+    for (; rows--; c += c_stride, a += a_stride)
+        for (i64 k = 0; k < 2 * depth; k++) {
+            vf32 factor = splat_bf16(((const bf16 *)a)[k]);
+            for (int n = 0; n < 2 * W && factor[0] != 0; n += W) {
+                vu32 both = (vu32)load_f32(panel + k / 2 * 2 * W + n, W);
+                vf32 value = (vf32)(k % 2 ? both & 0xffff0000 : both << 16);
+                store_f32(c + n, load_f32(c + n, W) + factor * value, W);
+            }
+        }
+}
