@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import gc
 import mmap
 import pickle
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -19,13 +21,26 @@ ALIGNMENT = 256
 TRAILER = 8
 
 
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes millions of objects and few cycles. Looking for those takes a sixth of it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 def cached(
     content: object, backend: Backend, make: Callable[[], tuple[Built, Iterable[Memory]]]
 ) -> Executable:
     """The file holds the weights, then a pickle of the rest, then where that pickle starts."""
 
     def write(path: Path) -> None:
-        built, weights = make()
+        with _collector_paused():
+            built, weights = make()
         places = []
         with path.open("wb") as file:
             for array in map(to_numpy, weights):

@@ -35,12 +35,14 @@ class Expr(Interned):
         self, op: str, dtype: DType, args: tuple[Expr, ...], indices: tuple[Index, ...], attr: Any
     ) -> None:
         self.op, self.dtype, self.args, self.indices, self.attr = op, dtype, args, indices, attr
-        self.children: tuple[Expr, ...] = (*args, *(a.value for a in loaded_atoms(indices)))
+        self.value: Any = np.frombuffer(attr, dtype)[0].item() if op == "const" else None
+        """A constant as a Python number; None for anything else."""
+        self.children: tuple[Expr, ...] = (*args, *[a.value for a in loaded_atoms(indices)])
         free: frozenset[Var] = frozenset().union(
             *[x.free for x in args], *[x.free for x in indices]
         )
         self.free: frozenset[Var] = free - {self.var} if op in BINDERS else free
-        self.tree_size: int = 1 + sum(child.tree_size for child in self.children)
+        self.tree_size: int = 1 + sum([child.tree_size for child in self.children])
         self.bounds: tuple[float, float] = _bounds(self)
         """The least and the greatest value; known for integers and booleans only."""
 
@@ -51,17 +53,12 @@ class Expr(Interned):
         assert isinstance(atom, Var)
         return atom
 
-    @property
-    def value(self) -> Any:
-        """A constant as a Python number; None for anything else."""
-        return np.frombuffer(self.attr, self.dtype)[0].item() if self.op == "const" else None
-
     def __repr__(self) -> str:
         return format_exprs([self])[-1]
 
 
 def loaded_atoms(indices: Iterable[Index]) -> list[Loaded]:
-    return [atom for index in indices for atom in index.every_atom if isinstance(atom, Loaded)]
+    return [atom for index in indices for atom in index.loaded]
 
 
 def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> Iterator[T]:

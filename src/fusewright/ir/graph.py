@@ -119,7 +119,14 @@ class Compute(Node):
 
     def at(self, indices: Sequence[Index], body: Expr | None = None) -> Expr:
         """The definition of one element."""
-        return substitute(body or self.body, dict(zip(self.axes, indices, strict=True)))
+        if (key := (body, *indices)) not in self._elements:
+            at = dict(zip(self.axes, indices, strict=True))
+            self._elements[key] = substitute(body or self.body, at)
+        return self._elements[key]
+
+    @cached_property
+    def _elements(self) -> dict[tuple[Expr | Index | None, ...], Expr]:
+        return {}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

@@ -28,13 +28,13 @@ class Interned:
     fields: tuple[Any, ...]
 
     def __new__(cls, *fields: Any) -> Self:
-        found: Self | None = cls._table.get((cls, fields))
+        found: Self | None = cls._table.get(key := (cls, fields))
         if found is not None:
             return found
         new = super().__new__(cls)
         new.fields = fields
         new._setup(*fields)
-        first: Self = cls._table.setdefault((cls, fields), new)
+        first: Self = cls._table.setdefault(key, new)
         return first
 
     def _setup(self, *fields: Any) -> None:
@@ -227,6 +227,10 @@ class Index(Interned, Arithmetic):
         return tuple(dict.fromkeys((*inner, *self.atoms)))
 
     @cached_property
+    def loaded(self) -> list[Loaded]:
+        return [atom for atom in self.every_atom if isinstance(atom, Loaded)]
+
+    @cached_property
     def upper(self) -> Index:
         """The greatest value, in terms of sizes."""
         if not self.varies:
@@ -250,10 +254,7 @@ class Index(Interned, Arithmetic):
 
     def map_atoms(self, replace: Callable[[Atom], IndexLike]) -> Index:
         """The same polynomial over other atoms."""
-        new = {atom: as_index(replace(atom)) for atom in self.atoms}
-        if all(index.atom is atom for atom, index in new.items()):
-            return self
-        return total(product(new[a] for a in m) * scale for m, scale in self.terms.items())
+        return _over(self, *[as_index(replace(atom)) for atom in self.atoms])
 
     def evaluate(self, values: Mapping[Any, Any]) -> Any:
         """The value, given integers or NumPy arrays for symbols, variables and loaded atoms."""
@@ -286,6 +287,14 @@ class Index(Interned, Arithmetic):
             if self.terms == {(only,): only.step}:
                 return only.name
         return self.format(repr)
+
+
+@_memo
+def _over(x: Index, *replacements: Index) -> Index:
+    new = dict(zip(x.atoms, replacements, strict=True))
+    if all(index.atom is atom for atom, index in new.items()):
+        return x
+    return total(product(new[a] for a in m) * scale for m, scale in x.terms.items())
 
 
 def _evaluate(atom: Atom, values: Mapping[Any, Any]) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fusewright.ir import build
-from fusewright.ir.expr import BINDERS, Expr, postorder
+from fusewright.ir.expr import BINDERS, Expr
 from fusewright.ir.index import (
     Atom,
     Clamp,
@@ -45,10 +45,16 @@ class Rewriter:
         self._changing = frozenset(self._atoms) if only_vars else None
 
     def __call__(self, root: Expr) -> Expr:
-        done = self._exprs
-        for e in postorder([root], lambda e: () if self._settled(e) else e.children):
-            if e not in done:
-                done[e] = e if self._settled(e) else self._rebuild(e)
+        done, changing, stack = self._exprs, self._changing, [root]
+        while stack:  # `postorder` is too slow for the compiler's innermost loop.
+            if (e := stack[-1]) in done:
+                stack.pop()
+            elif changing is not None and changing.isdisjoint(e.free):
+                done[stack.pop()] = e
+            elif pending := [x for x in e.children if x not in done]:
+                stack += reversed(pending)
+            else:
+                done[stack.pop()] = self._rebuild(e)
         return done[root]
 
     def index(self, x: Index) -> Index:
@@ -62,11 +68,6 @@ class Rewriter:
         """A loop variable, renamed or with its extent rewritten."""
         new = self._atoms[old].atom if old in self._atoms else None
         return new if isinstance(new, Var) else Var(old.name, self.index(old.extent))
-
-    def _settled(self, e: Expr) -> bool:
-        return e in self._exprs or (
-            self._changing is not None and self._changing.isdisjoint(e.free)
-        )
 
     def _atom(self, atom: Atom) -> IndexLike:
         if atom in self._atoms:
