@@ -126,6 +126,9 @@ class Backend(Protocol):
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Memory: ...
 
+    def reserve(self, shape: Sequence[int], dtype: DType) -> Memory:
+        """Like `empty`, but where the target allows, only what is written takes memory."""
+
     def view(self, array: Any) -> Memory | None:
         """The caller's array as it lies, if kernels can use it so."""
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 
 from fusewright import progress
 from fusewright.backends.cpu.backend import CpuBackend
-from fusewright.backends.cpu.pool import usable_cores
+from fusewright.backends.cpu.cores import usable_cores
 from fusewright.backends.interface import Backend
 from fusewright.bench import cpu, decode, formats
 from fusewright.bench.attention import causal

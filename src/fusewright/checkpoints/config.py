@@ -45,7 +45,7 @@ class Settings:
         self, name: str, kind: type[T], default: list[T] | None = None, length: int | None = None
     ) -> list[T]:
         values = self._get(name, default)
-        if not isinstance(values, list) or any(type(x) is not kind for x in values):
+        if not isinstance(values, list) or set(map(type, values)) - {kind}:
             raise self.error(name, f"must be a list of {kind.__name__}")
         if length not in (None, len(values)):
             raise self.error(name, f"must have {length} entries, but has {len(values)}")

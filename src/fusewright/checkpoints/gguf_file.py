@@ -48,12 +48,13 @@ class _Reader:
 
     def strings(self, count: int = 1) -> list[str]:
         data, position, found = self.data, self.position, []
+        length_at, end = _LENGTH.unpack_from, len(data)
         for _ in range(count):
             start = position + 8
-            position = start + _LENGTH.unpack_from(data, position)[0]
-            if position > len(data):
+            position = start + length_at(data, position)[0]
+            if position > end:
                 raise EOFError
-            found.append(data[start:position].decode(errors="replace"))
+            found.append(data[start:position].decode("utf-8", "replace"))
         self.position = position
         return found
 

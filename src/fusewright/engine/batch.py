@@ -40,7 +40,7 @@ class Batch:
     def __init__(self, executable: Executable, lanes: int, slots: int):
         self._executable, self._backend, self.slots = executable, executable._backend, slots
         try:
-            self._cache = [self._backend.empty(*x) for x in _caches(executable, lanes, slots)]
+            self._cache = [self._backend.reserve(*x) for x in _caches(executable, lanes, slots)]
         except MemoryError:
             needed = sum(
                 math.prod(x) * dtype.itemsize for x, dtype in _caches(executable, lanes, slots)

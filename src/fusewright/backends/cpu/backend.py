@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fusewright.backends.cpu import pool, toolchain
+from fusewright.backends.cpu.cores import usable_cores
 from fusewright.backends.cpu.generate import generate, translation_unit
 from fusewright.backends.cpu.matmul import ROWS
 from fusewright.backends.cpu.matvec import FEW_ROWS
@@ -64,7 +65,7 @@ class CpuBackend:
         if not usable:
             raise Error(f"this processor lacks {isa}", hint="use target 'cpu', which picks for it")
         self.isa = usable[0]
-        self.name, self.threads = f"cpu:{self.isa.name}", threads or pool.usable_cores()
+        self.name, self.threads = f"cpu:{self.isa.name}", threads or usable_cores()
 
     @property
     def fingerprint(self) -> object:
@@ -76,7 +77,7 @@ class CpuBackend:
     def load(self, kernels: Sequence[Kernel]) -> list[int]:
         sources = sorted(dict.fromkeys(kernel.source for kernel in kernels), key=len)
         count = -(-len(sources) // 2) if len(sources) < 2 * FILES else FILES
-        with ThreadPoolExecutor(pool.usable_cores()) as workers:
+        with ThreadPoolExecutor(usable_cores()) as workers:
             files = workers.map(self._load_file, (sources[i::count] for i in range(count)))
             functions = {source: code for file in files for source, code in file.items()}
         return [functions[kernel.source] for kernel in kernels]
@@ -95,6 +96,9 @@ class CpuBackend:
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         return pool.aligned(shape, dtype)
+
+    def reserve(self, shape: Sequence[int], dtype: DType) -> Array:
+        return pool.on_demand(shape, dtype)
 
     def view(self, array: Any) -> Array | None:
         if is_torch(array) and array.device.type != "cpu":

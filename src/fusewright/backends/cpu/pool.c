@@ -2,6 +2,7 @@
  *
  * A launch ends when its tasks are done, not when every worker has arrived, so a worker that the
  * system has set aside delays nobody unless it holds a task. Waiting spins, yields, then sleeps. */
+#define _GNU_SOURCE
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -10,7 +11,7 @@
 
 #include "work.h"
 
-enum { SPINS = 2000, YIELDS = 4000, OPEN = 1 << 30 };
+enum { SPINS = 2000, YIELDS = 4000, MOST_THREADS = 1024, OPEN = 1 << 30 };
 
 typedef struct { i64 memory, offset; } operand;
 
@@ -31,20 +32,23 @@ typedef struct {
     int32_t *counters;
     progress *progress;
     i64 *clock; /* if not null, the nanosecond of the start, then of each step's end */
-    _Atomic i64 seats, faulty_step;
+    _Atomic i64 faulty_step;
     fw_fault fault;
 } job;
 
 typedef struct { fw_work work; progress *progress; i64 tasks, threads, taken; } share;
 
+/* Each is called by itself, so that a job for few threads leaves the others asleep. */
+typedef struct { _Alignas(64) _Atomic i64 calls, sleeps; pthread_cond_t wake; } worker;
+
+static worker seats[MOST_THREADS]; /* the first is the caller's */
+
 static struct {
     pthread_mutex_t turn, lock;
-    pthread_cond_t wake;
     i64 workers;
     job *job;
-    _Atomic i64 generation, sleepers;
     _Atomic i64 door; /* OPEN while workers may join, plus the number inside */
-} pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
+} pool = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_MUTEX_INITIALIZER};
 
 static i64 now(void) {
     struct timespec time;
@@ -95,30 +99,37 @@ static void take_part(job *job, i64 seat) {
     }
 }
 
-static void await_job(i64 seen) {
+static void await_call(worker *me, i64 seen) {
     for (i64 waited = 0; waited < SPINS + YIELDS; waited++) {
-        if (pool.generation != seen) return;
+        if (me->calls != seen) return;
         relax(waited);
     }
     pthread_mutex_lock(&pool.lock);
-    pool.sleepers++;
-    while (pool.generation == seen) pthread_cond_wait(&pool.wake, &pool.lock);
-    pool.sleepers--;
+    me->sleeps = 1;
+    while (me->calls == seen) pthread_cond_wait(&me->wake, &pool.lock);
+    me->sleeps = 0;
     pthread_mutex_unlock(&pool.lock);
 }
 
-static void *serve(void *unused) {
+static void call(worker *other) {
+    other->calls++;
+    if (!other->sleeps) return;
+    pthread_mutex_lock(&pool.lock);
+    pthread_cond_signal(&other->wake);
+    pthread_mutex_unlock(&pool.lock);
+}
+
+static void *serve(void *seat) {
+    worker *me = seat;
     for (;;) {
-        i64 seen = pool.generation, door = pool.door;
+        i64 seen = me->calls, door = pool.door;
         while (door & OPEN && !atomic_compare_exchange_weak(&pool.door, &door, door + 1)) {}
         if (door & OPEN) {
-            i64 seat = pool.job->seats++;
-            if (seat < pool.job->threads) take_part(pool.job, seat);
+            if (me - seats < pool.job->threads) take_part(pool.job, me - seats);
             pool.door--;
         }
-        await_job(seen);
+        await_call(me, seen);
     }
-    return unused;
 }
 
 /* A thread that cannot be started is no error: the others take its tasks. */
@@ -126,16 +137,22 @@ static void hire(i64 workers) {
     sigset_t all, before;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
-    for (pthread_t id; pool.workers < workers && !pthread_create(&id, 0, serve, 0); pool.workers++)
+    for (pthread_t id; pool.workers < workers; pool.workers++) {
+        worker *new = &seats[pool.workers + 1];
+        *new = (worker){0, 0, PTHREAD_COND_INITIALIZER};
+        if (pthread_create(&id, 0, serve, new)) break;
+#ifdef __linux__
+        pthread_setname_np(id, "fusewright-pool");
+#endif
         pthread_detach(id);
+    }
     pthread_sigmask(SIG_SETMASK, &before, 0);
 }
 
 static void forget_workers(void) {
     pthread_mutex_init(&pool.turn, 0);
     pthread_mutex_init(&pool.lock, 0);
-    pthread_cond_init(&pool.wake, 0);
-    pool.workers = pool.sleepers = pool.door = 0;
+    pool.workers = pool.door = 0;
 }
 
 __attribute__((constructor)) static void survive_forks(void) {
@@ -144,15 +161,11 @@ __attribute__((constructor)) static void survive_forks(void) {
 
 static void run_together(job *job) {
     pthread_mutex_lock(&pool.turn);
-    if (pool.workers < job->threads - 1) hire(job->threads - 1);
+    i64 helpers = (job->threads < MOST_THREADS ? job->threads : MOST_THREADS) - 1;
+    if (pool.workers < helpers) hire(helpers);
     pool.job = job;
     pool.door = OPEN;
-    pool.generation++;
-    if (pool.sleepers) {
-        pthread_mutex_lock(&pool.lock);
-        pthread_cond_broadcast(&pool.wake);
-        pthread_mutex_unlock(&pool.lock);
-    }
+    for (i64 i = 1; i <= helpers && i <= pool.workers; i++) call(&seats[i]);
     take_part(job, 0);
     pool.door -= OPEN;
     for (i64 waited = 0; pool.door; waited++) relax(waited);
@@ -165,7 +178,7 @@ i64 fw_run(const step *steps, i64 step_count, char *const *memories, i64 threads
            i64 scratch_stride, char *shared, int32_t *counters, fw_fault *fault, i64 *clock) {
     job job = {steps, step_count, threads, scratch_stride, memories,
                scratch + step_count * sizeof(progress), shared, counters, (progress *)scratch,
-               clock, 1, -1};
+               clock, -1};
     for (i64 i = 0; i < step_count; i++) {
         atomic_init(&job.progress[i].claimed, 0);
         atomic_init(&job.progress[i].done, 0);

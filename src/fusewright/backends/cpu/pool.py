@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
+import mmap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import accumulate
 
@@ -26,10 +27,6 @@ def library() -> ctypes.CDLL:
     return pool
 
 
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
 def address(array: Array) -> int:
     return int(array.ctypes.data)
 
@@ -39,6 +36,17 @@ def aligned(shape: Sequence[int], dtype: DType) -> Array:
     size = math.prod(shape) * dtype.itemsize
     raw = np.empty(size + CACHE_LINE, U8)
     return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE)
+
+
+def on_demand(shape: Sequence[int], dtype: DType) -> Array:
+    """NumPy would ask for huge pages, of which the first write takes a whole one."""
+    try:
+        pages = mmap.mmap(-1, max(math.prod(shape) * dtype.itemsize, 1), mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError from None
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.ndarray(shape, dtype, pages)
 
 
 class PoolQueue:

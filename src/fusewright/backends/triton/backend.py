@@ -74,6 +74,8 @@ class TritonBackend:
     def empty(self, shape: Sequence[int], dtype: DType) -> torch.Tensor:
         return self._device.empty(tuple(shape), torch_dtype(dtype))
 
+    reserve = empty
+
     def view(self, array: Any) -> torch.Tensor | None:
         usable = is_torch(array) and array.device == self._device.place and array.is_contiguous()
         return None if not usable else array.detach() if array.requires_grad else array

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from fusewright.backends.cpu.backend import CpuBackend
-from fusewright.backends.cpu.pool import usable_cores
+from fusewright.backends.cpu.cores import usable_cores
 from fusewright.bench import ceilings
 from fusewright.bench.llama_cpp.processes import LlamaBench, busy_process, launch
 from fusewright.bench.timing import Result, medians, seconds
