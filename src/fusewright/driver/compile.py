@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fusewright.backends.interface import Backend, Memory, Step
 from fusewright.driver.executable import Built, Executable, breach
@@ -14,8 +14,9 @@ from fusewright.errors import Error, unknown
 from fusewright.ir.dtypes import as_dtype
 from fusewright.ir.graph import Program
 from fusewright.ir.signature import solve
-from fusewright.passes.fills import Repack
-from fusewright.passes.pipeline import Lowered, lower
+
+if TYPE_CHECKING:
+    from fusewright.passes.pipeline import Lowered
 
 ACTIVATIONS = ("float", "int8")
 
@@ -65,6 +66,8 @@ def build(
     int8: bool = False,
 ) -> tuple[Built, Iterator[Memory]]:
     """The plan with its kernels, and its weights, which are made as they are asked for."""
+    from fusewright.passes.pipeline import lower  # A cached model starts without the passes.
+
     parameters = program.parameters
     positions = [_position(program, key, "bind") for key in bind]
     donated = {_position(program, x, "donate") for x in _as_iterable(donate)}
@@ -104,6 +107,8 @@ def _position(program: Program, key: Any, option: str) -> int:
 
 
 def _weights(lowered: Lowered, backend: Backend) -> Iterator[Memory]:
+    from fusewright.passes.fills import Repack
+
     kernels = [backend.generate(spec) for spec in lowered.setup_specs]
     code = backend.load(kernels)
 

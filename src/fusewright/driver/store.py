@@ -29,6 +29,9 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
+        if not gc.get_freeze_count():  # This makes them all old, so that no search is due.
+            gc.freeze()
+            gc.unfreeze()
         if was_enabled:
             gc.enable()
 

@@ -1,0 +1,96 @@
+"""From the text of a module to the program of its entry function."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+
+from fusewright.errors import Error, unknown
+from fusewright.frontends.mlir import boundary
+from fusewright.frontends.mlir.dialects import OPS
+from fusewright.frontends.mlir.dialects.func import FUNCTIONS, body_of
+from fusewright.frontends.mlir.importer import Importer, Step
+from fusewright.frontends.mlir.operations import Operation
+from fusewright.frontends.mlir.parser import Parser
+from fusewright.frontends.mlir.sizes import Fact, Sizes
+from fusewright.ir.graph import Program
+
+MOST_ROUNDS = 4
+
+
+def program_in(text: str, file: str, entry: str | None) -> Program:
+    parser = Parser(text, file, {name: each.form for name, each in OPS.items()})
+    members = list(_members(parser.top_level()))
+    symbols: dict[str, Operation] = {}
+    for member in members:
+        name = member.attributes.get("sym_name")
+        if isinstance(name, str) and symbols.setdefault(name, member) is not member:
+            raise Error(f"@{name} is defined twice", at=member.at)
+    function = _entry(symbols, entry, parser)
+    meanings = {name: each.meaning for name, each in OPS.items()}
+    facts: dict[str, Fact] = {}
+    for round in range(MOST_ROUNDS + 1):
+        importer = Importer(meanings, symbols, Sizes(facts))
+        try:
+            program = _import(importer, members, function)
+        except RecursionError:
+            raise Error("an expression nests too deeply", at=function.at) from None
+        if importer.sizes.learned == facts or round == MOST_ROUNDS:
+            break
+        facts = importer.sizes.learned
+    for warning in importer.warnings.values():
+        warnings.warn(warning, stacklevel=4)
+    return program
+
+
+def _members(operations: list[Operation]) -> Iterator[Operation]:
+    for operation in operations:
+        if operation.name == "builtin.module":
+            for region in operation.regions:
+                yield from _members(region.operations)
+        elif operation.results:
+            raise Error(f"`{operation.name}` must be inside a function", at=operation.at)
+        else:
+            yield operation
+
+
+def _entry(symbols: dict[str, Operation], entry: str | None, parser: Parser) -> Operation:
+    functions = {
+        name: x
+        for name, x in symbols.items()
+        if x.name in FUNCTIONS and (x.refusal or any(body.operations for body in x.regions))
+    }
+    if not functions:
+        raise parser.error("expected a function with a body, but the text ends")
+    if entry is not None:
+        if (name := str(entry).strip().removeprefix("@")) not in functions:
+            raise unknown("function", entry, functions)
+        return functions[name]
+    public = [x for x, f in functions.items() if f.attributes.get("sym_visibility") != "private"]
+    first, *others = public or functions
+    if others:
+        problem = f"there are several functions to run: {', '.join([first, *others])}"
+        raise Error(problem, at=functions[others[0]].at, hint="choose one with `entry`")
+    return functions[first]
+
+
+def _import(importer: Importer, members: list[Operation], function: Operation) -> Program:
+    step = Step(importer, function, [])
+    body, signature = body_of(step, function)
+    arguments = [boundary.argument(step, value, body) for value in body.arguments]
+    for member in members:
+        if member.name == "util.initializer":
+            importer.run(member.regions[0], [])
+    importer.stored.clear()
+    values = step.run(body, arguments, signature.inputs, signature.results)
+    for name, store in importer.stored.items():
+        store.warn(f"every call starts from the initial value of @{name}")
+    results = boundary.results(step, body, values)
+    return Program(
+        str(function.attributes["sym_name"]),
+        tuple(importer.parameters),
+        tuple(node for node, _ in results),
+        len(results) > 1,
+        tuple(dict.fromkeys(importer.checks)),
+        tuple(faces for _, faces in results),
+    )
