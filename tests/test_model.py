@@ -11,6 +11,7 @@ from checkpoints import IDS, ON_GPU, check, decoded_logits, divergence, logits, 
 
 import fusewright as fw
 from fusewright.engine import text
+from fusewright.engine.batch import Prediction
 from fusewright.engine.sampling import Sampler
 
 VARIANTS = {
@@ -140,6 +141,29 @@ def test_sampling_keeps_what_transformers_keeps(top_k, top_p):
     want = TopPLogitsWarper(top_p)(None, warped)[0].softmax(0).numpy()
     tokens, weights = Sampler(0.7, top_k, top_p, 0).candidates(scores)
     np.testing.assert_allclose(np.bincount(tokens, weights / weights.sum(), 200), want)
+
+
+def test_a_draw_follows_the_running_sum_of_the_weights():
+    scores = np.random.default_rng(0).standard_normal((1, 1000)).astype("float32") * 2
+    scores[0, 200:600] = scores[0, -3:] = -np.inf
+    weights = np.exp(scores[0].astype(float) / 0.7)
+    sampler, oracle = Sampler(0.7, None, None, 5), np.random.default_rng(5)
+    for _ in range(300):
+        want = oracle.choice(1000, p=weights / weights.sum())
+        assert sampler([0], Prediction(scores, None)) == [want]
+
+
+def test_top_k_of_a_large_vocabulary():
+    scores = np.random.default_rng(0).standard_normal(5000).astype("float32")
+    for top_k in (1, 20, 21, 4999):
+        tokens, _ = Sampler(1, top_k, None, 0).candidates(scores)
+        assert tokens.tolist() == sorted(np.argsort(scores)[-top_k:])
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(3, None), (None, 0.6)])
+def test_equal_logits_keep_the_first_tokens(top_k, top_p):
+    scores = np.array([-9, 1, 1, 1, 1.5, 1], "float32")
+    assert Sampler(1, top_k, top_p, 0).candidates(scores)[0].tolist() == [1, 2, 4]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,8 @@
 
 enum { STREAMS = 4, CHAINS = 12 };
 
-/* Each task reads sizes[1] bytes, in several streams, which keeps more requests in flight. */
+/* Each task reads sizes[1] bytes, in several streams that are fetched into the second cache,
+ * which keeps the most requests in flight. */
 void read_memory(char *const *buffers, const i64 *sizes, fw_work *work) {
     const i64 length = sizes[1] / sizeof(u32) / STREAMS;
     vu32 seen = {0};
@@ -11,7 +12,7 @@ void read_memory(char *const *buffers, const i64 *sizes, fw_work *work) {
         const u32 *p = (const u32 *)buffers[0] + task * length * STREAMS;
         for (i64 i = 0; i < length; i += 16)
             UNROLL for (int s = 0; s < STREAMS; s++) {
-                __builtin_prefetch(p + s * length + i + 256);
+                __builtin_prefetch(p + s * length + i + 256, 0, 2);
                 UNROLL for (int l = 0; l < 16; l += W) seen |= load_u32(p + s * length + i + l, W);
             }
     }

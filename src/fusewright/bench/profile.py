@@ -53,7 +53,9 @@ class Profile:
     def __str__(self) -> str:
         peaks = "".join(f", {rate / 1e9:.0f} GFLOP/s in {x}" for x, rate in self.peaks.items())
         heading = f"{self.device}: reads {self.read_rate / 1e9:.1f} GB/s{peaks}"
-        return "\n\n".join([heading, *(_table(*plan) for plan in self.plans.items())])
+        masked = any(x.kind == "attention" for rows in self.plans.values() for x in rows)
+        note = ["Attention's bound also counts the keys that a mask hides."] * masked
+        return "\n\n".join([heading, *(_table(*plan) for plan in self.plans.items()), *note])
 
 
 def _table(title: str, rows: Sequence[Row]) -> str:

@@ -67,9 +67,9 @@ class Batch:
         """Add a token to each of some lanes, as one replay. The next overwrites the prediction."""
         count = len(tokens)
         # One array, for one copy to the target. Each row stays aligned, as kernels are built for.
-        inputs = np.zeros((INPUTS, count + -count % 4), I32)
-        positions = [len(self.tokens[lane]) for lane in tokens]
-        inputs[:, :count] = [*tokens.values()], positions, [*tokens], range(count)
+        positions, padding = [len(self.tokens[lane]) for lane in tokens], [0] * (-count % 4)
+        columns = tokens.values(), positions, tokens, range(count)
+        inputs = np.array([[*x, *padding] for x in columns], I32)
         if count not in self._recorded:
             # Recording may run the step, which then writes the same slots twice.
             placed = self._backend.copy(inputs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import lru_cache
 from numbers import Integral, Real
 from typing import Any
 
@@ -14,7 +15,9 @@ from fusewright.engine.batch import Prediction
 from fusewright.engine.drawing import drawer
 from fusewright.errors import Error
 from fusewright.ir.arrays import is_torch, to_numpy
-from fusewright.ir.dtypes import F32, U32, Array
+from fusewright.ir.dtypes import F32, F64, U32, Array
+
+BLOCK = 256
 
 
 def require(name: str, value: Any, kind: type, low: float, high: float = math.inf) -> None:
@@ -48,8 +51,7 @@ class Sampler:
             return self._on_gpu(lanes, prediction.logits)
         pairs = zip(lanes, map(self.candidates, to_numpy(prediction.logits)), strict=True)
         return [
-            int(self._random[lane].choice(x, p=weights / weights.sum()))
-            for lane, (x, weights) in pairs
+            int(x[_drawn(weights, self._random[lane].random())]) for lane, (x, weights) in pairs
         ]
 
     def _on_gpu(self, lanes: Sequence[int], logits: Any) -> list[int]:
@@ -65,18 +67,49 @@ class Sampler:
 
     def candidates(self, logits: Array) -> tuple[Array, Array]:
         """The tokens that pass top-k and then top-p, and their relative weights."""
-        if not np.isfinite(logits.max()):
+        if not np.isfinite(top := logits.max()):
             raise _not_finite()
-        tokens = np.arange(len(logits))
+        tokens = _every(len(logits))
         if 0 < self.top_k < len(logits):
-            tokens = np.sort(np.argpartition(-logits, self.top_k)[: self.top_k])
-        with np.errstate(over="ignore"):
-            weights = np.exp((logits[tokens].astype(np.float64) - logits.max()) / self.temperature)
+            tokens = _greatest(logits, self.top_k)
+            logits = logits[tokens]
+        with np.errstate(over="ignore", under="ignore"):
+            weights = np.exp((logits - top) / float(min(max(self.temperature, 1e-30), 1e30)))
         if self.top_p == 1:
             return tokens, weights
         # Tokens under this floor cannot reach the nucleus even together, so they need no sorting.
-        total = weights.sum()
+        total = float(weights.sum())
         likely = np.flatnonzero(weights >= min((1 - self.top_p) * total / len(weights), 1))
-        order = likely[np.argsort(-weights[likely], kind="stable")]
-        kept = order[: np.searchsorted(np.cumsum(weights[order]), self.top_p * total) + 1]
+        falling = np.sort(weights[likely])[::-1]
+        count = np.searchsorted(np.cumsum(falling[:-1], dtype=F64), self.top_p * total) + 1
+        kept = likely[_greatest(weights[likely], int(count))]
         return tokens[kept], weights[kept]
+
+
+@lru_cache(1)
+def _every(count: int) -> Array:
+    return np.arange(count)
+
+
+def _greatest(values: Array, count: int) -> Array:
+    """The positions of so many, in order. Among equals, the first win."""
+    # As many blocks reach this floor, so at least as many values do, and seldom many more.
+    tops = np.maximum.reduceat(values, np.arange(0, len(values), BLOCK))
+    floor = np.sort(tops if count <= len(tops) else values)[-count]
+    found = np.flatnonzero(values >= floor)
+    return np.sort(found[np.argsort(-values[found], kind="stable")[:count]])
+
+
+def _drawn(weights: Array, chance: float) -> int:
+    """Where `chance` of the total is passed. A running sum is slow, so it first takes blocks."""
+    sums = np.add.reduceat(weights, np.arange(0, len(weights), BLOCK))
+    block, chance = _passed(sums, chance)
+    return block * BLOCK + _passed(weights[block * BLOCK :][:BLOCK], chance)[0]
+
+
+def _passed(weights: Array, chance: float) -> tuple[int, float]:
+    """The position, whose weight is never 0, and how far into that weight `chance` lies."""
+    running = np.cumsum(weights, dtype=F64)
+    point = min(chance * running[-1], math.nextafter(running[-1], 0))
+    position = int(running.searchsorted(point, "right"))
+    return position, max(1 - (running[position] - point) / float(weights[position]), 0)
