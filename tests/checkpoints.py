@@ -114,7 +114,7 @@ def check(path, reference, target, quantization=None, more_launches=0):
     if target == "interpreted":
         assert divergence(want, interpreted(path, ids, quantization)) < 2e-4
         return
-    model = fw.load_model(path, quantization=quantization, target=target)
+    model = fw.load_model(path, quantization=quantization, target=target, activations="float")
     for length in (1, 5, 40):
         got = model.logits(ids[:length])
         assert (got.dtype, got.shape) == (np.float32, want[:length].shape)

@@ -55,7 +55,7 @@ def test_a_step_in_triton(kind, quantization, tmp_path):
 @pytest.mark.parametrize("quantization", [None, "q4f16_0"])
 def test_a_real_model(quantization):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    model = fw.load_model(name, quantization=quantization, target="cpu")
+    model = fw.load_model(name, quantization=quantization, target="cpu", activations="float")
     prompt = "The Eiffel Tower is located in the city of"
     answer = model.generate(prompt, max_tokens=40)
     assert answer.startswith(" Paris")

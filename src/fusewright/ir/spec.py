@@ -99,11 +99,11 @@ class Bytes:
     code: Expr
     bits: int
     """Codes are unsigned, and have at most 8."""
-    zero: int
+    zero: Expr
     scale: Expr
     offset: Expr
     span: int
-    """Steps of depth that share the last two. It divides `INT8_BLOCK`."""
+    """Steps of depth that share the last three. It divides `INT8_BLOCK`."""
     field: Field | None
     """Where the code lies, or its place in the table."""
     table: tuple[int, ...]

@@ -20,6 +20,8 @@ from fusewright.ir.spec import INT8_BLOCK, Bytes, Contraction, Part, Section, We
 from fusewright.passes import decode
 
 FINEST_UNIT = 2**-8
+LARGEST_ZERO = 1 << 15
+"""Kernels hold a zero in 16 bits."""
 
 
 class _Unfit(Exception):
@@ -62,14 +64,10 @@ class Int8:
             raise _Unfit("a weight's table is not bound, or does not hold small integers")
         if high - low > 255:
             raise _Unfit("a weight's codes have more than 8 bits")
-        scale, zero, offset = op("mul", affine.scale, unit), affine.zero.value, affine.rest
-        if zero is not None and offset.value == 0 and float(zero / unit).is_integer():
-            zero = int(zero / unit - low)
-        else:
-            zero, offset = (
-                0,
-                op("add", affine.offset, op("mul", scale, low)) if low else affine.offset,
-            )
+        scale, zero, offset = op("mul", affine.scale, unit), affine.zero, affine.rest
+        zero = op("sub", op("mul", zero, round(1 / unit)), low)
+        if max(map(abs, zero.bounds)) >= LARGEST_ZERO:
+            zero, offset = const(0, I32), op("add", affine.offset, op("mul", scale, low))
         code = cast(op("sub", cast(code, I32), const(low, I32)), U32)
         bits, table = int(high - low).bit_length(), tuple(int(x - low) for x in table)
         return Bytes(code, bits, zero, scale, offset, span, field, table)

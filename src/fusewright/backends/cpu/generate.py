@@ -43,7 +43,7 @@ def generate(spec: KernelSpec, isa: Isa) -> Kernel:
 def translation_unit(sources: Sequence[str], lanes: int) -> str:
     """A file in which the functions are called `kernel0`, `kernel1` and so on."""
     lines = [f"#define W {lanes}", '#include "functions.h"']
-    if any("quantize_row(" in source for source in sources):
+    if any("quantize_row" in source for source in sources):
         lines.append('#include "bytes.h"')
     if any("multiply_pairs" in source for source in sources):
         lines.append('#include "pairs.h"')

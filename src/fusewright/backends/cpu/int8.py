@@ -11,6 +11,7 @@ from functools import partial, reduce
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
 from fusewright.backends.cpu.streaming import emit_streams, prefetch, strips
+from fusewright.backends.cpu.values import register
 from fusewright.ir import build
 from fusewright.ir.build import op
 from fusewright.ir.dtypes import F32, I32, U32
@@ -51,8 +52,8 @@ class _Blocks:
             one = Span(rows.var, rows.start + row, ZERO + 1, rows.end)
             k.stage(self.floats, activation, one, Span.whole(self.depth))
             first, stride = self._record(rows, ZERO, row), k.index(rows.count * self.words)
-            operands = first, stride, self.floats.buffer, k.index(self.depth.extent), self.spans
-            k.line(f"quantize_row({', '.join(map(str, operands))});")
+            operands = first, stride, self.floats.buffer, k.index(self.depth.extent)
+            k.line(f"quantize_row{self.spans}({', '.join(map(str, operands))});")
 
     def multiply(self, result: Tile, weight: Weight, rows: Span, columns: Span) -> None:
         k, length = self.k, self.depth.extent
@@ -95,16 +96,17 @@ class _Blocks:
 
         quads = (_quad(form, places[i : i + 4], fetch) for i in range(0, len(places), 4))
         codes = array("vu32", list(quads))
-        scales, offsets = (
-            array("vf32", [fetch(at(term)) for at in places[:: form.span]]) if needed else "0"
-            for term, needed in ((form.scale, True), (form.offset, form.offset.value != 0))
+        zeros, scales, offsets = (
+            array(f"v{register(x.dtype)}", [fetch(at(x)) for at in places[:: form.span]])
+            for x in (form.zero, form.scale, form.offset)
         )
-        with k.loop(rows.count, barrier=True) as row:
-            operands = (
-                *(k.address(result(row, vectors[0])), self._record(rows, block, row)),
-                *(codes, scales, offsets, len(vectors), BLOCK // form.span, form.zero, form.bits),
-            )
-            k.line(f"add_block({', '.join(map(str, operands))});")
+        operands = (
+            *(k.address(result(0, vectors[0])), k.index(result.stride)),
+            *(self._record(rows, block, ZERO), self.words, k.index(rows.count)),
+            *(codes, zeros, scales, 0 if form.offset.value == 0 else offsets),
+            *(len(vectors), BLOCK // form.span, form.bits),
+        )
+        k.line(f"add_block({', '.join(map(str, operands))});")
 
 
 def _quad(form: Bytes, places: Sequence[Rewriter], fetch: Callable[[Expr], str]) -> str:
