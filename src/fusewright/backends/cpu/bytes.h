@@ -9,7 +9,7 @@
 #pragma once
 #include "functions.h"
 
-enum { BLOCK = 32, QUADS = BLOCK / 4, SCALE = QUADS, PAIRS = SCALE + 1, MOST_TERMS = 8 };
+enum { BLOCK = 32, QUADS = BLOCK / 4, SCALE = QUADS, PAIRS = SCALE + 1, MOST_SPANS = 4, MOST_VECTORS = 2 };
 
 typedef i16 vhalves __attribute__((vector_size(4 * W)));
 typedef u8 vbytes __attribute__((vector_size(4 * W)));
@@ -87,20 +87,22 @@ INLINE void add_block(f32 *sums, i64 stride, const i32 *record, i64 words, i64 r
                       const vu32 *codes, const vi32 *zeros, const vf32 *scales, const vf32 *offsets,
                       const int vectors, const int spans, const int bits) {
     const int count = QUADS / spans;
-    vi32 pairs[MOST_TERMS];
+    vi32 pairs[MOST_VECTORS * MOST_SPANS];
     UNROLL for (int i = 0; i < vectors * spans; i++)
         pairs[i] = weight_pair(codes + i * count, zeros[i], count, bits);
     for (; rows > 0; rows--, record += words, sums += stride) {
-        vf32 scale = (vf32)splat_i32(record[SCALE]), share;
+        vf32 scale = (vf32)splat_i32(record[SCALE]), shares[MOST_VECTORS];
         UNROLL for (int i = 0; i < vectors * spans; i++) {
-            const int s = i % spans;
+            const int v = i / spans, s = i % spans;
             vi32 pair = splat_i32(record[PAIRS + spans - 1 + s]), dot = dot_halves(pair, pairs[i]);
             dot = dot_bytes(dot, codes + i * count, record + s * count, count, bits);
-            share = s ? share + CONVERT(dot, vf32) * scales[i] : CONVERT(dot, vf32) * scales[i];
-            if (offsets) share += CONVERT(pair >> 16, vf32) * offsets[i];
-            f32 *sum = sums + i / spans * W;
-            if (s == spans - 1) store_f32(sum, load_f32(sum, W) + share * scale, W);
+            vf32 share = CONVERT(dot, vf32) * scales[i];
+            shares[v] = s ? shares[v] + share : share;
+            if (offsets) shares[v] += CONVERT(pair >> 16, vf32) * offsets[i];
         }
+        /* A store any sooner would make compilers load the record again. */
+        UNROLL for (int v = 0; v < vectors; v++)
+            store_f32(sums + v * W, load_f32(sums + v * W, W) + shares[v] * scale, W);
     }
 }
 
@@ -139,7 +141,7 @@ INLINE void quantize(i32 *record, i64 stride, f32 *x, i64 length, const int span
             steps[j] = nearest(load_f32(x + j * W, W) * inverse);
             store_bytes(record + j * W / 4, steps[j] - middle);
         }
-        i32 sums[MOST_TERMS];
+        i32 sums[2 * MOST_SPANS - 1];
         UNROLL for (int s = 0; s < spans; s++) {
             vi32 total = {0};
             UNROLL for (int j = 0; j < BLOCK / W; j++)

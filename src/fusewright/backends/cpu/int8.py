@@ -22,7 +22,7 @@ from fusewright.ir.spec import INT8_BLOCK as BLOCK
 from fusewright.ir.spec import Bytes, Contraction, Weight, leaves
 
 ROWS = 128
-BLOCKS_AHEAD = 6
+BLOCKS_AHEAD = 8
 LONGEST_TABLE = 16
 """What one shuffle of bytes can look up."""
 
@@ -94,8 +94,10 @@ class _Blocks:
             k.line(f"const {kind} {(name := k.name('a'))}[] = {{{', '.join(items)}}};")
             return name
 
-        quads = (_quad(form, places[i : i + 4], fetch) for i in range(0, len(places), 4))
-        codes = array("vu32", list(quads))
+        # Loads come in the order of their addresses, which processors need to see a stream.
+        starts = sorted(range(0, len(places), 4), key=lambda i: i % BLOCK)
+        quads = {i: _quad(form, places[i : i + 4], fetch) for i in starts}
+        codes = array("vu32", [quads[i] for i in sorted(quads)])
         zeros, scales, offsets = (
             array(f"v{register(x.dtype)}", [fetch(at(x)) for at in places[:: form.span]])
             for x in (form.zero, form.scale, form.offset)
