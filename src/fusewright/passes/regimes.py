@@ -52,7 +52,7 @@ class Regimes:
 
     def _keeps_prologue(self, part: Contraction, sorts: bool) -> bool:
         if part.is_int8 and not sorts:
-            return True  # A worker quantizes whole rows, and keeps them for its next tiles.
+            return True  # Rows are quantized once, and kept for all their tiles.
         regime, columns = part.regime, part.typical_columns
         return regime == "one" or (regime == "few" and columns <= self._prologue_columns)
 

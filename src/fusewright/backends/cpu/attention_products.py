@@ -180,7 +180,7 @@ class _Streamed:
         def add(start: Index, lane: Index) -> None:
             value = right(start + lane, vector * k.lanes + column)
             if not hides:
-                prefetch(k, value, column, KEYS_AHEAD, level=2)
+                prefetch(k, value, column, KEYS_AHEAD)
             for row, total in zip(rows, totals, strict=True):
                 factor, zero = left(row, start + whole), const(0, self._dtype)
                 other = build.select(op("eq", factor, 0), zero, value) if hides else value
@@ -222,7 +222,7 @@ class _Streamed:
         with k.loop(depth.count, barrier=True) as step:
             values = {x: right(step, x[0] + x[1]) for x in vectors}
             for value in values.values():
-                prefetch(k, value, step, KEYS_AHEAD, level=2)
+                prefetch(k, value, step, KEYS_AHEAD)
                 k.value(value)
             for row in rows:
                 factor, test = k.value(left(row, step)), f"*{k.address(left(row, step))} != 0"

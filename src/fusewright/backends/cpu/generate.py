@@ -16,6 +16,8 @@ from fusewright.backends.interface import Kernel
 from fusewright.ir.spec import Attention, KernelSpec, Loop, Sort
 
 HEADER = "void kernel(char *const *buffers, const i64 *sizes, fw_work *work)"
+HEADERS = {"bytes.h": "quantize_row", "pairs.h": "multiply_pairs", "staging.h": "next_rows"}
+"""Each is included if that function is called."""
 TYPED_HEADERS = {"tiles.h": "multiply|transpose", "attention.h": "soften"}
 """Each is included for every type with which one of these functions is called."""
 
@@ -43,10 +45,7 @@ def generate(spec: KernelSpec, isa: Isa) -> Kernel:
 def translation_unit(sources: Sequence[str], lanes: int) -> str:
     """A file in which the functions are called `kernel0`, `kernel1` and so on."""
     lines = [f"#define W {lanes}", '#include "functions.h"']
-    if any("quantize_row" in source for source in sources):
-        lines.append('#include "bytes.h"')
-    if any("multiply_pairs" in source for source in sources):
-        lines.append('#include "pairs.h"')
+    lines += (f'#include "{x}"' for x, call in HEADERS.items() if call in "".join(sources))
     for header, functions in TYPED_HEADERS.items():
         for name in sorted(set(re.findall(rf"\b(?:{functions})_([fiu]\d+)\b", "".join(sources)))):
             lines += [f"#define T {name}", f'#include "{header}"']

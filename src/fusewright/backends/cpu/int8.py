@@ -1,7 +1,7 @@
 """Contractions with int8 activations. One form serves any number of rows.
 
-A worker quantizes a block of rows when it first meets it. Then a weight is unpacked to bytes, a
-block of depth at a time, and those stay in registers while every row passes.
+The first tasks to need a block of rows quantize it. Then a weight is unpacked to bytes, a block of
+depth at a time, and those stay in registers while every row passes.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
+from fusewright.backends.cpu.staging import Staging
 from fusewright.backends.cpu.streaming import emit_streams, prefetch, strips
 from fusewright.backends.cpu.values import register
 from fusewright.ir import build
@@ -29,29 +30,31 @@ LONGEST_TABLE = 16
 
 def emit_int8(k: KernelBuilder, part: Contraction) -> None:
     k.products, height = "int8", max(min(ROWS, part.row.extent.high), 1)
-    emit_streams(k, part, height, clamp(part.row.extent, height), partial(_Blocks, k, part))
+    staging = Staging(k, part, height, pads=False)
+    emit_streams(k, part, staging, partial(_Blocks, k, part, staging))
 
 
 class _Blocks:
     """The records of `bytes.h` lie block after block, and in each block row after row."""
 
-    def __init__(self, k: KernelBuilder, part: Contraction, new_tile: Callable[..., Tile]):
+    def __init__(self, k: KernelBuilder, part: Contraction, staging: Staging):
         self.k, self.depth = k, part.depth
         self.spans = max(BLOCK // form.span for form in leaves(part, Bytes))
         self.words = BLOCK // 4 + 2 * self.spans
         length = ceil_div(part.depth.extent, BLOCK) * self.words
-        self.records = new_tile("records", I32, stride=length).buffer
+        self.records = staging.tile("records", I32, stride=length).buffer
         self.floats = k.tile("floats", F32, 1, round_up(part.depth.extent, BLOCK))
 
     def _record(self, rows: Span, block: Index, row: Index) -> str:
         return f"&{self.records}[{self.k.index((block * rows.count + row) * self.words)}]"
 
-    def stage(self, activation: Expr, rows: Span) -> None:
+    def stage(self, activation: Expr, rows: Span, some: Span) -> None:
         k = self.k
-        with k.loop(rows.count, barrier=True) as row:
-            one = Span(rows.var, rows.start + row, ZERO + 1, rows.end)
+        with k.loop(some.count, barrier=True) as row:
+            one = Span(rows.var, some.start + row, ZERO + 1, rows.end)
             k.stage(self.floats, activation, one, Span.whole(self.depth))
-            first, stride = self._record(rows, ZERO, row), k.index(rows.count * self.words)
+            first = self._record(rows, ZERO, one.start - rows.start)
+            stride = k.index(rows.count * self.words)
             operands = first, stride, self.floats.buffer, k.index(self.depth.extent)
             k.line(f"quantize_row{self.spans}({', '.join(map(str, operands))});")
 

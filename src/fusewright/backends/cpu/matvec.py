@@ -6,13 +6,14 @@ A lane owns a column. Where a weight lies along the depth, lanes follow that and
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
 from fusewright.backends.cpu.panels import chunk_of, lies_along_depth
+from fusewright.backends.cpu.staging import Staging
 from fusewright.backends.cpu.streaming import COLUMNS, emit_streams, prefetch, strips
 from fusewright.backends.cpu.values import register, splat
 from fusewright.ir import build
@@ -34,7 +35,8 @@ LONGEST_GROUP = 128
 def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
     together = min(1 if part.regime == "one" else 4, max(part.row.extent.high, 1))
     height = 1 if part.regime == "one" else -(-FEW_ROWS // together) * together
-    emit_streams(k, part, height, height, partial(_Stream, k, part, together))
+    staging = Staging(k, part, height, pads=True)
+    emit_streams(k, part, staging, partial(_Stream, k, part, together, staging))
 
 
 def _chunk(weight: Weight) -> int:
@@ -63,11 +65,9 @@ def _is_paired(weight: Weight, depth: Var) -> bool:
 
 
 class _Stream:
-    def __init__(
-        self, k: KernelBuilder, part: Contraction, together: int, new_tile: Callable[..., Tile]
-    ):
+    def __init__(self, k: KernelBuilder, part: Contraction, together: int, staging: Staging):
         self.k, self.depth, self.dtype, self.together = k, part.depth, part.accumulator, together
-        tile, length = partial(new_tile, dtype=self.dtype), round_up(part.depth.extent, k.lanes)
+        tile, length = partial(staging.tile, dtype=self.dtype), round_up(part.depth.extent, k.lanes)
         pairs = (
             (weight, section.column) for section in part.sections for weight in section.weights
         )
@@ -86,8 +86,9 @@ class _Stream:
             for chunk in dict.fromkeys(map(_chunk, offset))
         }
 
-    def stage(self, activation: Expr, rows: Span) -> None:
+    def stage(self, activation: Expr, rows: Span, some: Span) -> None:
         """Once for each worker: the activations, and what each way of decoding needs of them."""
+        assert some is rows
         k, depth = self.k, self.depth
         if self.together > 1:
             for tile in (self.plain, *self.shifted.values(), *self.totals.values()):

@@ -11,52 +11,43 @@ from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile
 from fusewright.backends.cpu.loops import tiles
 from fusewright.backends.cpu.matmul import emit_epilogue
 from fusewright.backends.cpu.pool import CACHE_LINE
+from fusewright.backends.cpu.staging import Staging
 from fusewright.ir import build
 from fusewright.ir.expr import Expr, find, loaded_atoms
-from fusewright.ir.index import ONE, ZERO, Index, IndexLike, ceil_div, clamp
+from fusewright.ir.index import ONE, ZERO, Index, ceil_div, total
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction, Weight, rewritten
 
 COLUMNS = 32
-MOST_STAGED = 16
 
 Strips: TypeAlias = Callable[[], AbstractContextManager[list[Index]]]
 """Opens a loop over a task's columns, a few vectors at a time."""
 
 
 class Stream(Protocol):
-    def stage(self, activation: Expr, rows: Span) -> None:
-        """Runs when a worker first meets a block of rows."""
+    def stage(self, activation: Expr, rows: Span, some: Span) -> None:
+        """Readies some of a block's rows."""
 
     def multiply(self, result: Tile, weight: Weight, rows: Span, columns: Span) -> None: ...
 
 
 def emit_streams(
-    k: KernelBuilder,
-    part: Contraction,
-    height: int,
-    held: IndexLike,
-    new_stream: Callable[[Callable[..., Tile]], Stream],
+    k: KernelBuilder, part: Contraction, staging: Staging, new_stream: Callable[[], Stream]
 ) -> None:
-    """A task has `height` rows at most. The stream is given a maker of tiles with `held` rows."""
     counts = [ceil_div(section.column.extent, COLUMNS) for section in part.sections]
-    blocks = ceil_div(part.row.extent, height)
     most = max(len(section.weights) for section in part.sections)
-    sums = [k.tile("sums", part.accumulator, held, COLUMNS) for _ in range(most)]
-    # Batches that choose their weights take turns on each block of columns: some share memory.
-    takes_turns = part.choice is not None and part.row.extent is ONE
-    copies = clamp(part.batch.extent, MOST_STAGED) if takes_turns else ONE
-    k.line(f"i64 staged[{MOST_STAGED}] = {{0}};")
-    with tiles(k, part, height, COLUMNS, "crb" if takes_turns else "brc") as (batch, block, number):
-        copy = batch % MOST_STAGED if takes_turns else ZERO
-        stream = new_stream(partial(k.tile, rows=held, copy=copy, copies=copies))
-        rows = Span.block(part.row, block, height, part.rows_of(batch))
+    sums = [k.tile("sums", part.accumulator, staging.held, COLUMNS) for _ in range(most)]
+    order = "crb" if staging.takes_turns else "brc"
+    with tiles(k, part, staging.height, COLUMNS, order) as (batch, block, number):
+        staging.enter(batch, block)
+        stream, rows = (
+            new_stream(),
+            Span.block(part.row, block, staging.height, part.rows_of(batch)),
+        )
         if part.filled:
             k.line(f"if (!{k.index(rows.count)}) continue;")
-        which = k.index(batch * blocks + block + 1)
-        with k.block(f"if (staged[{k.index(copy)}] != {which})"):
-            k.line(f"staged[{k.index(copy)}] = {which};")
-            stream.stage(substitute(part.activation, {part.batch: batch}), rows)
+        with staging.missing(rows, total(counts)) as some:
+            stream.stage(substitute(part.activation, {part.batch: batch}), rows, some)
         for position, section in zip(k.cases(number, counts), part.sections, strict=True):
             columns = Span.block(section.column, position, COLUMNS)
             section = rewritten(section, Rewriter({part.batch: batch}))
@@ -87,7 +78,7 @@ def strips(k: KernelBuilder, columns: Span, vectors: int) -> Iterator[Strips]:
             yield partly
 
 
-def prefetch(k: KernelBuilder, value: Expr, step: Index, ahead: int, level: int = 1) -> None:
+def prefetch(k: KernelBuilder, value: Expr, step: Index, ahead: int) -> None:
     """Asks for the lines that `value` will read when the loop at `step` is so much further on."""
     for load in find("load", value) if step.atom else ():
         (x,), lane = load.indices, k.lane_of(load)
@@ -97,9 +88,10 @@ def prefetch(k: KernelBuilder, value: Expr, step: Index, ahead: int, level: int 
         known = all(step.atom not in atom.free for atom in loaded_atoms([x]))
         if lane and x.stride(lane) is ONE and later is not x and starts_line and known:
             address = k.address(build.load(load.attr, [later]))
-            k.define(address, load.free, partial(_request, k, address, level))
+            k.define(address, load.free, partial(_request, k, address))
 
 
-def _request(k: KernelBuilder, address: str, level: int) -> str:
-    k.line(f"__builtin_prefetch({address}, 0, {4 - level});")
+def _request(k: KernelBuilder, address: str) -> str:
+    # Into the second cache, which keeps more requests in flight than the first.
+    k.line(f"__builtin_prefetch({address}, 0, 2);")
     return address

@@ -1,0 +1,25 @@
+/* Workers that need the same block of rows share out the work of staging it. Null stands for a
+ * worker that stages all rows by itself. */
+#pragma once
+#include "vectors.h"
+
+int sched_yield(void);
+
+typedef struct { i32 claimed, staged, tasks; } tally;
+
+#define ADD(counter, n) __atomic_fetch_add(&(counter), n, __ATOMIC_ACQ_REL)
+
+/* The first of `run` more rows to stage, given the last such, or a negative number at the start.
+ * It is `count` or more only when all rows are there. Nobody waits for a worker that holds none. */
+static __attribute__((noinline)) i64 next_rows(tally *all, i64 last, i64 run, i64 count) {
+    if (!all) return last < 0 ? 0 : last + run;
+    if (last >= 0) ADD(all->staged, run);
+    i64 first = ADD(all->claimed, run);
+    while (first >= count && __atomic_load_n(&all->staged, __ATOMIC_ACQUIRE) < count) sched_yield();
+    return first;
+}
+
+/* Each of a block's tasks says that it has its rows, and the last leaves zeros. */
+INLINE void has_rows(tally *all, i64 tasks) {
+    if (all && ADD(all->tasks, 1) == tasks - 1) *all = (tally){0};
+}
