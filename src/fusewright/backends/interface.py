@@ -39,6 +39,8 @@ class Kernel:
     options: dict[str, Any] = field(default_factory=dict)
     products: str = "f32"
     """The type of the factors in its busiest multiplications, which sets its peak rate."""
+    is_setup: bool = False
+    """It only lays weights out, so the time to compile it counts for more than its speed."""
     beyond: tuple[When, Kernel] | None = None
     """Another form of it, with the same arguments, for the sizes where that is faster."""
 

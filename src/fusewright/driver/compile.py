@@ -109,7 +109,7 @@ def _position(program: Program, key: Any, option: str) -> int:
 def _weights(lowered: Lowered, backend: Backend) -> Iterator[Memory]:
     from fusewright.passes.fills import Repack
 
-    kernels = [backend.generate(spec) for spec in lowered.setup_specs]
+    kernels = [replace(backend.generate(spec), is_setup=True) for spec in lowered.setup_specs]
     code = backend.load(kernels)
 
     def repack(weight: Repack) -> Memory:

@@ -41,9 +41,9 @@ def cached(
 ) -> Executable:
     """The file holds the weights, then a pickle of the rest, then where that pickle starts."""
 
+    @_collector_paused()
     def write(path: Path) -> None:
-        with _collector_paused():
-            built, weights = make()
+        built, weights = make()
         places = []
         with path.open("wb") as file:
             for array in map(to_numpy, weights):

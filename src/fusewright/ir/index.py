@@ -398,6 +398,8 @@ def delinearize(flat: IndexLike, shape: Sequence[Index]) -> tuple[Index, ...]:
 
 
 def _binary(apply: Callable[[Index, Index], Index], a: Any, b: Any) -> Index:
+    if type(a) is Index and type(b) is Index:
+        return apply(a, b)
     for operand in (a, b):
         if not isinstance(operand, Arithmetic) and not hasattr(type(operand), "denominator"):
             return NotImplemented  # type: ignore[no-any-return]

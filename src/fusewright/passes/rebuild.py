@@ -57,7 +57,9 @@ def rebuild(
             changes["base"] = new[old.base]
             changes["axes"] = tuple(map(rewrite.var, old.axes))
             changes["target"] = tuple(map(rewrite.index, old.target))
-        new[old] = shared(transform(replace(old, **changes), shared))
+        # A node that stays itself keeps the expressions that read it, and what it remembers.
+        same = all(getattr(old, name) == value for name, value in changes.items())
+        new[old] = shared(transform(old if same else replace(old, **changes), shared))
     return [new[result] for result in results]
 
 

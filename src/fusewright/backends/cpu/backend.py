@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from fusewright.backends.cpu import pool, toolchain
@@ -77,13 +78,14 @@ class CpuBackend:
     def load(self, kernels: Sequence[Kernel]) -> list[int]:
         sources = sorted(dict.fromkeys(kernel.source for kernel in kernels), key=len)
         count = -(-len(sources) // 2) if len(sources) < 2 * FILES else FILES
+        load = partial(self._load_file, " -O1" if all(x.is_setup for x in kernels) else "")
         with ThreadPoolExecutor(usable_cores()) as workers:
-            files = workers.map(self._load_file, (sources[i::count] for i in range(count)))
+            files = workers.map(load, (sources[i::count] for i in range(count)))
             functions = {source: code for file in files for source, code in file.items()}
         return [functions[kernel.source] for kernel in kernels]
 
-    def _load_file(self, sources: Sequence[str]) -> dict[str, int]:
-        library = toolchain.load(translation_unit(sources, self.isa.lanes), self.isa.flags)
+    def _load_file(self, flags: str, sources: Sequence[str]) -> dict[str, int]:
+        library = toolchain.load(translation_unit(sources, self.isa.lanes), self.isa.flags + flags)
         return {
             source: toolchain.function(library, f"kernel{i}") for i, source in enumerate(sources)
         }
