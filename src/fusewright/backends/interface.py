@@ -119,6 +119,9 @@ class Backend(Protocol):
 
     def generate(self, spec: KernelSpec) -> Kernel: ...
 
+    def prepare(self, kernels: Sequence[Kernel]) -> object:
+        """Compiles them for `load`. It may return before that is done."""
+
     def load(self, kernels: Sequence[Kernel]) -> list[Any]: ...
 
     def queue(self, steps: Sequence[Step]) -> Queue: ...

@@ -86,7 +86,7 @@ def _build(
         suits = tracer.has_formats and backend.preferences.byte_layout is not None
         int8 = activations == "int8" if activations else suits
         built, weights = build(program, backend, tracer.bind, tracer.caches, True, int8)
-        backend.load(built.kernels)
+        backend.prepare(built.kernels)
 
     def shown() -> Iterator[Memory]:
         with progress.stage("Quantizing" if format else "Reading weights"):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 from fusewright.backends.cpu import pool, toolchain
@@ -67,6 +66,7 @@ class CpuBackend:
             raise Error(f"this processor lacks {isa}", hint="use target 'cpu', which picks for it")
         self.isa = usable[0]
         self.name, self.threads = f"cpu:{self.isa.name}", threads or usable_cores()
+        self._files: dict[str, Future[dict[str, int]]] = {}
 
     @property
     def fingerprint(self) -> object:
@@ -75,14 +75,18 @@ class CpuBackend:
     def generate(self, spec: KernelSpec) -> Kernel:
         return generate(spec, self.isa)
 
-    def load(self, kernels: Sequence[Kernel]) -> list[int]:
-        sources = sorted(dict.fromkeys(kernel.source for kernel in kernels), key=len)
+    def prepare(self, kernels: Sequence[Kernel]) -> None:
+        wanted = dict.fromkeys(x.source for x in kernels if x.source not in self._files)
+        sources, workers = sorted(wanted, key=len), ThreadPoolExecutor(usable_cores())
         count = -(-len(sources) // 2) if len(sources) < 2 * FILES else FILES
-        load = partial(self._load_file, " -O1" if all(x.is_setup for x in kernels) else "")
-        with ThreadPoolExecutor(usable_cores()) as workers:
-            files = workers.map(load, (sources[i::count] for i in range(count)))
-            functions = {source: code for file in files for source, code in file.items()}
-        return [functions[kernel.source] for kernel in kernels]
+        flags = " -O1" if all(kernel.is_setup for kernel in kernels) else ""
+        for file in (sources[i::count] for i in range(count)):
+            self._files |= dict.fromkeys(file, workers.submit(self._load_file, flags, file))
+        workers.shutdown(wait=False)
+
+    def load(self, kernels: Sequence[Kernel]) -> list[int]:
+        self.prepare(kernels)
+        return [self._files[kernel.source].result()[kernel.source] for kernel in kernels]
 
     def _load_file(self, flags: str, sources: Sequence[str]) -> dict[str, int]:
         library = toolchain.load(translation_unit(sources, self.isa.lanes), self.isa.flags + flags)

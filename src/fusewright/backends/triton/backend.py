@@ -64,6 +64,8 @@ class TritonBackend:
                 )
         return [code] * len(kernels)
 
+    prepare = load
+
     def queue(self, steps: Sequence[Step]) -> StreamQueue:
         return StreamQueue(steps, self._device)
 
