@@ -1,5 +1,6 @@
 """The `fusewright` command. Results go to stdout, and everything else to stderr."""
 
+import gc
 import io
 import json
 import os
@@ -342,6 +343,7 @@ def _emit(pieces: Iterable[str], output: Path | None) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # A start makes many objects that last, and little garbage.
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="fusewright")

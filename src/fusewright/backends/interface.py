@@ -107,11 +107,13 @@ class TimedQueue(Protocol):
 class Backend(Protocol):
     name: str
     """The target, spelled in full."""
-    preferences: Preferences
     multiplies_halves: bool
     """Whether a matmul is faster for having 16-bit activations."""
     ample_rows: int
     """More rows than this make a matmul no faster for each."""
+
+    @property
+    def preferences(self) -> Preferences: ...
 
     @property
     def fingerprint(self) -> object:

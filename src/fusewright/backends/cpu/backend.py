@@ -9,37 +9,18 @@ from typing import Any
 
 from fusewright.backends.cpu import pool, toolchain
 from fusewright.backends.cpu.cores import usable_cores
-from fusewright.backends.cpu.generate import generate, translation_unit
-from fusewright.backends.cpu.matmul import ROWS
-from fusewright.backends.cpu.matvec import FEW_ROWS
-from fusewright.backends.cpu.streaming import COLUMNS
+from fusewright.backends.cpu.unit import translation_unit
 from fusewright.backends.interface import Kernel, Step
 from fusewright.errors import Error, unknown
 from fusewright.ir.arrays import is_torch, to_numpy, to_torch
 from fusewright.ir.dtypes import Array, DType
-from fusewright.ir.layout import Digit, Layout, Preferences
+from fusewright.ir.layout import Preferences
 from fusewright.ir.spec import KernelSpec
 
 FILES = 4
 """Kernels are compiled in so many files at once. It is fixed, so that the cache keeps its keys."""
 DOT_PRODUCTS = "-mavx512vnni", "-mavx512bf16"
 """What AVX-512 may come with, by the bits of `fw_dot_products`."""
-
-
-def layout(columns: int, depth: int, per_word: int) -> Layout:
-    """A lane owns a column, so nothing is summed across lanes, and a task reads one stream."""
-    blocks = Digit("column", COLUMNS, -(-columns // COLUMNS))
-    words = blocks, Digit("depth", per_word, -(-depth // per_word)), Digit("column", 1, COLUMNS)
-    return Layout(words, (Digit("depth", 1, per_word),))
-
-
-def byte_layout(columns: int, depth: int, per_word: int) -> Layout:
-    """Four steps in a row lie a byte apart, so that one mask readies them for a dot product."""
-    plain, fields = (
-        layout(columns, depth, per_word),
-        (Digit("depth", 1, 4), Digit("depth", 4, per_word // 4)),
-    )
-    return plain._replace(fields=fields) if per_word > 4 else plain
 
 
 def host_isas() -> list[toolchain.Isa]:
@@ -52,9 +33,8 @@ def host_isas() -> list[toolchain.Isa]:
 
 
 class CpuBackend:
-    preferences = Preferences(
-        FEW_ROWS, ROWS, layout, layout, fills_words=True, byte_layout=byte_layout
-    )
+    """It imports the emitters only when it needs them, which a cached model never does."""
+
     multiplies_halves, ample_rows = False, 512
 
     def __init__(self, isa: str | None, threads: int | None):
@@ -69,10 +49,18 @@ class CpuBackend:
         self._files: dict[str, Future[dict[str, int]]] = {}
 
     @property
+    def preferences(self) -> Preferences:
+        from fusewright.backends.cpu.layouts import PREFERENCES
+
+        return PREFERENCES
+
+    @property
     def fingerprint(self) -> object:
         return self.isa
 
     def generate(self, spec: KernelSpec) -> Kernel:
+        from fusewright.backends.cpu.generate import generate
+
         return generate(spec, self.isa)
 
     def prepare(self, kernels: Sequence[Kernel]) -> None:

@@ -1,9 +1,6 @@
-"""From a `KernelSpec` to a C function, and from functions to a file."""
+"""From a `KernelSpec` to a C function."""
 
 from __future__ import annotations
-
-import re
-from collections.abc import Sequence
 
 from fusewright.backends.cpu.attention import emit_attention
 from fusewright.backends.cpu.builder import KernelBuilder
@@ -16,10 +13,6 @@ from fusewright.backends.interface import Kernel
 from fusewright.ir.spec import Attention, KernelSpec, Loop, Sort
 
 HEADER = "void kernel(char *const *buffers, const i64 *sizes, fw_work *work)"
-HEADERS = {"bytes.h": "quantize_row", "pairs.h": "multiply_pairs", "staging.h": "next_rows"}
-"""Each is included if that function is called."""
-TYPED_HEADERS = {"tiles.h": "multiply|transpose", "attention.h": "soften"}
-"""Each is included for every type with which one of these functions is called."""
 
 
 def generate(spec: KernelSpec, isa: Isa) -> Kernel:
@@ -40,14 +33,3 @@ def generate(spec: KernelSpec, isa: Isa) -> Kernel:
     source = "\n".join([f"{HEADER} {{", *(f"    {line}" for line in k.lines), "}", ""])
     memory = {"scratch": k.scratch_bytes, "shared": k.shared_bytes, "counters": k.counters}
     return Kernel.of(spec, source, k.task_count, products=k.products, **memory)
-
-
-def translation_unit(sources: Sequence[str], lanes: int) -> str:
-    """A file in which the functions are called `kernel0`, `kernel1` and so on."""
-    lines = [f"#define W {lanes}", '#include "functions.h"']
-    lines += (f'#include "{x}"' for x, call in HEADERS.items() if call in "".join(sources))
-    for header, functions in TYPED_HEADERS.items():
-        for name in sorted(set(re.findall(rf"\b(?:{functions})_([fiu]\d+)\b", "".join(sources)))):
-            lines += [f"#define T {name}", f'#include "{header}"']
-    named = (source.replace("kernel(", f"kernel{i}(", 1) for i, source in enumerate(sources))
-    return "\n".join([*lines, *named])

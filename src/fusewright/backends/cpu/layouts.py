@@ -1,0 +1,27 @@
+"""How the kernels like their weights and rows."""
+
+from __future__ import annotations
+
+from fusewright.backends.cpu.matmul import ROWS
+from fusewright.backends.cpu.matvec import FEW_ROWS
+from fusewright.backends.cpu.streaming import COLUMNS
+from fusewright.ir.layout import Digit, Layout, Preferences
+
+
+def layout(columns: int, depth: int, per_word: int) -> Layout:
+    """A lane owns a column, so nothing is summed across lanes, and a task reads one stream."""
+    blocks = Digit("column", COLUMNS, -(-columns // COLUMNS))
+    words = blocks, Digit("depth", per_word, -(-depth // per_word)), Digit("column", 1, COLUMNS)
+    return Layout(words, (Digit("depth", 1, per_word),))
+
+
+def byte_layout(columns: int, depth: int, per_word: int) -> Layout:
+    """Four steps in a row lie a byte apart, so that one mask readies them for a dot product."""
+    plain, fields = (
+        layout(columns, depth, per_word),
+        (Digit("depth", 1, 4), Digit("depth", 4, per_word // 4)),
+    )
+    return plain._replace(fields=fields) if per_word > 4 else plain
+
+
+PREFERENCES = Preferences(FEW_ROWS, ROWS, layout, layout, fills_words=True, byte_layout=byte_layout)

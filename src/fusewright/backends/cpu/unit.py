@@ -1,0 +1,22 @@
+"""From C functions to a file, with the headers that they need."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+HEADERS = {"bytes.h": "quantize_row", "pairs.h": "multiply_pairs", "staging.h": "next_rows"}
+"""Each is included if that function is called."""
+TYPED_HEADERS = {"tiles.h": "multiply|transpose", "attention.h": "soften"}
+"""Each is included for every type with which one of these functions is called."""
+
+
+def translation_unit(sources: Sequence[str], lanes: int) -> str:
+    """A file in which the functions are called `kernel0`, `kernel1` and so on."""
+    lines = [f"#define W {lanes}", '#include "functions.h"']
+    lines += (f'#include "{x}"' for x, call in HEADERS.items() if call in "".join(sources))
+    for header, functions in TYPED_HEADERS.items():
+        for name in sorted(set(re.findall(rf"\b(?:{functions})_([fiu]\d+)\b", "".join(sources)))):
+            lines += [f"#define T {name}", f'#include "{header}"']
+    named = (source.replace("kernel(", f"kernel{i}(", 1) for i, source in enumerate(sources))
+    return "\n".join([*lines, *named])
