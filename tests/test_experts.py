@@ -136,3 +136,16 @@ def test_a_reduction_across_rows_waits_for_every_task(target):
     x, w = random((150, 40)), random((40, 150))
     program = fw.trace(lambda x, w: fw.softmax(x @ w, 0), x, w)
     assert_close(fw.compile(program, target=target)(x, w), softmax((wide(x) @ wide(w)).T).T)
+
+
+def test_explain_counts_only_the_chosen_experts_bytes():
+    words, scales = (np.stack(x) for x in zip(*(packed(64, 64, i) for i in range(12)), strict=True))
+
+    def layer(x, ids, words, scales):
+        return x @ fw.dequantize((words, scales), "q4f16_0")[ids]
+
+    x, ids = random((1, 64), "float16"), np.array([7, 2], "int32")
+    program = fw.trace(layer, x, ids, words, scales)
+    executable = fw.compile(program, target="cpu", bind={"words": words, "scales": scales})
+    want = x.nbytes + ids.nbytes + words[ids].nbytes + scales[ids].nbytes
+    assert [kernel.bytes_read for kernel in executable.explain().kernels] == [want]

@@ -6,9 +6,10 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from fusewright.ir import dtypes
+from fusewright.ir.access import period
 from fusewright.ir.expr import Expr, find, postorder
 from fusewright.ir.graph import Node
-from fusewright.ir.index import ZERO, Index, clamp, product, total
+from fusewright.ir.index import ZERO, Index, ceil_div, clamp, product, total
 from fusewright.ir.plan import Description
 from fusewright.ir.spec import (
     INT8_BLOCK,
@@ -100,7 +101,8 @@ def _bytes(accesses: Iterable[Expr]) -> Index:
     """Each buffer counts once, and no more than its accesses can touch."""
     touched: dict[Node, Index] = defaultdict(lambda: ZERO)
     for access in accesses:
-        touched[access.attr.key] += product(x.extent for x in access.free)
+        steps = (ceil_div(x.extent, period(access, x) or 1) for x in access.free)
+        touched[access.attr.key] += product(steps)
     return total(clamp(count, node.size) * node.dtype.itemsize for node, count in touched.items())
 
 

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from itertools import product
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise, product
 from typing import Protocol
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
@@ -14,12 +14,12 @@ from fusewright.ir import build
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import BF16, F32, U32
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import ZERO, Index, Symbol, ceil_div, clamp, var
+from fusewright.ir.index import ZERO, Index, Symbol, as_index, ceil_div, clamp, var
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Attention, Weight
 
 KEYS = 128
-FEW_ROWS, GROUPS = 8, 16
+FEW_ROWS, MOST_TOGETHER, GROUPS = 8, 4, 16
 MOST_UNROLLED = 16
 KEYS_AHEAD = 32
 """They are fetched into the second cache, which keeps more requests in flight than the first."""
@@ -121,7 +121,12 @@ class _Streamed:
         fewest = extent.evaluate({x: max(x.low, 1) for x in extent.every_atom if type(x) is Symbol})
         fewest = min(max(fewest, 1), FEW_ROWS)
         self.height = max(min(FEW_ROWS, extent.high), 1)
-        self.together = -(-fewest // -(-fewest // 4))
+        self.together = -(-fewest // -(-fewest // MOST_TOGETHER))
+        self._forms = [self.together]
+        """The numbers of rows that there is code for."""
+        if 2 * fewest <= min(self.height, MOST_TOGETHER):
+            self.together = min(self.height, MOST_TOGETHER)
+            self._forms.append(self.together)
         held, depth = round_up(self.height, self.together), round_up(part.depth.extent, k.lanes)
         self._queries = k.tile("queries", self._dtype, held, depth)
         self._partial = k.tile("partial", self._dtype, self.together * k.lanes, k.lanes)
@@ -135,10 +140,18 @@ class _Streamed:
 
     def score(self, part: Attention, scores: Tile, first: Index, count: Index, keys: Span) -> None:
         queries = self._k.rows_from(self._queries, first)
-        self._multiply(scores, queries, part.keys, Span.whole(part.depth), keys, False)
+        for left in self._form_for(queries, count):
+            self._multiply(scores, left, part.keys, Span.whole(part.depth), keys, False)
 
     def weigh(self, part: Attention, sums: Tile, weights: Tile, count: Index, keys: Span) -> None:
-        self._multiply(sums, weights, part.values, keys, Span.whole(part.column), True)
+        for left in self._form_for(weights, count):
+            self._multiply(sums, left, part.values, keys, Span.whole(part.column), True)
+
+    def _form_for(self, left: Tile, count: Index) -> Iterator[Tile]:
+        """A branch for each form, with its rows of `left`."""
+        steps = [as_index(b - a) for a, b in pairwise([0, *self._forms])]
+        for _, rows in zip(self._k.cases(count - 1, steps), self._forms, strict=True):
+            yield left._replace(rows=as_index(rows))
 
     def _multiply(
         self, result: Tile, left: Tile, right: Expr, depth: Span, columns: Span, hides: bool
@@ -154,7 +167,7 @@ class _Streamed:
         if lies_along_depth(Weight(right), columns.var, depth.var):
             self._dots(result, left, at, depth, columns, hides)
             return
-        vectors = 4 if k.lanes == 16 or self.together < 3 else 2
+        vectors = 4 if k.lanes == 16 or left.rows.offset < 3 else 2
         width = vectors * k.lanes
         if columns.count.high >= width:
             with k.loop(columns.count // width, barrier=True) as strip:
@@ -175,7 +188,7 @@ class _Streamed:
         hides: bool,
     ) -> None:
         """Lanes follow the depth. They are summed for a whole vector of columns at once."""
-        k, rows, whole = self._k, range(self.together), self._k.lane(self._k.lanes)
+        k, rows, whole = self._k, range(left.rows.offset), self._k.lane(self._k.lanes)
 
         def add(start: Index, lane: Index) -> None:
             value = right(start + lane, vector * k.lanes + column)
@@ -201,7 +214,7 @@ class _Streamed:
                         add(first, lane)
                 for row, total in zip(rows, totals, strict=True):
                     k.store(self._partial(row * k.lanes + column, whole), total)
-            with k.loop(self.together) as each:
+            with k.loop(left.rows) as each:
                 target, square = result(each, vector * k.lanes), self._partial(each * k.lanes)
                 k.line(
                     f"add_rows_{register(self._dtype)}({k.address(target)}, {k.address(square)});"
@@ -217,7 +230,7 @@ class _Streamed:
         hides: bool,
     ) -> None:
         """Lanes follow the columns. Each vector is given as its first column and its lane."""
-        k, rows, whole = self._k, range(self.together), self._k.lane(self._k.lanes)
+        k, rows, whole = self._k, range(left.rows.offset), self._k.lane(self._k.lanes)
         totals = {cell: k.variable(self._dtype, "{0}") for cell in product(rows, vectors)}
         with k.loop(depth.count, barrier=True) as step:
             values = {x: right(step, x[0] + x[1]) for x in vectors}
