@@ -44,15 +44,13 @@ class Regimes:
             part = replace(anchor, regime=regime)
             part = part if isinstance(part, Attention) else int8.in_regime(part)
             variant = replace(kernel, parts=(part, *loops))
-            if isinstance(part, Attention) or self._keeps_prologue(part, sorts):
+            if isinstance(part, Attention) or self._keeps_prologue(part):
                 launches = [variant]
             else:
                 launches = self._by_group(variant) if sorts else _with_prologue_apart(variant)
             yield from ((when, launch) for launch in launches)
 
-    def _keeps_prologue(self, part: Contraction, sorts: bool) -> bool:
-        if part.is_int8 and not sorts:
-            return True  # Rows are quantized once, and kept for all their tiles.
+    def _keeps_prologue(self, part: Contraction) -> bool:
         regime, columns = part.regime, part.typical_columns
         return regime == "one" or (regime == "few" and columns <= self._prologue_columns)
 
@@ -63,17 +61,13 @@ class Regimes:
         assert isinstance(part, Contraction)
         later = {x for each in followers for x in (*each.computed, *each.stored)}
         later -= {x for each in kernel.stages[:1] for x in each.computed}
-        *before, kernel = _with_prologue_apart(
-            Fused(
-                (replace(part, owner=None, then=()), *loops),
-                {
-                    node: why
-                    for node, why in kernel.stored.items()
-                    if not any(node in x.stored for x in followers)
-                },
-                tuple(node for node in kernel.computed if node not in later),
-            )
+        stored = kernel.stored.items()
+        kernel = Fused(
+            (replace(part, owner=None, then=()), *loops),
+            {node: why for node, why in stored if not any(node in x.stored for x in followers)},
+            tuple(node for node in kernel.computed if node not in later),
         )
+        *before, kernel = _with_prologue_apart(kernel)
         part = kernel.parts[0]
         assert isinstance(part, Contraction)
         if (key := (part.choice, part.batch)) not in self._sorted:
@@ -98,6 +92,8 @@ def _possible(rows: Index, tops: dict[Regime, int]) -> list[tuple[Regime, When |
 def _with_prologue_apart(kernel: Fused) -> list[Fused]:
     part, *loops = kernel.parts
     assert isinstance(part, Contraction)
+    if part.is_int8:
+        return [kernel]  # Rows are quantized in the prologue, and kept for all their tiles.
     gathers = loaded_atoms(x for load in find("load", part.activation) for x in load.indices)
     if not find("fold", part.activation) and not any(part.depth in x.free for x in gathers):
         return [kernel]
