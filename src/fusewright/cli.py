@@ -1,5 +1,6 @@
 """The `fusewright` command. Results go to stdout, and everything else to stderr."""
 
+import gc
 import io
 import json
 import os
@@ -53,9 +54,12 @@ TopK = Annotated[int | None, typer.Option(help="Sample among so many tokens.")]
 TopP = Annotated[float | None, typer.Option(help="Sample within this probability.")]
 Seed = Annotated[int | None, typer.Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, typer.Option(help="End before this text. Repeatable.")]
-Activations = Annotated[str | None, typer.Option(help="float.")]
+Activations = Annotated[
+    str | None, typer.Option(help="int8 or float. Quantized models on a CPU default to int8.")
+]
 BENCHMARKS = (
-    "matmul, model or formats; on a GPU also shapes, attention or experts. Join with commas."
+    "matmul, model, formats or attention; on a GPU also shapes or experts. Beside llama.cpp: "
+    "prefill, decode, cached, batch, crowded, idle, start or memory. Join with commas."
 )
 
 
@@ -214,14 +218,11 @@ def explain(
     as_json: Json = False,
 ) -> None:
     """Show the kernels of a program or a model's step: what each fuses, and why it ends."""
-    if model.lower().endswith(".mlir") or (
-        os.path.isfile(model) and not model.lower().endswith(".gguf")
-    ):
+    if _is_mlir(model):
         _refuse("a model", quantization=quantization, max_seq_len=max_seq_len)
         program = load_mlir(model, entry=entry)
         given = _accepted(program, files.read_arguments(program.parameters, inputs or []))
-        requests = [*([] if tokens is None else [str(tokens)]), *(size or [])]
-        sizes = samples.choose_sizes(program, given, requests)
+        sizes = samples.choose_sizes(program, given, _size_requests(tokens, size))
         with progress.stage("Compiling"):
             executable = compile(program, target=target, strict=strict, threads=threads)
         report = executable.explain(*(samples.placeholder(x, sizes) for x in program.parameters))
@@ -234,27 +235,92 @@ def explain(
     _emit([json.dumps(report.as_dict())] if as_json else [str(report), *listings], output)
 
 
+def _is_mlir(name: str) -> bool:
+    lowered = name.lower()
+    return lowered.endswith(".mlir") or (os.path.isfile(name) and not lowered.endswith(".gguf"))
+
+
 @app.command()
 def bench(
-    model: Annotated[str | None, typer.Argument(help="Default: SmolLM2-135M on a CPU.")] = None,
+    model: Annotated[
+        str | None,
+        typer.Argument(help="Default: SmolLM2-135M on a CPU. --profile also takes an MLIR file."),
+    ] = None,
     only: Annotated[str | None, typer.Option(help=BENCHMARKS)] = None,
     define: Annotated[
         Path | None,
         typer.Option(exists=True, dir_okay=False, help="Python that defines more formats to time."),
     ] = None,
-    quantization: Annotated[str, typer.Option(help="The model's format.")] = "q4f16_0",
+    llama_bench: Annotated[
+        str | None, typer.Option(help="llama.cpp's llama-bench, to compare with on a GGUF file.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns beside llama.cpp.")] = 3,
+    write_random: Annotated[
+        bool,
+        typer.Option(
+            "--write-random", help="Only write the GGUF file: Llama-3-8B's shape, in random Q4_0."
+        ),
+    ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each kernel, beside its bound.")
+    ] = False,
+    tokens: Annotated[int | None, typer.Option(help="A profile's prompt. Default: 512.")] = None,
+    batch: Annotated[int | None, typer.Option(help="Sequences in a profile's decode step.")] = None,
+    size: Size = None,
+    entry: Entry = None,
+    quantization: Annotated[
+        str | None, typer.Option(help="Default: q4f16_0, but none for a model that is profiled.")
+    ] = None,
     target: Target = "auto",
     threads: Threads = None,
+    activations: Activations = None,
     output: Output = None,
     as_json: Json = False,
 ) -> None:
-    """Time generated kernels beside their peers, in turn."""
+    """Time generated kernels beside their peers, in turn, or each beside its bound."""
+    from fusewright.bench import profile as profiles
     from fusewright.bench import suite
+    from fusewright.bench.llama_cpp import random_file
 
+    if write_random:
+        if not model:
+            raise Error("--write-random needs the name of the file to write")
+        random_file.write(Path(model))
+        return
     if define:
         runpy.run_path(str(define))
-    results = suite.run(model, only, quantization, target, threads)
+    results: suite.Results | profiles.Profile
+    if not profile:
+        _refuse("--profile", tokens=tokens, batch=batch, size=size, entry=entry)
+    if profile and (only or llama_bench):
+        raise Error("--profile goes with neither --only nor --llama-bench")
+    if llama_bench:
+        _refuse("a float checkpoint, which llama.cpp does not read", quantization=quantization)
+        options = only, rounds, target, threads, activations
+        results = suite.beside_llama_cpp(model, llama_bench, *options)
+    elif not profile:
+        _refuse("--profile and --llama-bench", activations=activations)
+        results = suite.run(model, only, quantization, target, threads)
+    elif model and _is_mlir(model):
+        _refuse("a model", quantization=quantization, batch=batch)
+        program = load_mlir(model, entry=entry)
+        sizes = samples.choose_sizes(program, {}, _size_requests(tokens, size))
+        with progress.stage("Compiling"):
+            executable = compile(program, target=target, threads=threads, activations=activations)
+        count = len(program.parameters)
+        args = [samples.random_argument(program, i, sizes, 0) for i in range(count)]
+        results = profiles.of_program(executable, args)
+    else:
+        _refuse("an MLIR file", size=size, entry=entry)
+        quantization = quantization or (None if model else suite.DEFAULT_FORMAT)
+        name = model or suite.DEFAULT_MODEL
+        loaded = _load(name, quantization, target, None, threads, activations)
+        results = profiles.of_model(loaded, tokens, 1 if batch is None else batch)
     _emit([json.dumps(results.as_dict()) if as_json else str(results)], output)
+
+
+def _size_requests(tokens: int | None, size: list[str] | None) -> list[str]:
+    return [*([] if tokens is None else [str(tokens)]), *(size or [])]
 
 
 def _refuse(kind: str, **options: object) -> None:
@@ -277,6 +343,7 @@ def _emit(pieces: Iterable[str], output: Path | None) -> None:
 
 
 def main() -> None:
+    gc.set_threshold(100_000)  # A start makes many objects that last, and little garbage.
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
         app(prog_name="fusewright")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import ZERO, Index, Symbol
@@ -30,6 +30,8 @@ class Kernel:
     tasks: Index
     scratch: Index = ZERO
     """Bytes for each of a CPU's workers, or for all of a GPU's."""
+    shared: Index = ZERO
+    """Bytes that a CPU's workers have in common."""
     counters: Index = ZERO
     """Integers by which tasks that share a sum find the last among them."""
     shared_bytes: int = 0
@@ -37,6 +39,10 @@ class Kernel:
     reach: tuple[Index, ...] = ()
     """If any of these sizes passes 2**31, indices need 64 bits."""
     options: dict[str, Any] = field(default_factory=dict)
+    products: str = "f32"
+    """The type of the factors in its busiest multiplications, which sets its peak rate."""
+    is_setup: bool = False
+    """It only lays weights out, so the time to compile it counts for more than its speed."""
     beyond: tuple[When, Kernel] | None = None
     """Another form of it, with the same arguments, for the sizes where that is faster."""
 
@@ -67,6 +73,7 @@ class Step(NamedTuple):
     tasks: int
     scratch: int
     counters: int = 0
+    shared: int = 0
 
 
 class Fault(NamedTuple):
@@ -91,20 +98,33 @@ class Queue(Protocol):
         """
 
 
+@runtime_checkable
+class TimedQueue(Protocol):
+    """A queue that can tell how long each step takes. Not every target's can."""
+
+    def timer(self, memories: Sequence[Memory]) -> Callable[[], list[float]]:
+        """Each call runs the steps in order, as `run` does, and gives the seconds of each."""
+
+
 class Backend(Protocol):
     name: str
     """The target, spelled in full."""
-    preferences: Preferences
     multiplies_halves: bool
     """Whether a matmul is faster for having 16-bit activations."""
     ample_rows: int
     """More rows than this make a matmul no faster for each."""
 
     @property
+    def preferences(self) -> Preferences: ...
+
+    @property
     def fingerprint(self) -> object:
         """All that generated code and repacked weights depend on, beside this package."""
 
     def generate(self, spec: KernelSpec) -> Kernel: ...
+
+    def prepare(self, kernels: Sequence[Kernel]) -> object:
+        """Compiles them for `load`. It may return before that is done."""
 
     def load(self, kernels: Sequence[Kernel]) -> list[Any]: ...
 
@@ -114,6 +134,9 @@ class Backend(Protocol):
         """Makes the target's device the current one."""
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Memory: ...
+
+    def reserve(self, shape: Sequence[int], dtype: DType) -> Memory:
+        """Like `empty`, but where the target allows, only what is written takes memory."""
 
     def view(self, array: Any) -> Memory | None:
         """The caller's array as it lies, if kernels can use it so."""

@@ -40,7 +40,7 @@ class Batch:
     def __init__(self, executable: Executable, lanes: int, slots: int):
         self._executable, self._backend, self.slots = executable, executable._backend, slots
         try:
-            self._cache = [self._backend.empty(*x) for x in _caches(executable, lanes, slots)]
+            self._cache = [self._backend.reserve(*x) for x in _caches(executable, lanes, slots)]
         except MemoryError:
             needed = sum(
                 math.prod(x) * dtype.itemsize for x, dtype in _caches(executable, lanes, slots)
@@ -54,22 +54,22 @@ class Batch:
 
     def prefill(self, lane: int, tokens: Sequence[int]) -> Prediction:
         """Add `tokens`, and predict the next."""
-        for chunk in self._chunks(tokens):
-            prediction = self._extend(lane, chunk, slice(-1, None))
+        for chunk in self.chunks(tokens):
+            prediction = self._extend(lane, chunk)
         return prediction
 
     def logits(self, lane: int, tokens: Sequence[int]) -> Array:
         """Add `tokens`, and give the logits that follow each."""
-        chunks = self._chunks(tokens)
-        return np.concatenate([to_numpy(self._extend(lane, x, slice(None)).logits) for x in chunks])
+        chunks = self.chunks(tokens)
+        return np.concatenate([to_numpy(self._extend(lane, x, True).logits) for x in chunks])
 
     def decode(self, tokens: Mapping[int, int]) -> Prediction:
         """Add a token to each of some lanes, as one replay. The next overwrites the prediction."""
         count = len(tokens)
         # One array, for one copy to the target. Each row stays aligned, as kernels are built for.
-        inputs = np.zeros((INPUTS, count + -count % 4), I32)
-        positions = [len(self.tokens[lane]) for lane in tokens]
-        inputs[:, :count] = [*tokens.values()], positions, [*tokens], range(count)
+        positions, padding = [len(self.tokens[lane]) for lane in tokens], [0] * (-count % 4)
+        columns = tokens.values(), positions, tokens, range(count)
+        inputs = np.array([[*x, *padding] for x in columns], I32)
         if count not in self._recorded:
             # Recording may run the step, which then writes the same slots twice.
             placed = self._backend.copy(inputs)
@@ -83,15 +83,20 @@ class Batch:
             self.tokens[lane].append(token)
         return prediction
 
-    def _chunks(self, tokens: Sequence[int]) -> list[Sequence[int]]:
+    def chunks(self, tokens: Sequence[int]) -> list[Sequence[int]]:
         """A long prompt runs a piece at a time, which bounds the temporaries."""
         size = self._backend.ample_rows
         return [tokens[start : start + size] for start in range(0, len(tokens), size)]
 
-    def _extend(self, lane: int, tokens: Sequence[int], wanted: slice) -> Prediction:
-        rows = np.arange(len(tokens))
-        inputs = [tokens], [len(self.tokens[lane]) + rows], [lane], rows[wanted]
-        placed = (self._backend.copy(np.array(x, I32)) for x in inputs)
-        logits, best, *_ = self._executable(*placed, *self._cache)
+    def arguments(self, tokens: Mapping[int, Sequence[int]], each: bool = False) -> list[Memory]:
+        """Of the step that adds equally many tokens to some lanes, and predicts from the last."""
+        ids = np.array([*tokens.values()])
+        rows = np.arange(ids.size).reshape(ids.shape)
+        positions = [len(self.tokens[lane]) + rows[0] for lane in tokens]
+        inputs = ids, positions, [*tokens], rows.ravel() if each else rows[:, -1]
+        return [*(self._backend.copy(np.array(x, I32)) for x in inputs), *self._cache]
+
+    def _extend(self, lane: int, tokens: Sequence[int], each: bool = False) -> Prediction:
+        logits, best, *_ = self._executable(*self.arguments({lane: tokens}, each))
         self.tokens[lane] += tokens
         return Prediction(logits, best)

@@ -6,11 +6,13 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from fusewright.ir import dtypes
+from fusewright.ir.access import period
 from fusewright.ir.expr import Expr, find, postorder
 from fusewright.ir.graph import Node
-from fusewright.ir.index import ZERO, Index, clamp, product, total
+from fusewright.ir.index import ZERO, Index, ceil_div, clamp, product, total
 from fusewright.ir.plan import Description
 from fusewright.ir.spec import (
+    INT8_BLOCK,
     Attention,
     Contraction,
     KernelSpec,
@@ -72,6 +74,10 @@ def _notes(part: Part) -> Iterator[str]:
             yield f"reduces its result in the task that owns the {part.owner}s"
         if find("fold", part.activation):
             yield "reduces its input as a prologue"
+        if part.is_int8:
+            yield f"quantizes its input to int8 as a prologue, in blocks of {INT8_BLOCK}"
+        if part.unquantized:
+            yield f"no int8 activations, because {part.unquantized}"
         yield from map(_decoding, leaves(part, Weight))
 
 
@@ -95,7 +101,8 @@ def _bytes(accesses: Iterable[Expr]) -> Index:
     """Each buffer counts once, and no more than its accesses can touch."""
     touched: dict[Node, Index] = defaultdict(lambda: ZERO)
     for access in accesses:
-        touched[access.attr.key] += product(x.extent for x in access.free)
+        steps = (ceil_div(x.extent, period(access, x) or 1) for x in access.free)
+        touched[access.attr.key] += product(steps)
     return total(clamp(count, node.size) * node.dtype.itemsize for node, count in touched.items())
 
 

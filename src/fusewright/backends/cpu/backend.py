@@ -3,67 +3,81 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from fusewright.backends.cpu import pool, toolchain
-from fusewright.backends.cpu.generate import generate, translation_unit
-from fusewright.backends.cpu.matmul import ROWS
-from fusewright.backends.cpu.matvec import COLUMNS, FEW_ROWS
+from fusewright.backends.cpu.cores import usable_cores
+from fusewright.backends.cpu.unit import translation_unit
 from fusewright.backends.interface import Kernel, Step
 from fusewright.errors import Error, unknown
 from fusewright.ir.arrays import is_torch, to_numpy, to_torch
 from fusewright.ir.dtypes import Array, DType
-from fusewright.ir.layout import Digit, Layout, Preferences
+from fusewright.ir.layout import Preferences
 from fusewright.ir.spec import KernelSpec
 
 FILES = 4
 """Kernels are compiled in so many files at once. It is fixed, so that the cache keeps its keys."""
-
-
-def layout(columns: int, depth: int, per_word: int) -> Layout:
-    """A lane owns a column, so nothing is summed across lanes, and a task reads one stream."""
-    blocks = Digit("column", COLUMNS, -(-columns // COLUMNS))
-    words = blocks, Digit("depth", per_word, -(-depth // per_word)), Digit("column", 1, COLUMNS)
-    return Layout(words, (Digit("depth", 1, per_word),))
+DOT_PRODUCTS = "-mavx512vnni", "-mavx512bf16"
+"""What AVX-512 may come with, by the bits of `fw_dot_products`."""
 
 
 def host_isas() -> list[toolchain.Isa]:
     """What this processor runs, best first."""
-    return [isa for isa in toolchain.ISAS if isa.lanes <= pool.library().fw_lanes()]
+    library = pool.library()
+    found = (x for i, x in enumerate(DOT_PRODUCTS) if library.fw_dot_products() >> i & 1)
+    widest, *others = toolchain.ISAS
+    isas = widest._replace(flags=" ".join([widest.flags, *found])), *others
+    return [isa for isa in isas if isa.lanes <= library.fw_lanes()]
 
 
 class CpuBackend:
-    preferences = Preferences(FEW_ROWS, ROWS, layout, layout, fills_words=True)
+    """It imports the emitters only when it needs them, which a cached model never does."""
+
     multiplies_halves, ample_rows = False, 512
 
     def __init__(self, isa: str | None, threads: int | None):
         known = {each.name: each for each in toolchain.ISAS}
         if isa is not None and isa not in known:
             raise unknown("target", f"cpu:{isa}", (f"cpu:{name}" for name in known))
-        self.isa = known[isa] if isa else host_isas()[0]
-        if self.isa not in host_isas():
+        usable = [each for each in host_isas() if isa in (None, each.name)]
+        if not usable:
             raise Error(f"this processor lacks {isa}", hint="use target 'cpu', which picks for it")
-        self.name, self.threads = f"cpu:{self.isa.name}", threads or pool.usable_cores()
+        self.isa = usable[0]
+        self.name, self.threads = f"cpu:{self.isa.name}", threads or usable_cores()
+        self._files: dict[str, Future[dict[str, int]]] = {}
+
+    @property
+    def preferences(self) -> Preferences:
+        from fusewright.backends.cpu.layouts import PREFERENCES
+
+        return PREFERENCES
 
     @property
     def fingerprint(self) -> object:
         return self.isa
 
     def generate(self, spec: KernelSpec) -> Kernel:
-        return generate(spec, self.isa.lanes)
+        from fusewright.backends.cpu.generate import generate
+
+        return generate(spec, self.isa)
+
+    def prepare(self, kernels: Sequence[Kernel]) -> None:
+        wanted = dict.fromkeys(x.source for x in kernels if x.source not in self._files)
+        sources, workers = sorted(wanted, key=len), ThreadPoolExecutor(usable_cores())
+        count = -(-len(sources) // 2) if len(sources) < 2 * FILES else FILES
+        flags = " -O1" if all(kernel.is_setup for kernel in kernels) else ""
+        for file in (sources[i::count] for i in range(count)):
+            self._files |= dict.fromkeys(file, workers.submit(self._load_file, flags, file))
+        workers.shutdown(wait=False)
 
     def load(self, kernels: Sequence[Kernel]) -> list[int]:
-        sources = sorted(dict.fromkeys(kernel.source for kernel in kernels), key=len)
-        count = -(-len(sources) // 2) if len(sources) < 2 * FILES else FILES
-        with ThreadPoolExecutor(pool.usable_cores()) as workers:
-            files = workers.map(self._load_file, (sources[i::count] for i in range(count)))
-            functions = {source: code for file in files for source, code in file.items()}
-        return [functions[kernel.source] for kernel in kernels]
+        self.prepare(kernels)
+        return [self._files[kernel.source].result()[kernel.source] for kernel in kernels]
 
-    def _load_file(self, sources: Sequence[str]) -> dict[str, int]:
-        library = toolchain.load(translation_unit(sources, self.isa.lanes), self.isa.flags)
+    def _load_file(self, flags: str, sources: Sequence[str]) -> dict[str, int]:
+        library = toolchain.load(translation_unit(sources, self.isa.lanes), self.isa.flags + flags)
         return {
             source: toolchain.function(library, f"kernel{i}") for i, source in enumerate(sources)
         }
@@ -76,6 +90,9 @@ class CpuBackend:
 
     def empty(self, shape: Sequence[int], dtype: DType) -> Array:
         return pool.aligned(shape, dtype)
+
+    def reserve(self, shape: Sequence[int], dtype: DType) -> Array:
+        return pool.on_demand(shape, dtype)
 
     def view(self, array: Any) -> Array | None:
         if is_torch(array) and array.device.type != "cpu":

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import math
-import os
+import mmap
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from functools import cache
 from itertools import accumulate
 
@@ -21,13 +22,9 @@ CACHE_LINE = 64
 @cache
 def library() -> ctypes.CDLL:
     pool = toolchain.load('#include "pool.c"')
-    pool.fw_run.argtypes = [ctypes.c_int64] * 7
+    pool.fw_run.argtypes = [ctypes.c_int64] * 10
     pool.fw_run.restype = pool.fw_lanes.restype = ctypes.c_int64
     return pool
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def address(array: Array) -> int:
@@ -41,11 +38,24 @@ def aligned(shape: Sequence[int], dtype: DType) -> Array:
     return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE)
 
 
+def on_demand(shape: Sequence[int], dtype: DType) -> Array:
+    """NumPy would ask for huge pages, of which the first write takes a whole one."""
+    try:
+        pages = mmap.mmap(-1, max(math.prod(shape) * dtype.itemsize, 1), mmap.MAP_PRIVATE)
+    except (OSError, OverflowError):
+        raise MemoryError from None
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
+        pages.madvise(mmap.MADV_NOHUGEPAGE)
+    return np.ndarray(shape, dtype, pages)
+
+
 class PoolQueue:
     def __init__(self, steps: Sequence[Step], threads: int):
         self._threads = min(threads, max((step.tasks for step in steps), default=1))
         self._stride = max((step.scratch for step in steps), default=0)
-        self.scratch_bytes = self._threads * self._stride
+        self._counters = max((step.counters for step in steps), default=0)
+        shared = max((step.shared for step in steps), default=0)
+        self.scratch_bytes = self._threads * self._stride + shared
         lists = [x for s in steps for x in ([n for pair in s.operands for n in pair], s.sizes)]
         self._numbers = np.array([n for each in lists for n in each], np.int64)
         starts = accumulate((8 * len(each) for each in lists), initial=address(self._numbers))
@@ -55,17 +65,28 @@ class PoolQueue:
     def run(self, memories: Sequence[Array]) -> Fault | None:
         return self.record(memories)()
 
-    def record(self, memories: Sequence[Array]) -> Callable[[], Fault | None]:
+    def timer(self, memories: Sequence[Array]) -> Callable[[], list[float]]:
+        clock = np.zeros(len(self._steps) + 1, np.int64)
+        replay = self.record(memories, address(clock))
+
+        def call() -> list[float]:
+            replay()
+            return list((np.diff(clock) / 1e9).tolist())
+
+        return call
+
+    def record(self, memories: Sequence[Array], clock: int = 0) -> Callable[[], Fault | None]:
         count, run = len(self._steps), library().fw_run
         scratch = aligned([2 * CACHE_LINE * count + self.scratch_bytes], U8)
         addresses = np.array([address(memory) for memory in memories], np.int64)
-        fault = np.empty(3, np.int64)
+        fault, counters = np.empty(3, np.int64), np.zeros(self._counters, np.int32)
+        shared = address(scratch) + 2 * CACHE_LINE * count + self._threads * self._stride
         arguments = (
             *(address(self._steps), count, address(addresses), self._threads),
-            *(address(scratch), self._stride, address(fault)),
+            *(address(scratch), self._stride, shared, address(counters), address(fault), clock),
         )
 
-        def call(_alive: object = (self, memories, scratch, addresses)) -> Fault | None:
+        def call(_alive: object = (self, memories, scratch, addresses, counters)) -> Fault | None:
             step = run(*arguments)
             return None if step < 0 else Fault(step, int(fault[1]), int(fault[2]))
 

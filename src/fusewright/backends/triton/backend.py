@@ -64,6 +64,8 @@ class TritonBackend:
                 )
         return [code] * len(kernels)
 
+    prepare = load
+
     def queue(self, steps: Sequence[Step]) -> StreamQueue:
         return StreamQueue(steps, self._device)
 
@@ -73,6 +75,8 @@ class TritonBackend:
 
     def empty(self, shape: Sequence[int], dtype: DType) -> torch.Tensor:
         return self._device.empty(tuple(shape), torch_dtype(dtype))
+
+    reserve = empty
 
     def view(self, array: Any) -> torch.Tensor | None:
         usable = is_torch(array) and array.device == self._device.place and array.is_contiguous()
