@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import islice
 
 import checkpoints
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from checkpoints import IDS, ON_GPU, check, decoded_logits, divergence, logits, oracle
 
 import fusewright as fw
+from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.engine import text
 from fusewright.engine.batch import Prediction
 from fusewright.engine.sampling import Sampler
@@ -111,6 +113,24 @@ def test_a_batch_gives_what_each_prompt_gives_alone(model, options):
     alone = [model.generate(prompt, max_tokens=30, **options) for prompt in PROMPTS]
     assert len(set(alone)) > 3
     assert model.generate(PROMPTS, max_tokens=30, **options) == alone
+
+
+@pytest.mark.parametrize("options", [{}, {"stop": ["e", "A"]}, {"max_tokens": 2}], ids=str)
+def test_running_ahead_changes_nothing(model, options, monkeypatch):
+    """The host stands in for a target whose tokens are read a step late."""
+    options = {"max_tokens": 30, **options}
+    want = model.generate(PROMPTS, **options)
+    monkeypatch.setattr(CpuBackend, "fetch", lambda _, x: x.copy().tolist, raising=False)
+    monkeypatch.setattr(CpuBackend, "finish", lambda _: None, raising=False)
+    assert model.generate(PROMPTS, **options) == want
+    assert [model.generate(prompt, **options) for prompt in PROMPTS] == want
+    sampled = {**options, "temperature": 0.8, "top_k": 5, "seed": 3}
+    assert model.generate(PROMPTS, **sampled) == [model.generate(x, **sampled) for x in PROMPTS]
+    # What a dropped stream leaves in its cache is what the lists say.
+    list(islice(model.stream("Hi"), 5))
+    state = model._idle[-1]
+    held = [*state.tokens[0], 7]
+    np.testing.assert_allclose(state.logits(0, [7]), model.logits(held)[-1:], atol=1e-3)
 
 
 def test_more_prompts_than_lanes(model):

@@ -58,8 +58,8 @@ Activations = Annotated[
     str | None, typer.Option(help="int8 or float. Quantized models on a CPU default to int8.")
 ]
 BENCHMARKS = (
-    "matmul, model, formats or attention; on a GPU also shapes or experts. Beside llama.cpp: "
-    "prefill, decode, cached, batch, crowded, idle, start or memory. Join with commas."
+    "matmul, model, formats or attention; on a GPU also shapes, experts or start. Beside "
+    "llama.cpp: prefill, decode, cached, batch, crowded, idle, start or memory. Join with commas."
 )
 
 

@@ -106,6 +106,17 @@ class TimedQueue(Protocol):
         """Each call runs the steps in order, as `run` does, and gives the seconds of each."""
 
 
+@runtime_checkable
+class Asynchronous(Protocol):
+    """A back end whose calls return before their work is done."""
+
+    def fetch(self, memory: Memory) -> Callable[[], list[int]]:
+        """Begins to copy integers to the host. The result waits for that, and for nothing later."""
+
+    def finish(self) -> None:
+        """Waits for all that has been asked."""
+
+
 class Backend(Protocol):
     name: str
     """The target, spelled in full."""

@@ -117,7 +117,7 @@ def _on_gpu(target: str) -> tuple[str, Parts]:
         raise Error("Triton's interpreter is not worth timing", hint="unset TRITON_INTERPRET")
     import torch
 
-    from fusewright.bench.gpu import attention, experts, matmul, model, timing
+    from fusewright.bench.gpu import attention, experts, matmul, model, start, timing
 
     def whole_model() -> Iterable[Result]:
         decode.require_peer()
@@ -130,4 +130,5 @@ def _on_gpu(target: str) -> tuple[str, Parts]:
         "attention": partial(attention.attention, target),
         "experts": partial(experts.experts, target),
         "model": whole_model,
+        "start": partial(start.start, target),
     }

@@ -47,6 +47,7 @@ def compile(
     int8 = check_activations(activations) == "int8"
     backend = backend_for(target, threads)
     built, weights = build(program, backend, bind or {}, donate, strict, int8)
+    backend.prepare(built.kernels)
     return Executable(backend, built, list(weights))
 
 
@@ -110,6 +111,7 @@ def _weights(lowered: Lowered, backend: Backend) -> Iterator[Memory]:
     from fusewright.passes.fills import Repack
 
     kernels = [replace(backend.generate(spec), is_setup=True) for spec in lowered.setup_specs]
+    backend.prepare(kernels)
     code = backend.load(kernels)
 
     def repack(weight: Repack) -> Memory:

@@ -9,7 +9,7 @@ from functools import lru_cache
 from operator import is_
 from typing import Any
 
-from fusewright.backends.interface import Backend, Fault, Kernel, Memory, TimedQueue
+from fusewright.backends.interface import Asynchronous, Backend, Fault, Kernel, Memory, TimedQueue
 from fusewright.driver.report import Report, report
 from fusewright.driver.schedule import Schedule, padded, schedule
 from fusewright.errors import Error, FusionError, FusionWarning, Location, human_bytes
@@ -43,6 +43,8 @@ class Executable:
     def __init__(self, backend: Backend, built: Built, weights: Sequence[Memory]):
         self._backend, self._built, self._weights = backend, built, list(weights)
         self._plan = plan = built.plan
+        if self._weights and isinstance(backend, Asynchronous):
+            backend.finish()  # Kernels read these without waiting for the launch before them.
         code = backend.load(built.kernels)
         places = (operand.storage for launch in plan.launches for operand in launch.operands)
         self._read = built.donated | {x.number for x in places if x.kind == "argument"}

@@ -18,7 +18,9 @@ MOST_THREADS = 1024
 def backend_for(target: str, threads: int | None = None) -> Backend:
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= MOST_THREADS):
         raise Error(f"threads must be an integer from 1 to {MOST_THREADS}, but got {threads!r}")
-    family, colon, detail = str(target).strip().lower().partition(":")
+    family, colon, detail = (
+        str(target).strip().lower().removesuffix(" (interpreted)").partition(":")
+    )
     if family not in TARGETS or (colon and (family == "auto" or not detail)):
         raise unknown("target", target, TARGETS)
     if family == "cpu" or (family == "auto" and not _gpu_is_usable()):

@@ -38,9 +38,9 @@ def explain(executable: Executable, slots: int, count: int) -> Report:
 
 class Batch:
     def __init__(self, executable: Executable, lanes: int, slots: int):
-        self._executable, self._backend, self.slots = executable, executable._backend, slots
+        self._executable, self.backend, self.slots = executable, executable._backend, slots
         try:
-            self._cache = [self._backend.reserve(*x) for x in _caches(executable, lanes, slots)]
+            self._cache = [self.backend.reserve(*x) for x in _caches(executable, lanes, slots)]
         except MemoryError:
             needed = sum(
                 math.prod(x) * dtype.itemsize for x, dtype in _caches(executable, lanes, slots)
@@ -65,6 +65,16 @@ class Batch:
 
     def decode(self, tokens: Mapping[int, int]) -> Prediction:
         """Add a token to each of some lanes, as one replay. The next overwrites the prediction."""
+        prediction = self._step(tokens)
+        for lane, token in tokens.items():
+            self.tokens[lane].append(token)
+        return prediction
+
+    def decode_unread(self, lanes: Sequence[int], tokens: Memory) -> Prediction:
+        """The same for tokens that lie on the target. Whoever reads them adds them to the lists."""
+        return self._step(dict.fromkeys(lanes, 0), tokens)
+
+    def _step(self, tokens: Mapping[int, int], unread: Memory | None = None) -> Prediction:
         count = len(tokens)
         # One array, for one copy to the target. Each row stays aligned, as kernels are built for.
         positions, padding = [len(self.tokens[lane]) for lane in tokens], [0] * (-count % 4)
@@ -72,20 +82,20 @@ class Batch:
         inputs = np.array([[*x, *padding] for x in columns], I32)
         if count not in self._recorded:
             # Recording may run the step, which then writes the same slots twice.
-            placed = self._backend.copy(inputs)
+            placed = self.backend.copy(inputs)
             rows = *placed[:2, :count, None], *placed[2:, :count]
             replay, results = self._executable._record(*rows, *self._cache)
             self._recorded[count] = placed, replay, Prediction(*results[:2])
         placed, replay, prediction = self._recorded[count]
-        self._backend.assign(placed, inputs)
+        self.backend.assign(placed, inputs)
+        if unread is not None:
+            self.backend.assign(placed[0, :count], unread)
         replay()
-        for lane, token in tokens.items():
-            self.tokens[lane].append(token)
         return prediction
 
     def chunks(self, tokens: Sequence[int]) -> list[Sequence[int]]:
         """A long prompt runs a piece at a time, which bounds the temporaries."""
-        size = self._backend.ample_rows
+        size = self.backend.ample_rows
         return [tokens[start : start + size] for start in range(0, len(tokens), size)]
 
     def arguments(self, tokens: Mapping[int, Sequence[int]], each: bool = False) -> list[Memory]:
@@ -94,7 +104,7 @@ class Batch:
         rows = np.arange(ids.size).reshape(ids.shape)
         positions = [len(self.tokens[lane]) + rows[0] for lane in tokens]
         inputs = ids, positions, [*tokens], rows.ravel() if each else rows[:, -1]
-        return [*(self._backend.copy(np.array(x, I32)) for x in inputs), *self._cache]
+        return [*(self.backend.copy(np.array(x, I32)) for x in inputs), *self._cache]
 
     def _extend(self, lane: int, tokens: Sequence[int], each: bool = False) -> Prediction:
         logits, best, *_ = self._executable(*self.arguments({lane: tokens}, each))

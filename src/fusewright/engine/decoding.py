@@ -5,12 +5,17 @@ from __future__ import annotations
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
 
+from fusewright.backends.interface import Asynchronous, Memory
 from fusewright.engine.batch import Batch, Prediction
-from fusewright.engine.sampling import Sampler
+from fusewright.engine.sampling import Sampler, require_drawn
 
 
 class Decoding:
-    """Each lane's tokens are a stream. Reading one that has run dry advances all that are live."""
+    """Each lane's tokens are a stream. Reading one that has run dry advances all that are live.
+
+    A target that runs beside the host gets its next step before the host has read the last one's
+    tokens, and so is never idle.
+    """
 
     def __init__(
         self,
@@ -21,27 +26,60 @@ class Decoding:
         ends: Collection[int],
     ):
         self._batch, self._sampler, self._ends = batch, sampler, ends
+        self._device = batch.backend if isinstance(batch.backend, Asynchronous) else None
         self._made: list[deque[int]] = [deque() for _ in prompts]
         # The last token needs no slot, so even a prompt that fills the cache gets one.
         self._left = [min(limit, max(batch.slots - len(prompt), 1)) for prompt in prompts]
         self._live: dict[int, int] = {}
+        self._ahead: tuple[list[int], Memory] | None = None
+        """The lanes of a step that is under way, and where its tokens will be."""
         for lane, prompt in enumerate(prompts if limit else ()):
-            self._choose([lane], batch.prefill(lane, prompt[len(batch.tokens[lane]) :]))
+            prediction = batch.prefill(lane, prompt[len(batch.tokens[lane]) :])
+            self._live[lane] = prompt[-1]
+            self._accept([lane], self._chosen([lane], prediction))
 
     def tokens(self, lane: int) -> Iterator[int]:
-        while self._made[lane] or lane in self._live:
-            if self._made[lane]:
-                yield self._made[lane].popleft()
-            else:
-                live, self._live = self._live, {}
-                self._choose([*live], self._batch.decode(live))
+        try:
+            while self._made[lane] or lane in self._live:
+                if self._made[lane]:
+                    yield self._made[lane].popleft()
+                elif self._device:
+                    self._advance_ahead(self._device)
+                else:
+                    lanes = [*self._live]
+                    self._accept(lanes, self._sampler(lanes, self._batch.decode(self._live)))
+        finally:
+            self.retire(lane)
 
     def retire(self, lane: int) -> None:
         self._live.pop(lane, None)
+        if self._device and self._ahead and not self._live:
+            # The cache's next user may be on another stream.
+            self._device.fetch(self._ahead[1])()
+            self._ahead = None
 
-    def _choose(self, lanes: list[int], prediction: Prediction) -> None:
-        for lane, token in zip(lanes, self._sampler(lanes, prediction), strict=True):
-            if token not in self._ends:
+    def _chosen(self, lanes: list[int], prediction: Prediction) -> list[int]:
+        if not self._device:
+            return self._sampler(lanes, prediction)
+        return require_drawn(self._device.fetch(self._drawn(lanes, prediction))())
+
+    def _drawn(self, lanes: list[int], prediction: Prediction) -> Memory:
+        return self._sampler.on_target(lanes, prediction, self._batch.backend.name)
+
+    def _advance_ahead(self, device: Asynchronous) -> None:
+        batch, live = self._batch, [*self._live]
+        lanes, drawn = self._ahead or (live, self._drawn(live, batch.decode(self._live)))
+        read, self._ahead = device.fetch(drawn), None
+        if lanes == live and all(self._left[lane] > 1 for lane in lanes):
+            self._ahead = lanes, self._drawn(lanes, batch.decode_unread(lanes, drawn))
+        tokens = require_drawn(read())
+        for lane, token in zip(lanes, tokens, strict=True) if self._ahead else ():
+            batch.tokens[lane].append(token)
+        self._accept(lanes, tokens)
+
+    def _accept(self, lanes: list[int], tokens: list[int]) -> None:
+        for lane, token in zip(lanes, tokens, strict=True):
+            if self._live.pop(lane, None) is not None and token not in self._ends:
                 self._made[lane].append(token)
                 self._left[lane] -= 1
                 if self._left[lane]:

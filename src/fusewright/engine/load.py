@@ -12,7 +12,7 @@ from fusewright.backends.interface import Backend, Memory
 from fusewright.checkpoints.checkpoint import Checkpoint
 from fusewright.checkpoints.find import find
 from fusewright.driver.compile import build, check_activations
-from fusewright.driver.executable import Built
+from fusewright.driver.executable import Built, Executable
 from fusewright.driver.store import cached
 from fusewright.driver.targets import backend_for
 from fusewright.engine.model import Model
@@ -57,11 +57,21 @@ def load_model(
     if max_seq_len and max_seq_len > network.longest:
         limit = f"the model's max_position_embeddings is {network.longest}"
         raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
-    make = partial(_build, checkpoint, network, format, backend, activations)
-    identity = checkpoint.identity, format and _identity(format, network.width), activations
-    executable = cached(identity, backend, make)
+    executable = executable_for(checkpoint, network, format, backend, activations)
     length = int(max_seq_len or min(network.longest, DEFAULT_SEQ_LEN))
     return Model(executable, checkpoint, network.vocabulary, length)
+
+
+def executable_for(
+    checkpoint: Checkpoint,
+    network: Transformer,
+    format: Format | None,
+    backend: Backend,
+    activations: str | None,
+) -> Executable:
+    make = partial(_build, checkpoint, network, format, backend, activations)
+    identity = checkpoint.identity, format and _identity(format, network.width), activations
+    return cached(identity, backend, make)
 
 
 def _identity(format: Format, width: int) -> object:

@@ -11,10 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.backends.interface import Memory
 from fusewright.engine.batch import Prediction
 from fusewright.engine.drawing import drawer
 from fusewright.errors import Error
-from fusewright.ir.arrays import is_torch, to_numpy
+from fusewright.ir.arrays import to_numpy
 from fusewright.ir.dtypes import F32, F64, U32, Array
 
 BLOCK = 256
@@ -29,6 +30,12 @@ def require(name: str, value: Any, kind: type, low: float, high: float = math.in
 
 def _not_finite() -> Error:
     return Error("the model's logits are not finite", hint="check its weights")
+
+
+def require_drawn(tokens: list[int]) -> list[int]:
+    if min(tokens) < 0:
+        raise _not_finite()
+    return tokens
 
 
 class Sampler:
@@ -47,23 +54,20 @@ class Sampler:
     def __call__(self, lanes: Sequence[int], prediction: Prediction) -> list[int]:
         if not self.temperature:
             return list(prediction.best.tolist())
-        if is_torch(prediction.logits):
-            return self._on_gpu(lanes, prediction.logits)
         pairs = zip(lanes, map(self.candidates, to_numpy(prediction.logits)), strict=True)
         return [
             int(x[_drawn(weights, self._random[lane].random())]) for lane, (x, weights) in pairs
         ]
 
-    def _on_gpu(self, lanes: Sequence[int], logits: Any) -> list[int]:
-        size = logits.shape[1]
-        target = str(logits.device) if logits.is_cuda else "cuda"
+    def on_target(self, lanes: Sequence[int], prediction: Prediction, target: str) -> Memory:
+        """The same, with no wait. The tokens must pass `require_drawn` once they are read."""
+        if not self.temperature:
+            return prediction.best
+        size = prediction.logits.shape[1]
         draw = drawer(target, size, 0 < self.top_k < size, self.top_p < 1)
         settings = np.clip([self.temperature, min(self.top_k, size), self.top_p], 1e-30, 1e30)
         seeds = [self._random[lane].integers(1 << 32, size=2) for lane in lanes]
-        tokens: list[int] = draw(logits, settings.astype(F32), np.array(seeds, U32)).tolist()
-        if min(tokens) < 0:
-            raise _not_finite()
-        return tokens
+        return draw(prediction.logits, settings.astype(F32), np.array(seeds, U32))
 
     def candidates(self, logits: Array) -> tuple[Array, Array]:
         """The tokens that pass top-k and then top-p, and their relative weights."""

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -51,20 +52,20 @@ class TritonBackend:
     def generate(self, spec: KernelSpec) -> Kernel:
         return generate(spec, self._device.gpu)
 
-    def load(self, kernels: Sequence[Kernel]) -> list[Any]:
-        """Each gets the same table, from the source of every form to its compiled code."""
+    def prepare(self, kernels: Sequence[Kernel]) -> None:
+        if not self._device.is_real:
+            return
         forms = {form.source: form for kernel in kernels for form in kernel.forms}
-        code = {source: function_from(source) for source in forms}
-        if self._device.is_real:
-            # Triton's driver builds a helper on first use, which threads must not race to do.
-            triton.runtime.driver.active.get_current_target()
-            with ThreadPoolExecutor() as workers:
-                code = dict(
-                    zip(forms, workers.map(self._device.compiled, forms.values()), strict=True)
-                )
-        return [code] * len(kernels)
+        for source in forms:
+            function_from(source)
+        # Triton's driver builds a helper on first use, which threads must not race to do.
+        triton.runtime.driver.active.get_current_target()
+        with ThreadPoolExecutor() as workers:
+            list(workers.map(self._device.compiled, forms.values()))
 
-    prepare = load
+    def load(self, kernels: Sequence[Kernel]) -> list[None]:
+        """Each form is loaded when it first runs. A model has dozens, and starts with a few."""
+        return [None] * len(kernels)
 
     def queue(self, steps: Sequence[Step]) -> StreamQueue:
         return StreamQueue(steps, self._device)
@@ -102,6 +103,23 @@ class TritonBackend:
             _filled(array, memory if is_torch(memory) else to_torch(memory))
         else:
             array[...] = to_numpy(memory)
+
+    def fetch(self, memory: torch.Tensor) -> Callable[[], list[int]]:
+        if not self._device.is_real:
+            return partial(list, memory.tolist())
+        host, done = torch.empty_like(memory, device="cpu", pin_memory=True), torch.cuda.Event()
+        host.copy_(memory, non_blocking=True)
+        done.record(torch.cuda.current_stream(self._device.place))
+
+        def read() -> list[int]:
+            done.synchronize()
+            return list(host.tolist())
+
+        return read
+
+    def finish(self) -> None:
+        if self._device.is_real and not torch.cuda.is_current_stream_capturing():
+            torch.cuda.current_stream(self._device.place).synchronize()
 
     def extent(self, memory: torch.Tensor) -> tuple[int, int]:
         return memory.data_ptr(), memory.data_ptr() + memory.nbytes

@@ -57,6 +57,7 @@ class Device:
         """Stands for memory that a launch has no use for, or whose content nobody reads."""
         self._pool = torch.zeros(POOLED_COUNTERS, dtype=torch.int32, device="cpu").to(self.place)
         self._by_stream: dict[tuple[int, int], torch.Tensor] = {}
+        self._compiled: dict[str, Any] = {}
         self._lock = threading.Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -92,10 +93,12 @@ class Device:
 
     def compiled(self, kernel: Kernel) -> Any:
         """For aligned buffers and 32-bit indices. Triton makes other variants as it meets them."""
+        if kernel.source in self._compiled:
+            return self._compiled[kernel.source]
         types = *map(pointee, kernel.dtypes), *LAST_POINTERS
         arguments = *(Pointer(0, x) for x in types), 0, *(1 for _ in kernel.symbols)
         with torch.cuda.device(self.place):
-            return self.variant(kernel, arguments)
+            return self._compiled.setdefault(kernel.source, self.variant(kernel, arguments))
 
     def launch(self, kernel: Kernel, tasks: int, arguments: Sequence[Any], wide: bool) -> None:
         """On any arguments, for which Triton may first have to compile."""

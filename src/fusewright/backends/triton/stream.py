@@ -98,7 +98,7 @@ class StreamQueue:
         """Choosing a variant takes Triton longer than launching it."""
         constants = tl.int32, self._device.overlaps
         return [
-            (x.code[x.kernel.source][x.tasks, 1, 1], _places(x), (i, *x.sizes, *constants))
+            (self._device.compiled(x.kernel)[x.tasks, 1, 1], _places(x), (i, *x.sizes, *constants))
             for i, x in enumerate(self._steps)
         ]
 

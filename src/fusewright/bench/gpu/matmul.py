@@ -59,7 +59,9 @@ def compared(problem: Problem, counts: Sequence[int]) -> Iterator[Result]:
         for peer, layers in peers.items():
             # torch's kernel takes only bf16, and has no bias.
             own, added = (x.bfloat16(), 0) if peer == "torch int4" else (x, bias)
-            verify(f"{name} by {peer}", layers[0](own), product + added)
+            # GemLite adds its programs' sums in float16.
+            tolerance = 1e-2 if peer == "GemLite" else 2e-3
+            verify(f"{name} by {peer}", layers[0](own), product + added, tolerance)
             timers[peer] = replayed([partial(layer, own) for layer in layers])
         yield from against(name, timers.pop("fusewright"), timers)
 

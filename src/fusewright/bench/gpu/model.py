@@ -34,6 +34,7 @@ def compiled(checkpoint: Shaped, target: str) -> Executable:
     backend, tracer = backend_for(target), Tracer(checkpoint, None)
     program = tracer.trace(architecture(checkpoint.config), backend.multiplies_halves)
     built, weights = build(program, backend, tracer.bind, tracer.caches, strict=True)
+    backend.prepare(built.kernels)
     return Executable(backend, built, list(weights))
 
 
