@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import BF16, EVERY_TARGET, ISAS, assert_close, random, softmax, wide
+from support import BF16, EVERY_TARGET, ISAS, assert_close, random, run, softmax, wide
 
 import fusewright as fw
 
@@ -58,6 +58,28 @@ def test_masks_and_score_functions(name, target):
 def test_types(dtype, target):
     score = SCORES["causal"]
     check(compiled(score, target, dtype, 64, 64), score, [(1, 70), (35, 35)], dtype, 64, 64)
+
+
+@pytest.mark.parametrize("name", ["causal", "window", "scattered"])
+def test_tall_tiles_end_inside_the_keys(name, target):
+    executable, sizes = compiled(SCORES[name], target, "float16"), [(70, 128), (70, 150), (40, 40)]
+    check(executable, SCORES[name], sizes, "float16")
+
+
+@pytest.mark.parametrize("length", [37, 128, 140])
+def test_tall_tiles_pass_over_unwritten_slots(length, target):
+    q, k, v = (random((n, 16), "float16", i) for i, n in enumerate([130, 150, 150]))
+    flags = np.arange(150) < length
+    want = softmax(wide(q) @ wide(k)[flags].T) @ wide(v)[flags]
+    k[~flags], v[~flags] = np.nan, np.nan
+
+    def attend(q, k, v, flags):
+        return (
+            fw.softmax(fw.where(flags, fw.matmul(q, k.T, dtype="float32"), -fw.inf)).astype(v.dtype)
+            @ v
+        )
+
+    assert_close(run(attend, q, k, v, flags, target=target), want)
 
 
 def test_wide_heads(target):

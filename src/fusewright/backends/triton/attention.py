@@ -18,7 +18,7 @@ from fusewright.backends.triton.tiling import Attending
 from fusewright.backends.triton.values import element, full, register
 from fusewright.ir import build, dtypes
 from fusewright.ir.expr import Expr, find, walk
-from fusewright.ir.index import ONE, ZERO, Index, Mod, Var, ceil_div, clamp, product
+from fusewright.ir.index import ONE, ZERO, Index, Mod, Var, as_index, ceil_div, clamp, product
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Attention
 
@@ -84,6 +84,8 @@ class _Softmax:
         row_block: Index,
     ):
         self._k, self._part, self._tile, self._at, self._row_block = k, part, tile, at, row_block
+        self._bare = part.gaps and bool(tile.registers)
+        """Masks on loads take registers, so a ragged tile is left to the careful loop."""
         self._kind = register(part.accumulator)
         self._score, self._unmasked = part.score, part.unmasked
         scale = _only_scaled(part.unmasked) if dtypes.is_half(part.operands) else None
@@ -117,25 +119,26 @@ class _Softmax:
         """Over some tiles of keys. Each way ends with `then`, and so has its own registers."""
         k, part, count = self._k, self._part, self._tile.keys
         self._top, self._total, self._sums = map(k.variable, self._blank)
-        end = (
-            k.let(f"tl.where({keys.sparse}, {first}, {last})", last.upper + 1)
-            if keys.sparse
-            else last
-        )
+        limit, whole = last.upper + 1, part.key.extent // count
+        end = k.let(k.index(clamp(last, whole)), limit) if self._bare else last
+        end = k.let(f"tl.where({keys.sparse}, {first}, {end})", limit) if keys.sparse else end
         with k.loop(end, first) as step:
             self._step(step, keys, count)
         if not part.gaps:
             then()
             return
         # Testing each tile, and hiding unwritten slots, costs too much to do before it is needed.
-        spoiled = " | ".join(filter(None, [f"has_nan({self._sums})", keys.sparse]))
-        with k.block(f"if ({spoiled}) == 0"):
+        again = k.variable(" | ".join(filter(None, [f"has_nan({self._sums})", keys.sparse])))
+        start = k.let(f"tl.where({again}, {first}, tl.maximum({first}, {end}))", limit)
+        with k.block(f"if {start} >= {last}"):
             then()
         with k.block("else"):
-            self._top, self._total, self._sums = map(k.variable, self._blank)
+            state = zip(self._blank, (self._top, self._total, self._sums), strict=True)
+            kept = (k.variable(f"tl.where({again}, {blank}, {now})") for blank, now in state)
+            self._top, self._total, self._sums = kept
             small = tiling.SMALLEST_DOT if self._tile.registers else count
             with (
-                k.loop(last * (count // small), first * (count // small), stages=1) as step,
+                k.loop(last * (count // small), start * (count // small), stages=1) as step,
                 k.only_if(part.sees_any(keys.rows, self._at[part.batch], step * small, small)),
             ):
                 self._step(step, keys, small, careful=True)
@@ -143,7 +146,8 @@ class _Softmax:
 
     def _step(self, step: Index, keys: KeyRange, count: int, careful: bool = False) -> None:
         k, part, tile, at = self._k, self._part, self._tile._replace(keys=count), self._at
-        key, key_down = (k.block_of(keys.stop, step, tile.keys, dim, 2) for dim in (1, 0))
+        live = as_index(count) if self._bare and not careful else keys.stop - step * count
+        key, key_down = (step * count + k.lane(count, live, dim, 2) for dim in (1, 0))
         dots = k.variable(full((tile.rows, tile.keys), 0, self._kind))
         with k.loop(ceil_div(part.depth.extent, tile.depth)) as piece:
             if not self._whole_query:
@@ -178,8 +182,10 @@ class _Softmax:
         edge = f"if ({step} < {keys.clear_first}) | ({step} >= {keys.clear_last})"
         with k.block(edge if plain else ""):
             live = " & ".join(k.mask(row, key) if careful else k.mask(key))
-            hidden = full((), -math.inf, self._kind)
-            k.line(f"{scores} = tl.where({live}, {score(self._score)}, {hidden})")
+            text, hidden = score(self._score), full((), -math.inf, self._kind)
+            k.line(
+                f"{scores} = tl.where({live}, {text}, {hidden})" if live else f"{scores} = {text}"
+            )
         return scores
 
     def share(self, start: Index) -> None:
