@@ -60,6 +60,12 @@ def test_types(dtype, target):
     check(compiled(score, target, dtype, 64, 64), score, [(1, 70), (35, 35)], dtype, 64, 64)
 
 
+@pytest.mark.parametrize("target", ISAS)
+@pytest.mark.parametrize("name", ["window", "scattered"])
+def test_several_blocks_of_rows_and_tiles_of_keys(name, target):
+    check(compiled(SCORES[name], target), SCORES[name], [(3, 700), (70, 530), (301, 301)])
+
+
 def test_wide_heads(target):
     score, head = SCORES["causal"], {"depth": 150, "width": 140}
     check(compiled(score, target, **head), score, [(1, 9), (20, 40)], **head)

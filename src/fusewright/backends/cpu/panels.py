@@ -94,6 +94,7 @@ class Panels:
         else:
             with k.block(f"if ({k.index(count)} < {self.width})"):
                 k.clear(panel)
+                k.clear(self._square)
         strip = Span(columns.var, columns.start + start, count, columns.end)
         if lies_along_depth(weight, columns.var, depth.var):
             self._fill_transposed(panel, weight, depth, strip)
