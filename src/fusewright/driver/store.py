@@ -6,7 +6,7 @@ import gc
 import mmap
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +19,7 @@ from fusewright.ir.arrays import to_numpy
 
 ALIGNMENT = 256
 TRAILER = 8
+HUGE_PAGE = 2 << 20
 
 
 @contextmanager
@@ -36,28 +37,47 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
+def _contents(built: Built, weights: Iterable[Memory]) -> Iterator[memoryview]:
+    """The weights, then a pickle of the rest, then where that pickle starts."""
+    places, start = [], 0
+    for array in map(to_numpy, weights):
+        places.append((array.shape, array.dtype, start))
+        padding = bytes(-array.nbytes % ALIGNMENT)
+        yield from (array.reshape(-1).view(np.uint8).data, memoryview(padding))
+        start += array.nbytes + len(padding)
+    yield memoryview(pickle.dumps((built, places)) + start.to_bytes(TRAILER))
+
+
+def _in_huge_pages(pieces: Iterable[memoryview]) -> Iterator[bytearray]:
+    """Linux can map a file by huge pages if it was written so. Weights then stream faster."""
+    page = bytearray()
+    for piece in pieces:
+        while piece:
+            room = HUGE_PAGE - len(page)
+            page += piece[:room]
+            piece = piece[room:]
+            if len(page) == HUGE_PAGE:
+                yield page
+                page = bytearray()
+    yield page
+
+
 def cached(
     content: object, backend: Backend, make: Callable[[], tuple[Built, Iterable[Memory]]]
 ) -> Executable:
-    """The file holds the weights, then a pickle of the rest, then where that pickle starts."""
-
     @_collector_paused()
     def write(path: Path) -> None:
         built, weights = make()
-        places = []
         with path.open("wb") as file:
-            for array in map(to_numpy, weights):
-                places.append((array.shape, array.dtype, file.tell()))
-                file.write(array.reshape(-1).view(np.uint8).data)
-                file.write(bytes(-file.tell() % ALIGNMENT))
-            start = file.tell()
-            file.write(pickle.dumps((built, places)) + start.to_bytes(TRAILER))
+            file.writelines(_in_huge_pages(_contents(built, weights)))
 
     path = cache.entry("models", (content, backend.fingerprint), ".bin", write)
     try:
         with path.open("rb") as file:
             # A private mapping, because torch wants to be able to write to what it is shown.
             data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        with suppress(AttributeError, OSError):  # Not every system has huge pages.
+            data.madvise(mmap.MADV_HUGEPAGE)
         built, places = pickle.loads(data[int.from_bytes(data[-TRAILER:]) : -TRAILER])
         arrays = [np.ndarray(shape, dtype, data, start) for shape, dtype, start in places]
     except (OSError, ValueError, TypeError, EOFError, pickle.UnpicklingError) as error:

@@ -24,7 +24,7 @@ from fusewright.engine.model import Model
 from fusewright.errors import Error
 
 PROMPT, TOKENS, CACHED, BATCH, SHORT_PROMPT = 512, 128, 4096, 8, 10
-IDLE_SECONDS = 1.0
+IDLE_SECONDS, READS = 1.0, 25
 PEER, RATE = "llama.cpp", "tokens/s"
 
 
@@ -52,7 +52,9 @@ class Comparison:
 
     def decode(self) -> Iterator[Result]:
         peer, ceiling = partial(self._peer.rate, 0, TOKENS), ceilings.read_rate(self._backend)
-        ours, theirs, read = self._in_turn(self._decoding(self._model), peer, ceiling)
+        ours, theirs, read = self._in_turn(
+            self._decoding(self._model), peer, lambda: medians(READS, ceiling)[0]
+        )
         yield Result(f"{self._name}, decode", RATE, ours, PEER, theirs)
         # The other kernels' bytes count the whole KV cache and embedding, of which little is read.
         step = sum(x.bytes_read for x in self._model.explain().kernels if "matmul" in x.kind)
