@@ -82,6 +82,12 @@ def test_tall_tiles_pass_over_unwritten_slots(length, target):
     assert_close(run(attend, q, k, v, flags, target=target), want)
 
 
+@pytest.mark.parametrize("target", ISAS)
+@pytest.mark.parametrize("name", ["window", "scattered"])
+def test_several_blocks_of_rows_and_tiles_of_keys(name, target):
+    check(compiled(SCORES[name], target), SCORES[name], [(3, 700), (70, 530), (301, 301)])
+
+
 def test_wide_heads(target):
     score, head = SCORES["causal"], {"depth": 150, "width": 140}
     check(compiled(score, target, **head), score, [(1, 9), (20, 40)], **head)
