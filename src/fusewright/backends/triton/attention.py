@@ -7,7 +7,8 @@ the last to finish merges their results.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -47,7 +48,8 @@ def emit_attention(k: KernelBuilder, part: Attention) -> None:
         softmax = _Softmax(k, part, tile, at, row_block)
         keys = key_range(k, part, at, row_block * tile.rows, tile)
         if among is ONE:
-            softmax.run(keys.first, keys.last, keys, softmax.finish)
+            with softmax.query_in_memory():
+                softmax.run(keys.first, keys.last, keys, softmax.finish)
             return
         count, limit = k.index(keys.last - keys.first), keys.last.upper + 2
         each = k.let(f"tl.maximum(tl.cdiv({count}, {k.index(among)}), 1)", limit)
@@ -105,7 +107,8 @@ class _Softmax:
             query = substitute(part.query, {**self._at, part.depth: across})
             return k.operand(query, part.operands, (rows, length), across)
         # A thread loads a vector, and so has both. Triton spreads threads along the first axis.
-        runs, row = length // SPELLED, k.block_of(part.row.extent, self._row_block, rows, 1, 2)
+        row = clamp(self._row_block * rows + k.lane(rows, rows, 1, 2), part.row.extent - 1)
+        runs = length // SPELLED
         first = SPELLED * k.block_of(part.depth.extent // SPELLED, piece, runs, 0, 2)
         places = ({**self._at, part.row: row, part.depth: first + i} for i in range(SPELLED))
         values = [substitute(part.query, at) for at in places]
@@ -114,6 +117,15 @@ class _Softmax:
         while (half := len(tiles) // 2) > 0:
             tiles = [f"tl.join({a}, {b})" for a, b in zip(tiles[:half], tiles[half:], strict=True)]
         return k.variable(f"tl.reshape(tl.permute({tiles[0]}, (1, 0, 2, 3, 4)), {(rows, length)})")
+
+    @contextmanager
+    def query_in_memory(self) -> Iterator[None]:
+        """Triton gives a dot a computed operand in registers, unless a loop carries it."""
+        k, query = self._k, self._whole_query if self._bare else None
+        with k.block("for _ in range(tl.minimum(step + 1, 1))" if query else ""):
+            yield
+            if query:
+                k.line(f"{query} = tl.zeros_like({query})")
 
     def run(self, first: Index, last: Index, keys: KeyRange, then: Callable[[], None]) -> None:
         """Over some tiles of keys. Each way ends with `then`, and so has its own registers."""
@@ -150,7 +162,7 @@ class _Softmax:
         key, key_down = (step * count + k.lane(count, live, dim, 2) for dim in (1, 0))
         dots = k.variable(full((tile.rows, tile.keys), 0, self._kind))
         with k.loop(ceil_div(part.depth.extent, tile.depth)) as piece:
-            if not self._whole_query:
+            if not self._whole_query or self._bare:
                 k.settle()
             down = k.block_of(part.depth.extent, piece, tile.depth, 0, 2)
             turned = substitute(part.keys, {**at, part.depth: down, part.key: key})

@@ -54,6 +54,11 @@ class KernelBuilder(Values):
             if direct and (load.attr in self.bound or not only_bound):
                 self.raw(load)
 
+    def load_for(self, stores: Sequence[Store], at: Mapping[Var, Index]) -> None:
+        """Begin an epilogue's loads, so that it need not wait for them."""
+        read = (x for store in stores for x in (store.value, *store.place.children))
+        self.load_early(*map(Rewriter(at), find("load", *read)))
+
     def settle(self) -> None:
         """Each step of a loop that computes a dot's left operand must begin with this."""
         if self.gpu.has_async_dots:

@@ -12,7 +12,7 @@ from functools import partial, reduce
 
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.loops import tiles
-from fusewright.backends.triton.prefetch import prefetch
+from fusewright.backends.triton.prefetch import prefetch, starts_early
 from fusewright.backends.triton.tiling import Streaming, chunk_of, streaming
 from fusewright.backends.triton.values import full, register
 from fusewright.ir import build, dtypes
@@ -35,15 +35,6 @@ def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
     with tiles(k, part, 1, [span] * len(counts)) as task:
         for number, section in zip(k.cases(task["c"], counts), part.sections, strict=True):
             at = {part.batch: task["b"], part.row: task["r"], section.column: number * span}
-            prefetch(
-                k,
-                part,
-                section,
-                {**at, part.depth: ZERO},
-                span,
-                part.depth.extent.typical,
-                plan.fetched,
-            )
             _emit_section(k, part, section, plan, at, number)
 
 
@@ -67,6 +58,12 @@ def _emit_section(
     # With one step, activations do not change from block to block, and are computed once.
     only = own_chunk(ZERO) if steps.constant == 1 else None
     row = {part.batch: at[part.batch], part.row: at[part.row]}
+    # If a program's weights fit its registers and nothing comes first, it loads them as it waits.
+    is_direct = not build.without_float_casts(part.activation).children
+    preloads = only and is_direct and plan.blocks == 1 and starts_early(part) and k.bound
+    if not preloads:
+        span, first_place = plan.columns * plan.blocks, {**at, part.depth: ZERO}
+        prefetch(k, part, section, first_place, span, length.typical, plan.fetched)
     shared = _dealt(k, part, row, only, (plan.threads, chunk)) if only else None
     with k.loop(plan.blocks) as turn:
         block = number * plan.blocks + turn
@@ -78,6 +75,9 @@ def _emit_section(
             inputs = shared or [place(part.activation) for place in places]
             terms = [_chunk_sum(part, weight, places, inputs) for weight in section.weights]
             k.load_together(*terms)
+            if preloads:
+                k.load_early(*terms, only_bound=True)
+                k.wait()
             for name, term in zip(sums, terms, strict=True):
                 text = k.value(term)
                 for mask in k.mask(first):

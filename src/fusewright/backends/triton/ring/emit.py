@@ -13,9 +13,7 @@ from fusewright.backends.triton.ring.threads import Threads
 from fusewright.backends.triton.ring.weights import Ring
 from fusewright.backends.triton.values import full, power_of_two
 from fusewright.ir.dtypes import F32
-from fusewright.ir.expr import find
 from fusewright.ir.index import ZERO, Index, Var, as_index, ceil_div, clamp
-from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Contraction, Section
 
 REGISTERS = 128
@@ -55,8 +53,7 @@ class _Program:
         own = k.lane(power_of_two(span), clamp(section.column.extent - first, span), 0, 1)
         at = {**self._at, section.column: first + own}
         k.wait()
-        later = (x for store in section.stores for x in (store.value, *store.place.children))
-        k.load_early(*(substitute(x, at) for x in find("load", *later)))
+        k.load_for(section.stores, at)
         with k.dividing_fast(True):
             self._activations.compute()
             if plan.steps == 1:

@@ -40,11 +40,8 @@ class Stream(NamedTuple):
     size: int
     last_size: int
     """The bytes of one copy, and of one at the end of the depth."""
-
-    @property
-    def pitch(self) -> int:
-        """Neighbouring columns, which are read at once, start in different banks."""
-        return self.size + (LINE // 2 - self.size) % LINE
+    pitch: int
+    """From one copy to the next."""
 
 
 class Stage(NamedTuple):
@@ -110,7 +107,7 @@ def plan_for(k: KernelBuilder, part: Contraction) -> Plan | None:
     warps = WARPS if depth > WARPS * QUAD * chunk // 2 else WARPS // 2
     passes = max(min(STEP, depth) // (warps * QUAD * chunk), 1)
     step = warps * passes * QUAD * chunk
-    stages = [x for section in part.sections if (x := _stage(part, section, step, depth))]
+    stages = [x for section in part.sections if (x := _stage(part, section, step, chunk))]
     if len(stages) < len(columns):
         return None
     counts = [-(-count // x.width) for count, x in zip(columns, stages, strict=True)]
@@ -155,12 +152,12 @@ def _is_paired(k: KernelBuilder, part: Contraction, weight: Weight, chunk: int) 
     return is_bound and None not in shifts and shifts[::2] == shifts[1::2]
 
 
-def _stage(part: Contraction, section: Section, step: int, depth: int) -> Stage | None:
+def _stage(part: Contraction, section: Section, step: int, chunk: int) -> Stage | None:
     width, size, streams = 2 * ROWS if len(section.weights) == 1 else ROWS, 0, []
     for weight in section.weights:
         own: list[tuple[int, Stream]] = []
         for load in _streamed(part, section, weight):
-            if not (stream := _stream(part, section, load, width, step, depth)):
+            if not (stream := _stream(part, section, load, width, step, chunk)):
                 return None
             own.append((size, stream))
             size += stream.copies * stream.pitch
@@ -188,10 +185,11 @@ def offset(
 
 
 def _stream(
-    part: Contraction, section: Section, load: Expr, width: int, step: int, depth: int
+    part: Contraction, section: Section, load: Expr, width: int, step: int, chunk: int
 ) -> Stream | None:
     """Only if every step of one column, or else of eight, is a run of aligned memory alike."""
-    itemsize, steps = load.dtype.itemsize, -(-depth // step)
+    itemsize, depth = load.dtype.itemsize, part.depth.extent.high
+    steps = -(-depth // step)
     usual, last = (var("depth", x) for x in (min(step, depth), depth - (steps - 1) * step))
     at = partial(offset, part, section, load)
     for together in (1, ROWS):
@@ -204,5 +202,9 @@ def _stream(
         is_apart = (at(together, 0).constant or 0) > inside.high
         is_aligned = all(as_index(x) % VECTOR_BYTES is ZERO for x in (*sizes, byte))
         if is_alike and is_apart and is_aligned and itemsize <= 4:
-            return Stream(load, together, width // together, *sizes)
+            # Neighbouring columns, which are read at once, start in different banks.
+            quad = (at(0, QUAD * chunk).constant or 0) * itemsize
+            skew = quad if VECTOR_BYTES <= quad < LINE else VECTOR_BYTES
+            pitch = sizes[0] + (_rounded(skew, VECTOR_BYTES) - sizes[0]) % LINE
+            return Stream(load, together, width // together, sizes[0], sizes[1], pitch)
     return None
