@@ -5,6 +5,7 @@ import pytest
 from support import BF16, EVERY_TARGET, assert_close, packed, random, unpacked, wide
 
 import fusewright as fw
+from fusewright.backends.cpu.backend import host_isas
 
 both_ways = pytest.mark.parametrize("bound", [False, True], ids=["unbound", "bound"])
 
@@ -201,3 +202,24 @@ def test_a_repeated_call_still_checks_its_arguments():
         assert torch.equal(executable(each), each + 1)
     with pytest.raises(fw.Error, match="must be float32"):
         executable(x.double())
+
+
+@pytest.mark.parametrize("source", ["bfloat16", "float32", "codes"])
+def test_bfloat16_operands_are_rounded_as_written_or_not_at_all(source):
+    """Where the processor has such dot products, these take them: two steps at a time."""
+    parts = packed(640, 40) if source == "codes" else [random((640, 40), source)]
+
+    def product(x, *w):
+        weight = fw.dequantize(w, "q4f16_0") if source == "codes" else w[0]
+        return fw.matmul(x.astype(BF16), weight[: x.shape[1]].astype(BF16), dtype="float32")
+
+    program = fw.trace(product, fw.spec((21, fw.dim("depth", max=640))), *parts)
+    executable = fw.compile(program, target="cpu", strict=True)
+    matrix = unpacked(*parts) if source == "codes" else parts[0]
+    for depth in (1, 64, 601):
+        factors = random((21, depth)), matrix[:depth]
+        got = executable(factors[0], *parts)
+        in_pairs = "multiply_pairs" in executable.explain(factors[0], *parts).kernels[0].code
+        assert in_pairs == ("bf16" in host_isas()[0].flags)
+        x, weight = (wide(each.astype(BF16) if in_pairs else each) for each in factors)
+        assert_close(got, x @ weight)

@@ -7,14 +7,15 @@ from itertools import pairwise, product
 from typing import Protocol
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
+from fusewright.backends.cpu.pairs import paired
 from fusewright.backends.cpu.panels import Panels, lies_along_depth
-from fusewright.backends.cpu.streaming import prefetch
+from fusewright.backends.cpu.prefetch import prefetch
 from fusewright.backends.cpu.values import register, splat
 from fusewright.ir import build
 from fusewright.ir.build import const, op
-from fusewright.ir.dtypes import BF16, F32, U32
+from fusewright.ir.dtypes import BF16
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import ZERO, Index, Symbol, as_index, ceil_div, clamp, var
+from fusewright.ir.index import ZERO, Index, Symbol, as_index, ceil_div, clamp
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Attention, Weight
 
@@ -97,19 +98,11 @@ class _Tiled:
         self._values.apply(function, sums, weights, count, depth, columns)
 
     def _ordered(self, e: Expr, other: Span, summed: Span) -> tuple[Expr, Span, Span]:
-        """`e` in the elements that are multiplied. An odd last step is taken twice."""
+        """`e` in the elements that are multiplied."""
         if self._steps == 1:
             return e, other, summed
-        pair, exact = var("pair", ceil_div(summed.var.extent, 2)), summed.end % 2 is ZERO
-        if build.without_float_casts(e).op != "load":
-            e = build.cast(build.make("round", BF16, e), F32)
-        second = pair * 2 + 1 if exact else clamp(pair * 2 + 1, summed.end - 1)
-        low, high = (
-            build.make("bitcast", U32, substitute(e, {summed.var: x})) for x in (pair * 2, second)
-        )
-        both = build.make("bitcast", F32, op("or", op("shr", low, 16), high))
-        counts = (ceil_div(x, 2) for x in (summed.count, summed.end))
-        return both, other, Span(pair, summed.start // 2, *counts)
+        both, pairs = paired(e, summed)
+        return both, other, pairs
 
 
 class _Streamed:

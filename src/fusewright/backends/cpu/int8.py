@@ -7,11 +7,13 @@ depth at a time, and those stay in registers while every row passes.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
+from fusewright.backends.cpu.prefetch import Ahead, look_ahead
 from fusewright.backends.cpu.staging import Staging
-from fusewright.backends.cpu.streaming import emit_streams, prefetch, strips
+from fusewright.backends.cpu.streaming import COLUMNS, emit_streams, strips
 from fusewright.backends.cpu.values import register
 from fusewright.ir import build
 from fusewright.ir.build import op
@@ -64,8 +66,12 @@ class _Blocks:
         add = partial(self._add_block, result, weight.bytes, rows, columns)
         k.clear(result, rows.count)
         for each_strip in strips(k, columns, 2 if k.lanes == 16 else 1):
-            with k.loop(length // BLOCK, barrier=True) as block, each_strip() as vectors:
-                add(vectors, block, [block * BLOCK + i for i in range(BLOCK)])
+            with k.loop(length // BLOCK, barrier=True) as block:
+                depth = Span(self.depth, block * BLOCK, ZERO + BLOCK, length)
+                whole = replace(columns, count=ZERO + COLUMNS)
+                ahead = look_ahead(k, weight.value, whole, depth, block, BLOCKS_AHEAD)
+                with each_strip() as vectors:
+                    add(vectors, block, [depth.start + i for i in range(BLOCK)], ahead)
             if length % BLOCK is not ZERO:
                 # The last block's activations end in zeros, so any real step will do for those.
                 last = length // BLOCK
@@ -81,6 +87,7 @@ class _Blocks:
         vectors: Sequence[Index],
         block: Index,
         steps: Sequence[Index],
+        ahead: Ahead = lambda _: None,
     ) -> None:
         k = self.k
         places = [
@@ -90,7 +97,7 @@ class _Blocks:
         ]
 
         def fetch(value: Expr) -> str:
-            prefetch(k, value, block, BLOCKS_AHEAD)
+            ahead(value)
             return k.value(value)
 
         def array(kind: str, items: Sequence[str]) -> str:

@@ -17,10 +17,8 @@ def layout(columns: int, depth: int, per_word: int) -> Layout:
 
 def byte_layout(columns: int, depth: int, per_word: int) -> Layout:
     """Four steps in a row lie a byte apart, so that one mask readies them for a dot product."""
-    plain, fields = (
-        layout(columns, depth, per_word),
-        (Digit("depth", 1, 4), Digit("depth", 4, per_word // 4)),
-    )
+    plain = layout(columns, depth, per_word)
+    fields = Digit("depth", 1, 4), Digit("depth", 4, per_word // 4)
     return plain._replace(fields=fields) if per_word > 4 else plain
 
 

@@ -6,10 +6,13 @@ from collections.abc import Sequence
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile
 from fusewright.backends.cpu.loops import tiles
-from fusewright.backends.cpu.panels import Panels
+from fusewright.backends.cpu.pairs import paired
+from fusewright.backends.cpu.panels import Panels, unrolling
+from fusewright.backends.cpu.values import register
+from fusewright.ir.dtypes import BF16
 from fusewright.ir.index import Index, ceil_div, total
 from fusewright.ir.rewrite import Rewriter, substitute
-from fusewright.ir.spec import Contraction, Section, rewritten
+from fusewright.ir.spec import Contraction, Section, Weight, rewritten
 
 ROWS, DEPTH = 128, 256
 """A panel stays in the first cache, and the activations and sums in the second."""
@@ -21,10 +24,14 @@ def _fitted(size: int, extent: Index, multiple: int) -> int:
 
 def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
     dtype, extents = part.accumulator, [section.column.extent for section in part.sections]
-    height, length = _fitted(ROWS, part.row.extent, 1), _fitted(DEPTH, part.depth.extent, 32)
+    in_pairs = k.multiplies_bf16 and part.operands == BF16
+    k.products, steps = ("bf16", 2) if in_pairs else ("f32", 1)
+    function = "multiply_pairs" if in_pairs else f"multiply_{register(dtype)}"
+    height = _fitted(ROWS, part.row.extent, 1)
+    length = _fitted(DEPTH * steps, part.depth.extent, 32)
     # Narrow matrices get narrow tasks, so that there are enough for every worker.
     width = _fitted(128 if total(extents).typical >= 2048 else 64, total(extents), 32)
-    left, panels = k.tile("left", dtype, height, length), Panels(k, dtype, length)
+    left, panels = k.tile("left", dtype, height, length // steps), Panels(k, dtype, length // steps)
     most = max(len(section.weights) for section in part.sections)
     sums = [k.tile("sums", dtype, height, width) for _ in range(most)]
     counts = [ceil_div(extent, width) for extent in extents]
@@ -39,10 +46,21 @@ def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
                 k.clear(tile, rows.count)
             with k.loop(ceil_div(part.depth.extent, length), barrier=True) as step:
                 depth = Span.block(part.depth, step, length)
-                k.stage(left, substitute(part.activation, {part.batch: batch}), rows, depth)
-                for weight, tile in zip(section.weights, sums, strict=False):
-                    panels.multiply(tile, left, rows.count, weight, depth, columns)
+                activation, weights = (
+                    substitute(part.activation, {part.batch: batch}),
+                    section.weights,
+                )
+                if in_pairs:
+                    weights = tuple(_in_pairs(weight, depth) for weight in weights)
+                    activation, depth = paired(activation, depth)
+                k.stage(left, activation, rows, depth)
+                for weight, tile in zip(weights, sums, strict=False):
+                    panels.multiply(tile, left, rows.count, weight, depth, columns, function)
             emit_epilogue(k, section, sums, rows, columns)
+
+
+def _in_pairs(weight: Weight, depth: Span) -> Weight:
+    return Weight(paired(weight.value, depth)[0], digits=((1, max(unrolling(weight) // 2, 1)),))
 
 
 def emit_epilogue(

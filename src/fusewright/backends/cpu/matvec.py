@@ -13,8 +13,9 @@ from itertools import product
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
 from fusewright.backends.cpu.panels import chunk_of, lies_along_depth
+from fusewright.backends.cpu.prefetch import Ahead, look_ahead
 from fusewright.backends.cpu.staging import Staging
-from fusewright.backends.cpu.streaming import COLUMNS, emit_streams, prefetch, strips
+from fusewright.backends.cpu.streaming import COLUMNS, emit_streams, strips
 from fusewright.backends.cpu.values import register, splat
 from fusewright.ir import build
 from fusewright.ir.access import period
@@ -158,18 +159,21 @@ class _Stream:
 
         totals = {cell: k.variable(self.dtype, "{0}") for cell in cells}
         with k.loop(length // chunk, barrier=True) as number:
+            depth = Span(self.depth, number * chunk, ZERO + chunk, length)
+            whole = replace(columns, count=ZERO + COLUMNS)
+            ahead = look_ahead(k, weight.value, whole, depth, number, CHUNKS_AHEAD)
             parts = {cell: [k.variable(self.dtype, "{0}") for _ in range(chains)] for cell in cells}
             with k.loop(chunk // unrolled) as inner:
                 for i, vector in product(range(unrolled // taken), vectors):
                     step = number * chunk + inner * unrolled + i * taken
                     terms = self._pair if taken == 2 else self._product
                     for row in rows:
-                        term = terms(weight, at(vector, step), row, step, number)
+                        term = terms(weight, at(vector, step), row, step, ahead)
                         k.line(f"{parts[vector, row][i % chains]} += {term};")
             for vector, row in cells:
                 term, first = f"({' + '.join(parts[vector, row])})", at(vector, number * chunk)
                 if affine := weight.affine:
-                    prefetch(k, first(affine.scale), number, CHUNKS_AHEAD)
+                    ahead(first(affine.scale))
                     if affine.zero.value != 0:
                         zero = k.value(first(build.cast(affine.zero, F32)))
                         term = f"({term} - {k.value(self.totals[chunk](row, number))} * {zero})"
@@ -186,12 +190,12 @@ class _Stream:
         for vector, row in cells:
             k.store(result(row, vector), totals[vector, row])
 
-    def _product(self, weight: Weight, at: Rewriter, row: Index, step: Index, chunk: Index) -> str:
+    def _product(self, weight: Weight, at: Rewriter, row: Index, step: Index, ahead: Ahead) -> str:
         code, activations = self._factors(weight, at)
-        prefetch(self.k, code, chunk, CHUNKS_AHEAD)
+        ahead(code)
         return f"{self.k.value(code)} * {self.k.value(activations(row, step))}"
 
-    def _pair(self, weight: Weight, at: Rewriter, row: Index, step: Index, chunk: Index) -> str:
+    def _pair(self, weight: Weight, at: Rewriter, row: Index, step: Index, ahead: Ahead) -> str:
         """Two steps at once: their nibble picks among the 16 sums that they can make."""
         k, field = self.k, _field_in_place(weight, self.depth)
         assert field
@@ -200,7 +204,7 @@ class _Stream:
         sums = f"{first} * {low} + {second} * {high}"
         table = k.define(sums, (row + step).free, partial(k.variable, F32, sums))
         nibble = op("shr", at(field.word), at.index(field.shift).offset)
-        prefetch(k, nibble, chunk, CHUNKS_AHEAD)
+        ahead(nibble)
         return f"LOOK_UP(f32, {table}, {table}, (vi32){k.value(nibble)})"
 
     def _factors(self, weight: Weight, at: Rewriter) -> tuple[Expr, Tile]:

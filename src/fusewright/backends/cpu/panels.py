@@ -42,12 +42,19 @@ class Panels:
         self._square = k.tile("square", dtype, k.lanes, k.lanes)
 
     def multiply(
-        self, result: Tile, left: Tile, rows: Index, right: Weight, depth: Span, columns: Span
+        self,
+        result: Tile,
+        left: Tile,
+        rows: Index,
+        right: Weight,
+        depth: Span,
+        columns: Span,
+        function: str,
     ) -> None:
         """`result += left @ right[depth, columns]`, through one panel."""
         with self.each(columns, reuses=True) as (start, panel):
             self._fill_strip(panel, right, depth, columns, start)
-            self._call(f"multiply_{self._type}", result, start, left, panel, rows, depth.count)
+            self._call(function, result, start, left, panel, rows, depth.count)
 
     def fill(self, right: Weight, depth: Span, columns: Span) -> None:
         with self.each(columns) as (start, panel):

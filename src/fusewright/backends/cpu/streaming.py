@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from functools import partial
 from typing import Protocol, TypeAlias
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile
 from fusewright.backends.cpu.loops import tiles
 from fusewright.backends.cpu.matmul import emit_epilogue
-from fusewright.backends.cpu.pool import CACHE_LINE
 from fusewright.backends.cpu.staging import Staging
-from fusewright.ir import build
-from fusewright.ir.expr import Expr, find, loaded_atoms
-from fusewright.ir.index import ONE, ZERO, Index, ceil_div, total
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import ZERO, Index, ceil_div, total
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction, Weight, rewritten
 
@@ -76,22 +73,3 @@ def strips(k: KernelBuilder, columns: Span, vectors: int) -> Iterator[Strips]:
     if ragged:
         with k.block(f"if ({k.index(columns.count)} < {COLUMNS})"):
             yield partly
-
-
-def prefetch(k: KernelBuilder, value: Expr, step: Index, ahead: int) -> None:
-    """Asks for the lines that `value` will read when the loop at `step` is so much further on."""
-    for load in find("load", value) if step.atom else ():
-        (x,), lane = load.indices, k.lane_of(load)
-        later = Rewriter({step.atoms[0]: step + ahead}).index(x)
-        starts_line = x.offset * load.dtype.itemsize % CACHE_LINE == 0
-        # An index that is itself loaded at each step must not be read past its end.
-        known = all(step.atom not in atom.free for atom in loaded_atoms([x]))
-        if lane and x.stride(lane) is ONE and later is not x and starts_line and known:
-            address = k.address(build.load(load.attr, [later]))
-            k.define(address, load.free, partial(_request, k, address))
-
-
-def _request(k: KernelBuilder, address: str) -> str:
-    # Into the second cache, which keeps more requests in flight than the first.
-    k.line(f"__builtin_prefetch({address}, 0, 2);")
-    return address

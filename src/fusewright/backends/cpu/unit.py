@@ -5,7 +5,12 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-HEADERS = {"bytes.h": "quantize_row", "pairs.h": "multiply_pairs", "staging.h": "next_rows"}
+HEADERS = {
+    "bytes.h": "quantize_row",
+    "pairs.h": "multiply_pairs",
+    "staging.h": "next_rows",
+    "prefetch.h": "request_",
+}
 """Each is included if that function is called."""
 TYPED_HEADERS = {"tiles.h": "multiply|transpose", "attention.h": "soften"}
 """Each is included for every type with which one of these functions is called."""

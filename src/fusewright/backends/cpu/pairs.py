@@ -1,0 +1,26 @@
+"""Operands for dot products of bfloat16, in which an element holds two steps of what is summed."""
+
+from __future__ import annotations
+
+from fusewright.backends.cpu.builder import Span
+from fusewright.ir import build
+from fusewright.ir.build import op
+from fusewright.ir.dtypes import BF16, F32, U32
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import ZERO, ceil_div, clamp, var
+from fusewright.ir.rewrite import substitute
+
+
+def paired(e: Expr, summed: Span) -> tuple[Expr, Span]:
+    """`e` rounded to bfloat16, in pairs, and the span of those. An odd last step gets a zero."""
+    pair, source = var("pair", ceil_div(summed.var.extent, 2)), build.without_float_casts(e)
+    if source.op != "load" or source.dtype != BF16:
+        e = build.cast(build.make("round", BF16, e), F32)
+    exact, second = summed.end % 2 is ZERO, pair * 2 + 1
+    steps = pair * 2, second if exact else clamp(second, summed.end - 1)
+    low, high = (build.make("bitcast", U32, substitute(e, {summed.var: x})) for x in steps)
+    if not exact:
+        real = op("lt", build.index(second), build.index(summed.end))
+        high = build.select(real, high, build.const(0, U32))
+    both = build.make("bitcast", F32, op("or", op("shr", low, 16), high))
+    return both, Span(pair, summed.start // 2, ceil_div(summed.count, 2), ceil_div(summed.end, 2))

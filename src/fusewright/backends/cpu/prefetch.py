@@ -1,0 +1,62 @@
+"""Asking for memory before it is read."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from functools import partial
+from typing import TypeAlias
+
+from fusewright.backends.cpu.builder import KernelBuilder, Span
+from fusewright.backends.cpu.pool import CACHE_LINE
+from fusewright.ir import build
+from fusewright.ir.expr import Expr, find, loaded_atoms
+from fusewright.ir.index import ONE, Atom, Index
+from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.spec import Buffer
+
+Ahead: TypeAlias = Callable[[Expr], None]
+"""Asks for what an expression will read some steps later."""
+
+
+def look_ahead(
+    k: KernelBuilder, weight: Expr, columns: Span, depth: Span, step: Index, ahead: int
+) -> Ahead:
+    """Opens a step of a loop over tiles of a weight, which have constant counts.
+
+    A buffer in which tiles follow each other is asked for now, and the rest load by load.
+    """
+    top, left, runs = depth.start, columns.start, set()
+    bottom, right = top + depth.count, left + columns.count
+    corners = (left, top), (right - 1, bottom - 1), (left, bottom)
+    places = [Rewriter({columns.var: n, depth.var: i}) for n, i in corners]
+    for load in find("load", weight):
+        first, last, following = (at.index(load.indices[0]) for at in places)
+        size = ((following - first).constant or 0) * load.dtype.itemsize
+        if size >= CACHE_LINE and last + 1 is following and _is_known(load.indices[0], depth.var):
+            k.line(f"request_run({k.address(build.load(load.attr, [first]))}, {size});")
+            runs.add(load.attr)
+    return partial(prefetch, k, step=step, ahead=ahead, done=runs)
+
+
+def _is_known(x: Index, along: Atom) -> bool:
+    """An index that is itself loaded at each step must not be read past its end."""
+    return all(along not in atom.free for atom in loaded_atoms([x]))
+
+
+def prefetch(
+    k: KernelBuilder, value: Expr, step: Index, ahead: int, done: Collection[Buffer] = ()
+) -> None:
+    """Asks for the lines that `value` will read when the loop at `step` is so much further on."""
+    for load in find("load", value) if step.atom else ():
+        (x,), lane = load.indices, k.lane_of(load)
+        later = Rewriter({step.atoms[0]: step + ahead}).index(x)
+        starts_line = x.offset * load.dtype.itemsize % CACHE_LINE == 0
+        known = load.attr not in done and _is_known(x, step.atoms[0])
+        if lane and x.stride(lane) is ONE and later is not x and starts_line and known:
+            address = k.address(build.load(load.attr, [later]))
+            k.define(address, load.free, partial(_request, k, address))
+
+
+def _request(k: KernelBuilder, address: str) -> str:
+    k.line(f"request_line({address});")
+    return address
