@@ -10,9 +10,10 @@ from fusewright.backends.cpu.pairs import paired
 from fusewright.backends.cpu.panels import Panels, unrolling
 from fusewright.backends.cpu.values import register
 from fusewright.ir.dtypes import BF16
-from fusewright.ir.index import Index, ceil_div, total
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import ONE, ZERO, Index, ceil_div, total
 from fusewright.ir.rewrite import Rewriter, substitute
-from fusewright.ir.spec import Contraction, Section, Weight, rewritten
+from fusewright.ir.spec import Buffer, Contraction, Section, Weight, rewritten
 
 ROWS, DEPTH = 128, 256
 """A panel stays in the first cache, and the activations and sums in the second."""
@@ -53,10 +54,22 @@ def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
                 if in_pairs:
                     weights = tuple(_in_pairs(weight, depth) for weight in weights)
                     activation, depth = paired(activation, depth)
-                k.stage(left, activation, rows, depth)
+                source = _staged(k, left, activation, rows, depth)
                 for weight, tile in zip(weights, sums, strict=False):
-                    panels.multiply(tile, left, rows.count, weight, depth, columns, function)
+                    panels.multiply(tile, source, rows.count, weight, depth, columns, function)
             emit_epilogue(k, section, sums, rows, columns)
+
+
+def _staged(k: KernelBuilder, tile: Tile, activation: Expr, rows: Span, depth: Span) -> Tile:
+    """Rows that already lie in memory are read there, while the arithmetic hides the wait."""
+    x = activation.indices[0] if activation.op == "load" else ZERO
+    if x.stride(depth.var) is not ONE or (stride := x.stride(rows.var)) is None:
+        k.stage(tile, activation, rows, depth)
+        return tile
+    buffer = Buffer(k.name("_rows"), activation.dtype)
+    first = substitute(activation, {rows.var: rows.start, depth.var: depth.start})
+    k.line(f"const {register(buffer.dtype)} *{buffer} = {k.address(first)};")
+    return Tile(buffer, rows.count, stride)
 
 
 def _in_pairs(weight: Weight, depth: Span) -> Weight:
