@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 from checkpoints import decoded_logits, divergence, logits, oracle
-from support import assert_close, packed, random, unpacked, wide
+from support import assert_close, packed, random, run, unpacked, wide
 
 import fusewright as fw
 from fusewright.bench.weights import random_packed
@@ -88,6 +88,12 @@ def test_one_row_keeps_its_prologue_and_epilogue(ways):
         executable(x, added), (np.tanh(ys[0]) * sum(ys[1:]) + added, last), strict=True
     ):
         assert np.linalg.norm(got - want) < 2e-3 * np.linalg.norm(want)
+
+
+def test_kernels_that_differ_only_in_their_types():
+    for dtype in ("float32", "float64", "int32"):
+        x = random((50,), dtype)
+        assert np.array_equal(run(lambda x: x[::-1], x, target="cuda"), x[::-1])
 
 
 def test_it_runs_on_the_current_stream():

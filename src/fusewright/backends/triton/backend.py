@@ -14,7 +14,7 @@ import triton
 
 from fusewright.backends.interface import Kernel, Step
 from fusewright.backends.triton.generate import PREFERENCES, generate
-from fusewright.backends.triton.launch import device_numbered, function_from, torch_dtype
+from fusewright.backends.triton.launch import device_numbered, function_from, identity, torch_dtype
 from fusewright.backends.triton.stream import StreamQueue
 from fusewright.errors import Error
 from fusewright.ir.arrays import is_torch, to_numpy, to_torch
@@ -55,9 +55,9 @@ class TritonBackend:
     def prepare(self, kernels: Sequence[Kernel]) -> None:
         if not self._device.is_real:
             return
-        forms = {form.source: form for kernel in kernels for form in kernel.forms}
-        for source in forms:
-            function_from(source)
+        forms = {identity(form): form for kernel in kernels for form in kernel.forms}
+        for form in forms.values():
+            function_from(form.source)
         # Triton's driver builds a helper on first use, which threads must not race to do.
         triton.runtime.driver.active.get_current_target()
         with ThreadPoolExecutor() as workers:

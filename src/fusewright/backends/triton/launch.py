@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import threading
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from functools import cache as remembered
 from typing import Any
 
@@ -28,6 +28,11 @@ def torch_dtype(dtype: DType) -> torch.dtype:
 
 def pointee(dtype: DType) -> torch.dtype:
     return torch.uint8 if dtype == BOOL else torch_dtype(dtype)
+
+
+def identity(kernel: Kernel) -> Hashable:
+    """A source alone says nothing of the types that it points to."""
+    return kernel.source, kernel.dtypes, *kernel.options.values()
 
 
 class Pointer:
@@ -57,7 +62,7 @@ class Device:
         """Stands for memory that a launch has no use for, or whose content nobody reads."""
         self._pool = torch.zeros(POOLED_COUNTERS, dtype=torch.int32, device="cpu").to(self.place)
         self._by_stream: dict[tuple[int, int], torch.Tensor] = {}
-        self._compiled: dict[str, Any] = {}
+        self._compiled: dict[Hashable, Any] = {}
         self._lock = threading.Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
@@ -93,12 +98,12 @@ class Device:
 
     def compiled(self, kernel: Kernel) -> Any:
         """For aligned buffers and 32-bit indices. Triton makes other variants as it meets them."""
-        if kernel.source in self._compiled:
-            return self._compiled[kernel.source]
+        if (key := identity(kernel)) in self._compiled:
+            return self._compiled[key]
         types = *map(pointee, kernel.dtypes), *LAST_POINTERS
         arguments = *(Pointer(0, x) for x in types), 0, *(1 for _ in kernel.symbols)
         with torch.cuda.device(self.place):
-            return self._compiled.setdefault(kernel.source, self.variant(kernel, arguments))
+            return self._compiled.setdefault(key, self.variant(kernel, arguments))
 
     def launch(self, kernel: Kernel, tasks: int, arguments: Sequence[Any], wide: bool) -> None:
         """On any arguments, for which Triton may first have to compile."""
