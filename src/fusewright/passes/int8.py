@@ -100,5 +100,5 @@ def in_regime(part: Contraction) -> Contraction:
         replace(x, weights=tuple(Weight(weight.value) for weight in leaves(x, Weight)))
         for x in part.sections
     )
-    reason = "a weight that is not bound lies along the depth, and the rows are few"
+    reason = "the rows are few, and a weight lies along the depth and was not repacked"
     return replace(part, sections=tuple(sections), unquantized=reason)

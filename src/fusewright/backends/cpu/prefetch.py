@@ -23,7 +23,8 @@ def look_ahead(
 ) -> Ahead:
     """Opens a step of a loop over tiles of a weight, which have constant counts.
 
-    A buffer in which tiles follow each other is asked for now, and the rest load by load.
+    A buffer in which tiles follow each other is asked for now. The rest are asked for load by
+    load, into the first cache, which is faster for lines that lie far apart.
     """
     top, left, runs = depth.start, columns.start, set()
     bottom, right = top + depth.count, left + columns.count
@@ -35,7 +36,7 @@ def look_ahead(
         if size >= CACHE_LINE and last + 1 is following and _is_known(load.indices[0], depth.var):
             k.line(f"request_run({k.address(build.load(load.attr, [first]))}, {size});")
             runs.add(load.attr)
-    return partial(prefetch, k, step=step, ahead=ahead, done=runs)
+    return partial(prefetch, k, step=step, ahead=ahead, done=runs, near=True)
 
 
 def _is_known(x: Index, along: Atom) -> bool:
@@ -44,7 +45,12 @@ def _is_known(x: Index, along: Atom) -> bool:
 
 
 def prefetch(
-    k: KernelBuilder, value: Expr, step: Index, ahead: int, done: Collection[Buffer] = ()
+    k: KernelBuilder,
+    value: Expr,
+    step: Index,
+    ahead: int,
+    done: Collection[Buffer] = (),
+    near: bool = False,
 ) -> None:
     """Asks for the lines that `value` will read when the loop at `step` is so much further on."""
     for load in find("load", value) if step.atom else ():
@@ -54,9 +60,9 @@ def prefetch(
         known = load.attr not in done and _is_known(x, step.atoms[0])
         if lane and x.stride(lane) is ONE and later is not x and starts_line and known:
             address = k.address(build.load(load.attr, [later]))
-            k.define(address, load.free, partial(_request, k, address))
+            k.define(address, load.free, partial(_request, k, address, near))
 
 
-def _request(k: KernelBuilder, address: str) -> str:
-    k.line(f"request_line({address});")
+def _request(k: KernelBuilder, address: str, near: bool) -> str:
+    k.line(f"{'__builtin_prefetch' if near else 'request_line'}({address});")
     return address
