@@ -167,7 +167,7 @@ def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
         warps=tile.warps if columns >= 16 * tile.warps else 4,
         crowd=0 if part.owner else tile.crowd,
     )
-    room, length = gpu.shared_bytes - SPARE_BYTES, part.depth.extent
+    room, length = gpu.shared_bytes - SPARE_BYTES // 4, part.depth.extent
     while tile.depth > RUN and (length % tile.depth is not ZERO or _staged(tile, part) > room):
         tile = tile._replace(depth=tile.depth // 2)
     return tile
@@ -180,8 +180,13 @@ def _staged(tile: Tiling, part: Contraction) -> float:
         found = 0.0
         for load in find("load", weight.value):
             size = columns * tile.depth * _bytes(load, part.depth)
+            if weight.affine and load in find("load", weight.affine.code):
+                # Each of an MMA's four threads has a word of every plane, however few its bits.
+                size = max(size, columns * tile.depth / chunk_of(weight) * 4 * load.dtype.itemsize)
             copied = columns * tile.depth * load.dtype.itemsize / 8
-            found += size if size >= 4 * WARP * tile.warps else copied
+            # As `pairs` loads it: under a word for each thread, but at least a value, is copied.
+            threads = WARP * tile.warps
+            found += copied if threads * load.dtype.itemsize <= size < 4 * threads else size
         return found * (tile.stages - bool(weight.affine))
 
     weights = (
