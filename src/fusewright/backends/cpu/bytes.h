@@ -4,12 +4,13 @@
  * In a block, an activation is `(value + middle) * scale`. Values span the block's own range, which
  * costs far less accuracy than a range that is the same on both sides of zero.
  * A record is one row's block, in words: its values, its scale, and then a pair of 16-bit integers
- * for the whole block, its halves and its quarters, as far as the kernel's weights need them. A pair
- * is the middle, and the sum of `value + middle`. */
+ * for the whole block, its halves and its quarters, as far as the kernel's weights need them. A
+ * pair is the middle, and the sum of `value + middle`. */
 #pragma once
 #include "functions.h"
 
-enum { BLOCK = 32, QUADS = BLOCK / 4, SCALE = QUADS, PAIRS = SCALE + 1, MOST_SPANS = 4, MOST_VECTORS = 2 };
+enum { BLOCK = 32, QUADS = BLOCK / 4, MOST_SPANS = 4, MOST_VECTORS = 2 };
+enum { SCALE = QUADS, PAIRS }; /* in a record */
 
 typedef i16 vhalves __attribute__((vector_size(4 * W)));
 typedef u8 vbytes __attribute__((vector_size(4 * W)));
@@ -41,8 +42,8 @@ INLINE vu32 look_up_bytes(vu32 table, vu32 keys) {
 #define TABLE_WORD(l, words) words[(l) % 4]
 #define BYTE_TABLE(...) ({ const u32 t_[] = {__VA_ARGS__}; (vu32){LANES(TABLE_WORD, t_)}; })
 
-/* The one place that multiplies: `sum` plus the four-way dot products of `count` vectors of codes,
- * each below 2**bits, with as many words of int8 values. */
+/* The primitive for each instruction set: `sum` plus the four-way dot products of `count` vectors
+ * of codes, each below 2**bits, with as many words of int8 values. */
 INLINE vi32 dot_bytes(vi32 sum, const vu32 *codes, const i32 *x, const int count, const int bits) {
 #ifdef __AVX512VNNI__
     UNROLL for (int i = 0; i < count; i++)

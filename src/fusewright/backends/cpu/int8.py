@@ -129,9 +129,7 @@ def _quad(form: Bytes, places: Sequence[Rewriter], fetch: Callable[[Expr], str])
     words, shifts = [at(field.word) for at in places], [at.index(field.shift) for at in places]
     mask = (1 << field.bits) - 1
     moved = [op("shr", x, build.index(by, U32)) for x, by in zip(words, shifts, strict=True)]
-    if len(set(words)) == 1 and all(
-        (x - shifts[0]).constant == 8 * i for i, x in enumerate(shifts)
-    ):
+    if len(set(words)) == 1 and [(x - shifts[0]).constant for x in shifts] == [0, 8, 16, 24]:
         fields = fetch(op("and", moved[0], mask * 0x01010101))
     else:
         fields = fetch(_joined([op("and", x, mask) for x in moved]))

@@ -41,10 +41,8 @@ class Staging:
         tile = k.tile(role, dtype, own, stride, self._copy, self._copies)._replace(rows=self.held)
         if self._shares is not ZERO:
             size = round_up(self.held * stride * dtype.itemsize, CACHE_LINE)
-            start = k.index(k.shared_bytes + self._number * size)
-            k.line(
-                f"if ({k.index(self._shares)}) {tile.buffer} = (void *)(work->shared + {start});"
-            )
+            start = f"work->shared + {k.index(k.shared_bytes + self._number * size)}"
+            k.line(f"if ({k.index(self._shares)}) {tile.buffer} = (void *)({start});")
             k.shared_bytes += self._shares * self._part.batch.extent * self._blocks * size
         return tile
 
