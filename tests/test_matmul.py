@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import BF16, EVERY_TARGET, assert_close, packed, random, unpacked, wide
+from support import BF16, EVERY_TARGET, assert_close, packed, random, run, unpacked, wide
 
 import fusewright as fw
 from fusewright.backends.cpu.backend import host_isas
@@ -223,3 +223,10 @@ def test_bfloat16_operands_are_rounded_as_written_or_not_at_all(source):
         assert in_pairs == ("bf16" in host_isas()[0].flags)
         x, weight = (wide(each.astype(BF16) if in_pairs else each) for each in factors)
         assert_close(got, x @ weight)
+
+
+@pytest.mark.parametrize("dtype", ["float32", BF16], ids=str)
+def test_rows_are_read_where_they_lie(dtype):
+    x, weight = random((140, 700), dtype), random((600, 40), dtype)
+    got = run(lambda x, w: fw.matmul(x[3:, 7:607], w, dtype="float32"), x, weight)
+    assert_close(got, wide(x)[3:, 7:607] @ wide(weight))

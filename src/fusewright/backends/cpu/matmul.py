@@ -9,6 +9,7 @@ from fusewright.backends.cpu.loops import tiles
 from fusewright.backends.cpu.pairs import paired
 from fusewright.backends.cpu.panels import Panels, unrolling
 from fusewright.backends.cpu.values import register
+from fusewright.ir import build
 from fusewright.ir.dtypes import BF16
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import ONE, ZERO, Index, ceil_div, total
@@ -47,29 +48,30 @@ def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
                 k.clear(tile, rows.count)
             with k.loop(ceil_div(part.depth.extent, length), barrier=True) as step:
                 depth = Span.block(part.depth, step, length)
-                activation, weights = (
-                    substitute(part.activation, {part.batch: batch}),
-                    section.weights,
-                )
+                activation = substitute(part.activation, {part.batch: batch})
+                source, weights = _in_place(k, activation, rows, depth, steps), section.weights
                 if in_pairs:
                     weights = tuple(_in_pairs(weight, depth) for weight in weights)
                     activation, depth = paired(activation, depth)
-                source = _staged(k, left, activation, rows, depth)
+                if source is None:
+                    k.stage(source := left, activation, rows, depth)
                 for weight, tile in zip(weights, sums, strict=False):
                     panels.multiply(tile, source, rows.count, weight, depth, columns, function)
             emit_epilogue(k, section, sums, rows, columns)
 
 
-def _staged(k: KernelBuilder, tile: Tile, activation: Expr, rows: Span, depth: Span) -> Tile:
+def _in_place(k: KernelBuilder, value: Expr, rows: Span, depth: Span, steps: int) -> Tile | None:
     """Rows that already lie in memory are read there, while the arithmetic hides the wait."""
-    x = activation.indices[0] if activation.op == "load" else ZERO
-    if x.stride(depth.var) is not ONE or (stride := x.stride(rows.var)) is None:
-        k.stage(tile, activation, rows, depth)
-        return tile
-    buffer = Buffer(k.name("_rows"), activation.dtype)
-    first = substitute(activation, {rows.var: rows.start, depth.var: depth.start})
-    k.line(f"const {register(buffer.dtype)} *{buffer} = {k.address(first)};")
-    return Tile(buffer, rows.count, stride)
+    load = build.without_float_casts(value) if steps == 2 else value
+    if load.op != "load" or (steps == 2 and load.dtype != BF16):
+        return None
+    along, stride = (load.indices[0].stride(x.var) for x in (depth, rows))
+    if along is not ONE or stride is None or stride % steps + depth.end % steps is not ZERO:
+        return None
+    buffer = Buffer(k.name("_rows"), value.dtype)
+    first = substitute(load, {rows.var: rows.start, depth.var: depth.start})
+    k.line(f"const {register(buffer.dtype)} *{buffer} = (const void *){k.address(first)};")
+    return Tile(buffer, rows.count, stride // steps)
 
 
 def _in_pairs(weight: Weight, depth: Span) -> Weight:
