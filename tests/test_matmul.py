@@ -53,7 +53,8 @@ def test_weights_that_lie_along_the_depth(target):
 @both_ways
 def test_integers_are_exact(bound, target):
     weight = random((70, 40), "int32")
-    check(lambda w: w, [weight], weight, target, bound, "int32")
+    kernel = check(lambda w: w, [weight], weight, target, bound, "int32")
+    assert target != "cpu" or kernel.products == "i32"
 
 
 def fields(xp, words, bits, axis):

@@ -27,7 +27,11 @@ def read_rate(backend: CpuBackend) -> Callable[[], float]:
 
 
 def peak(backend: CpuBackend, products: str) -> Callable[[], float]:
-    """Likewise, in operations a second on factors of the type that `Kernel.products` names."""
+    """Likewise, in operations a second on factors of the type that `Kernel.products` names.
+
+    Types with no loop of their own get float32's peak, which none of them passes.
+    """
+    products = products if products in ("bf16", "int8") else "f32"
     data = np.full(backend.isa.lanes, 0.5, F32)
     return _rate(backend, f"multiply_{products}", ARITHMETIC_TASKS, ARITHMETIC_TASK, [data])
 

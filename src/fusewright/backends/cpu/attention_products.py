@@ -62,7 +62,7 @@ class _Tiled:
         even = part.depth.extent % 2 is ZERO
         self._steps = 2 if k.multiplies_bf16 and part.operands == BF16 and even else 1
         self._kind = register(dtype) if self._steps == 1 else "pairs"
-        k.products = "f32" if self._steps == 1 else "bf16"
+        k.products = "bf16" if self._steps == 2 else k.products
         depth, self._width = round_up(part.depth.extent // self._steps, k.lanes), 2 * k.lanes
         self._queries = k.tile("queries", dtype, self.height, depth)
         self._keys = Panels(k, dtype, depth, KEYS // self._width)

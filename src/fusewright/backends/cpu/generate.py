@@ -9,8 +9,9 @@ from fusewright.backends.cpu.loops import emit_loop, emit_sort
 from fusewright.backends.cpu.matmul import emit_tiled
 from fusewright.backends.cpu.matvec import emit_streamed
 from fusewright.backends.cpu.toolchain import Isa
+from fusewright.backends.cpu.values import register
 from fusewright.backends.interface import Kernel
-from fusewright.ir.spec import Attention, KernelSpec, Loop, Sort
+from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop, Sort
 
 HEADER = "void kernel(char *const *buffers, const i64 *sizes, fw_work *work)"
 
@@ -18,6 +19,8 @@ HEADER = "void kernel(char *const *buffers, const i64 *sizes, fw_work *work)"
 def generate(spec: KernelSpec, isa: Isa) -> Kernel:
     k = KernelBuilder(spec, isa)
     for part in spec.parts:
+        if isinstance(part, Contraction | Attention):
+            k.products = register(part.accumulator)
         if isinstance(part, Loop):
             emit_loop(k, part)
         elif isinstance(part, Attention):

@@ -27,7 +27,7 @@ def _fitted(size: int, extent: Index, multiple: int) -> int:
 def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
     dtype, extents = part.accumulator, [section.column.extent for section in part.sections]
     in_pairs = k.multiplies_bf16 and part.operands == BF16
-    k.products, steps = ("bf16", 2) if in_pairs else ("f32", 1)
+    k.products, steps = ("bf16", 2) if in_pairs else (k.products, 1)
     function = "multiply_pairs" if in_pairs else f"multiply_{register(dtype)}"
     height = _fitted(ROWS, part.row.extent, 1)
     length = _fitted(DEPTH * steps, part.depth.extent, 32)
