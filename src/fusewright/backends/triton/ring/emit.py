@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.loops import tiles
 from fusewright.backends.triton.ring.activations import Activations, Chunk
-from fusewright.backends.triton.ring.plan import QUAD, ROWS, Plan, Stage
+from fusewright.backends.triton.ring.plan import QUAD, ROWS, Plan
 from fusewright.backends.triton.ring.products import Group, products
 from fusewright.backends.triton.ring.threads import Threads
 from fusewright.backends.triton.ring.weights import Ring
 from fusewright.backends.triton.values import full, power_of_two
 from fusewright.ir.dtypes import F32
-from fusewright.ir.index import ZERO, Index, Var, as_index, ceil_div, clamp
-from fusewright.ir.spec import Contraction, Section
+from fusewright.ir.index import ZERO, Index, as_index, ceil_div, clamp
+from fusewright.ir.spec import Contraction
 
 REGISTERS = 128
 """Of a thread, so that a processor has enough for its programs."""
@@ -28,23 +28,16 @@ def emit_ring(k: KernelBuilder, part: Contraction, plan: Plan) -> None:
         for i, number in enumerate(k.cases(task["c"], counts)):
             section = part.sections[i]
             at = {part.batch: task["b"], part.row: task["r"], section.column: number * spans[i]}
-            _Program(threads, part, section, plan.stages[i], at).emit()
+            _Program(Ring(threads, part, section, plan.stages[i], at)).emit()
 
 
 class _Program:
-    def __init__(
-        self,
-        threads: Threads,
-        part: Contraction,
-        section: Section,
-        stage: Stage,
-        at: dict[Var, Index],
-    ):
-        self._threads, self._k, self._plan = threads, threads.k, threads.plan
-        self._part, self._section, self._width, self._at = part, section, stage.width, at
-        self._ring = Ring(threads, part, section, stage, at)
-        self._ring.start()
-        self._activations = Activations(threads, part, at)
+    def __init__(self, ring: Ring):
+        self._ring, self._threads, self._k = ring, ring.threads, ring.threads.k
+        self._part, self._section, self._at = ring.part, ring.section, ring.at
+        self._plan, self._width = ring.threads.plan, ring.stage.width
+        ring.start()
+        self._activations = Activations(ring.threads, ring.part, ring.at)
         self._held: dict[Index, Chunk] = {}
 
     def emit(self) -> None:

@@ -25,8 +25,8 @@ class Ring:
         at: dict[Var, Index],
     ):
         """`at` holds the program's first column."""
-        self._threads, self._part, self._section, self._stage = threads, part, section, stage
-        self._k, self._plan, self._at = threads.k, threads.plan, at
+        self.threads, self.part, self.section, self.stage = threads, part, section, stage
+        self._k, self._plan, self.at = threads.k, threads.plan, at
         left = ceil_div(section.column.extent - at[section.column], stage.width)
         self.blocks = threads.let(clamp(left, self._plan.blocks))
 
@@ -41,17 +41,17 @@ class Ring:
 
     def release(self, item: Index) -> None:
         """Once all threads have read an item, a later one takes its place."""
-        self._threads.meet()
+        self.threads.meet()
         if self._plan.length < self._plan.blocks * self._plan.steps:
-            self._fill(self._threads.let(item + self._plan.length))
+            self._fill(self.threads.let(item + self._plan.length))
 
     def chunk(self, weight: int, item: Index, column: Index, inside: Index) -> Group:
         """Reads one column of a block, from `inside` a step on."""
-        part, section, plan = self._part, self._section, self._plan
+        part, section, plan = self.part, self.section, self._plan
 
         def within(depth: Index) -> Index:
             number = clamp(depth // plan.chunk, part.depth.extent // plan.chunk - 1)
-            return self._threads.let(number) * plan.chunk
+            return self.threads.let(number) * plan.chunk
 
         def held(start: int, stream: Stream, depth: Index) -> Expr:
             load, (number, own) = stream.load, (column // stream.together, column % stream.together)
@@ -63,28 +63,28 @@ class Ring:
         depth = within(item % plan.steps * plan.depth + inside)
         inside = inside if inside.high < part.depth.extent.high else within(inside)
         loads = [
-            {x.load: held(start, x, inside + i) for start, x in self._stage.streams[weight]}
+            {x.load: held(start, x, inside + i) for start, x in self.stage.streams[weight]}
             for i in range(plan.chunk)
         ]
         self._read(dict.fromkeys(x for each in loads for x in each.values()))
-        at, affine = {**self._at, section.column: whole}, section.weights[weight].affine
+        at, affine = {**self.at, section.column: whole}, section.weights[weight].affine
         assert affine
         places = [Rewriter({**at, part.depth: depth + i}, exact=x) for i, x in enumerate(loads)]
         return Group(affine, places)
 
     def _signal(self, item: Index) -> str:
-        return self._threads.address(self._plan.places.signals + 8 * (item % self._plan.length))
+        return self.threads.address(self._plan.places.signals + 8 * (item % self._plan.length))
 
     def _start_of(self, item: Index) -> Index:
         return self._plan.places.ring + item % self._plan.length * self._plan.stride
 
     def _first_column(self, item: Index) -> Index:
-        return self._at[self._section.column] + item // self._plan.steps * self._stage.width
+        return self.at[self.section.column] + item // self._plan.steps * self.stage.width
 
     def _fill(self, item: Index) -> None:
         """Each array has a warp, and each of its copies a thread."""
-        threads, k, plan, column = self._threads, self._k, self._plan, self._section.column
-        streams, step = [x for own in self._stage.streams for x in own], item % plan.steps
+        threads, k, plan, column = self.threads, self._k, self._plan, self.section.column
+        streams, step = [x for own in self.stage.streams for x in own], item % plan.steps
 
         def size(usual: int, last: int) -> str:
             is_last = f"{k.index(step)} == {plan.steps - 1}"
@@ -100,8 +100,8 @@ class Ring:
                 with k.block(f"if {mine}"):
                     run = self._first_column(item) // stream.together + threads.lane
                     run = threads.let(clamp(run, ceil_div(column.extent, stream.together) - 1))
-                    at = {column: run * stream.together, self._part.depth: step * plan.depth}
-                    source = k.pointer(substitute(stream.load, {**self._at, **at}))
+                    at = {column: run * stream.together, self.part.depth: step * plan.depth}
+                    source = k.pointer(substitute(stream.load, {**self.at, **at}))
                     place = self._start_of(item) + start + threads.lane * stream.pitch
                     operands = threads.address(place), source, size(stream.size, stream.last_size)
                     k.line(f"copy({', '.join(operands)}, {self._signal(item)})")
@@ -112,7 +112,7 @@ class Ring:
         runs = [x for x in runs if x[0].indices[0] % 4 is ZERO]
         for run in [*runs, *((x,) for x in loads if not any(x in run for run in runs))]:
             dtype = run[0].dtype
-            place = f"{self._threads.address(run[0].indices[0] * dtype.itemsize)}, {element(dtype)}"
+            place = f"{self.threads.address(run[0].indices[0] * dtype.itemsize)}, {element(dtype)}"
             name = k.variable(f"take_four({place})" if len(run) > 1 else f"(take({place}),)")
             for i, load in enumerate(run):
                 k.remember(("raw", load), f"{name}[{i}]")
