@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from support import BF16, EVERY_TARGET, ISAS, assert_close, random, run, softmax, wide
+from support import BF16, EVERY_TARGET, ISAS, TOLERANCE, assert_close, random, run, softmax, wide
 
 import fusewright as fw
 
@@ -325,3 +325,20 @@ def test_bfloat16_products_round_what_is_computed_on_the_way():
     args = [random((rows, 32), BF16, seed) for seed, rows in enumerate([150, 131, 131])]
     executable = fw.compile(fw.trace(lambda *x: attend(fw, *x), *args), target="cpu")
     assert_close(executable(*args), attend(np, *map(wide, args)))
+
+
+@pytest.mark.parametrize("divides", ["before", "after"])
+@pytest.mark.parametrize("weights", ["float32", BF16], ids=str)
+def test_weights_are_no_narrower_than_written(weights, divides):
+    def attend(q, k, v):
+        scores = fw.matmul(q, k.T, dtype="float32") * 0.2
+        if divides == "before":
+            return fw.matmul(fw.softmax(scores).astype(weights), v, dtype="float32")
+        powers = fw.exp(scores - scores.max(1, keepdims=True))
+        return fw.matmul(powers.astype(weights), v, dtype="float32") / powers.sum(1)[:, None]
+
+    q, k, v = args = [random((rows, 32), BF16, seed) for seed, rows in enumerate([64, 200, 200])]
+    executable = fw.compile(fw.trace(attend, *args), target="cpu", strict=True)
+    want = softmax(wide(q) @ wide(k).T * 0.2) @ wide(v)
+    assert_close(executable(*args), want, TOLERANCE[np.dtype(weights).name])
+    assert ("rounded bfloat16" in executable.explain().kernels[0].spec) == (weights is BF16)

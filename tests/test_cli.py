@@ -150,3 +150,14 @@ def test_run_refuses_bad_arguments(args, message):
     done = command("run", EXPERTS, *args)
     assert (done.returncode, done.stdout) == (1, b"")
     assert message in done.stderr.decode() and b"Traceback" not in done.stderr
+
+
+def test_explain_and_run_take_activations(folder):
+    def products(*args):
+        kernels = json.loads(command("explain", *args, "--target=cpu", "--json").stdout)["kernels"]
+        return {kernel["products"] for kernel in kernels}
+
+    assert "int8" not in products(folder, "--quantization=Q8_0", "--activations=float")
+    program = Path(__file__).parents[1] / "examples" / "mlir" / "dequant_matmul_bias.mlir"
+    assert "int8" in products(program, "--activations=int8")
+    assert b"unknown kind of activations" in command("run", program, "--activations=x").stderr

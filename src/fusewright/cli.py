@@ -160,6 +160,7 @@ def run(
     target: Target = "auto",
     strict: Strict = False,
     threads: Threads = None,
+    activations: Activations = None,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", help="A .npy, .npz or .safetensors file.")
     ] = None,
@@ -175,7 +176,9 @@ def run(
         raise Error(f"no input is given for {', '.join(missing)}", hint="add them, or --random")
     sizes = samples.choose_sizes(program, _accepted(program, given), size or [])
     with progress.stage("Compiling"):
-        executable = compile(program, target=target, strict=strict, threads=threads)
+        executable = compile(
+            program, target=target, strict=strict, threads=threads, activations=activations
+        )
     args = [
         given[x.name] if x.name in given else samples.random_argument(program, i, sizes, seed)
         for i, x in enumerate(program.parameters)
@@ -214,6 +217,7 @@ def explain(
     tokens: Annotated[int | None, typer.Option(help="Tokens in the step. Default: 1.")] = None,
     code: Annotated[bool, typer.Option("--code", help="Also show the generated code.")] = False,
     threads: Threads = None,
+    activations: Activations = None,
     output: Output = None,
     as_json: Json = False,
 ) -> None:
@@ -224,11 +228,13 @@ def explain(
         given = _accepted(program, files.read_arguments(program.parameters, inputs or []))
         sizes = samples.choose_sizes(program, given, _size_requests(tokens, size))
         with progress.stage("Compiling"):
-            executable = compile(program, target=target, strict=strict, threads=threads)
+            executable = compile(
+                program, target=target, strict=strict, threads=threads, activations=activations
+            )
         report = executable.explain(*(samples.placeholder(x, sizes) for x in program.parameters))
     else:
         _refuse("an MLIR file", inputs=inputs, size=size, entry=entry)
-        report = _load(model, quantization, target, max_seq_len, threads).explain(
+        report = _load(model, quantization, target, max_seq_len, threads, activations).explain(
             1 if tokens is None else tokens
         )
     listings = dict.fromkeys(f"\n\n{x.spec}\n\n{x.code}" for x in report.kernels if code)

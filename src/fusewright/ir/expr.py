@@ -8,7 +8,7 @@
 | `hole` | | loops it varies with | a name | what a kernel supplies, such as an accumulator |
 | `fold` | body | its variable | sum, prod, max, min, argmax | a reduction |
 | `dot` | activation, weight | its variable, any choice of weight | | a recognized contraction |
-| `attend` | score, value | its variable | | `sum(softmax(score) * value)` |
+| `attend` | score, value | its variable | weights' half | `sum(softmax(score) * value)` |
 
 `scalar_ops` lists the others. The constructors in `build` simplify as they go.
 """

@@ -210,6 +210,8 @@ class Attention:
     """Likewise, true only if the whole tile sees the key, as far as `start` and `stop` allow."""
     stores: tuple[Store, ...]
     regime: Regime = "many"
+    rounded: DType | None = None
+    """The 16-bit float to which the program itself rounds the softmax's weights."""
 
     @property
     def accumulator(self) -> DType:

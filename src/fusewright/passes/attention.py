@@ -11,16 +11,18 @@ from fusewright.ir.access import period
 from fusewright.ir.build import cast, op
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr, walk
-from fusewright.ir.graph import Compute, Node, axes_of, is_map
+from fusewright.ir.graph import Compute, Node, axes_of, is_map, opened
 from fusewright.ir.index import ONE, Index, as_index, exact_quotient
 from fusewright.ir.rewrite import Rewriter
 from fusewright.passes.scores import open_dot
 from fusewright.passes.softmax import Product, Softmax, divided_sum, weighted_sum
 from fusewright.passes.structure import (
     attention_operands,
+    is_dot,
     is_fold,
     sources,
     upstream,
+    value_reads,
 )
 
 
@@ -32,7 +34,8 @@ def recognize(node: Compute, shared: Callable[[Node], Node]) -> Node | None:
         if e.op not in ("fold", "div", "mul") or e.free != node.body.free:
             continue
         terms = weighted_sum(e) if node.reduces else divided_sum(e)
-        reads = [_attend(node, *term, dtypes.widened(e.dtype), shared) for term in terms]
+        wide, half = dtypes.widened(e.dtype), _half_of_sum(e) if terms else None
+        reads = [_attend(node, *term, wide, half, shared) for term in terms]
         if reads and all(reads):
             total = cast(reduce(partial(op, "add"), filter(None, reads)), e.dtype)
             body = Rewriter(exact={e: total})(node.body)
@@ -40,8 +43,34 @@ def recognize(node: Compute, shared: Callable[[Node], Node]) -> Node | None:
     return None
 
 
+def _half_of_sum(e: Expr) -> DType | None:
+    """The 16-bit float in which the program holds both the weights and the values, if any."""
+    if e.op == "fold":
+        factors = list(opened(e.args[0]).args)
+    else:
+        factors = [x for read in value_reads(e) if is_dot(read.attr) for x in read.attr.body.args]
+    found = set(map(_half_of, factors))
+    return found.pop() if len(found) == 1 else None
+
+
+def _half_of(e: Expr) -> DType | None:
+    while not dtypes.is_half(e.dtype):
+        if e.op == "cast" and dtypes.is_float(e.args[0].dtype):
+            e = e.args[0]
+        elif e.op == "load" and is_map(e.attr):
+            e = e.attr.at(e.indices)
+        else:
+            return None
+    return e.dtype
+
+
 def _attend(
-    node: Compute, softmax: Softmax, outer: Product, wide: DType, shared: Callable[[Node], Node]
+    node: Compute,
+    softmax: Softmax,
+    outer: Product,
+    wide: DType,
+    half: DType | None,
+    shared: Callable[[Node], Node],
 ) -> Expr | None:
     key, written, value = softmax
     if key not in value.free or not (found := open_dot(written, key, wide)):
@@ -55,7 +84,7 @@ def _attend(
     absorbed = upstream([node], lambda x: x not in kept)
     inner = (origin for x in absorbed if x not in kept for origin in x.origins)
     origins = (*(x for x in dict.fromkeys(inner) if x != node.origin), node.origin)
-    body = Expr("attend", wide, args, (as_index(key),), None)
+    body = Expr("attend", wide, args, (as_index(key),), half)
     shape, inward, outward = _split_shared_heads(node, body)
     attend = Compute(shape=shape, dtype=wide, body=node.at(inward, body), origins=origins)
     return outer.times(shared(attend)[outward])

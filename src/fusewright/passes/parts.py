@@ -130,7 +130,8 @@ class PartBuilder:
         seen = masks.visibility(self._operand(score), row, key)
         operands, stores = _narrowest([query, keys, values]), self._stores(pieces[0])
         loops = batch, row, key, dot.var, column
-        return Attention(*loops, query, keys, values, operands, stores=stores, **seen._asdict())
+        rest = {"stores": stores, "rounded": read.attr.body.attr, **seen._asdict()}
+        return Attention(*loops, query, keys, values, operands, **rest)
 
 
 def _narrowest(factors: Sequence[Expr]) -> DType:

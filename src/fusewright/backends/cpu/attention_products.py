@@ -59,50 +59,49 @@ class _Tiled:
     def __init__(self, k: KernelBuilder, part: Attention):
         self._k, self.together, dtype = k, 8 if k.lanes == 16 else 6, part.accumulator
         self.height = max(min(GROUPS * self.together, part.row.extent.high), 1)
-        even = part.depth.extent % 2 is ZERO
-        self._steps = 2 if k.multiplies_bf16 and part.operands == BF16 and even else 1
-        self._kind = register(dtype) if self._steps == 1 else "pairs"
-        k.products = "bf16" if self._steps == 2 else k.products
-        depth, self._width = round_up(part.depth.extent // self._steps, k.lanes), 2 * k.lanes
+        halves = k.multiplies_bf16 and part.operands == BF16
+        self._depth_steps = 2 if halves and part.depth.extent % 2 is ZERO else 1
+        self._key_steps = 2 if halves and part.rounded is not None and part.rounded == BF16 else 1
+        self._kinds = {1: register(dtype), 2: "pairs"}
+        k.products = "bf16" if self._depth_steps == self._key_steps == 2 else register(dtype)
+        depth, width = round_up(part.depth.extent // self._depth_steps, k.lanes), 2 * k.lanes
         self._queries = k.tile("queries", dtype, self.height, depth)
-        self._keys = Panels(k, dtype, depth, KEYS // self._width)
-        strips = ceil_div(part.column.extent, self._width)
-        self._values = Panels(k, dtype, KEYS // self._steps, strips)
+        self._keys = Panels(k, dtype, depth, KEYS // width)
+        strips = ceil_div(part.column.extent, width)
+        self._values = Panels(k, dtype, KEYS // self._key_steps, strips)
 
     def stage(self, part: Attention, rows: Span) -> None:
-        self._k.stage(self._queries, *self._ordered(part.query, rows, Span.whole(part.depth)))
+        value, depth = _ordered(part.query, Span.whole(part.depth), self._depth_steps)
+        self._k.stage(self._queries, value, rows, depth)
 
     def load(self, part: Attention, keys: Span) -> None:
-        k, columns = self._k, Span.whole(part.column)
-        value, _, depth = self._ordered(part.keys, keys, Span.whole(part.depth))
+        k, columns, kind = self._k, Span.whole(part.column), self._kinds[self._key_steps]
+        value, depth = _ordered(part.keys, Span.whole(part.depth), self._depth_steps)
         self._keys.fill(Weight(value), depth, keys)
-        value, _, depth = self._ordered(part.values, columns, keys)
+        value, depth = _ordered(part.values, keys, self._key_steps)
         self._values.fill(Weight(value), depth, columns)
         k.line("int poisoned = 0;")
         with self._values.each(columns) as (_, panel):
-            k.line(
-                f"poisoned |= any_infinite_{self._kind}({panel.buffer}, {k.index(depth.count)});"
-            )
+            k.line(f"poisoned |= any_infinite_{kind}({panel.buffer}, {k.index(depth.count)});")
 
     def score(self, part: Attention, scores: Tile, first: Index, count: Index, keys: Span) -> None:
-        queries, depth = self._k.rows_from(self._queries, first), part.depth.extent // self._steps
-        self._keys.apply(f"multiply_{self._kind}", scores, queries, count, depth, keys)
+        queries, steps = self._k.rows_from(self._queries, first), self._depth_steps
+        function, depth = f"multiply_{self._kinds[steps]}", part.depth.extent // steps
+        self._keys.apply(function, scores, queries, count, depth, keys)
 
     def weigh(self, part: Attention, sums: Tile, weights: Tile, count: Index, keys: Span) -> None:
-        k, columns = self._k, Span.whole(part.column)
-        if self._steps == 2:
+        k, columns, kind = self._k, Span.whole(part.column), self._kinds[self._key_steps]
+        if self._key_steps == 2:
             with k.loop(count, barrier=True) as row:
                 k.line(f"pair_up({k.address(weights(row))}, {k.index(keys.count)});")
-        function = f"(poisoned ? weigh_{self._kind} : multiply_{self._kind})"
-        depth = ceil_div(keys.count, self._steps)
+        function = f"(poisoned ? weigh_{kind} : multiply_{kind})"
+        depth = ceil_div(keys.count, self._key_steps)
         self._values.apply(function, sums, weights, count, depth, columns)
 
-    def _ordered(self, e: Expr, other: Span, summed: Span) -> tuple[Expr, Span, Span]:
-        """`e` in the elements that are multiplied."""
-        if self._steps == 1:
-            return e, other, summed
-        both, pairs = paired(e, summed)
-        return both, other, pairs
+
+def _ordered(e: Expr, summed: Span, steps: int) -> tuple[Expr, Span]:
+    """`e` in elements that hold so many steps."""
+    return paired(e, summed) if steps == 2 else (e, summed)
 
 
 class _Streamed:
