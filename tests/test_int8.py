@@ -250,3 +250,21 @@ def test_only_quantized_models_default_to_it(tmp_path):
     assert checkpoints.divergence(want[37:], checkpoints.decoded_logits(model, ids, 37)) < 2e-3
     for options in ({}, {"quantization": "q4f16_0", "activations": "float"}):
         assert "int8" not in str(fw.load_model(folder, target="cpu", **options).explain())
+
+
+def test_quantized_activations_take_bounded_memory():
+    def temp_bytes(fn, *shapes):
+        program = fw.trace(fn, *map(fw.spec, shapes[:-1]), fw.spec(shapes[-1], "int8"))
+        return fw.compile(program, target="cpu", activations="int8", threads=2).explain().temp_bytes
+
+    def pairs(q, k, v):
+        return fw.sigmoid(q[:, None] - k) @ v.astype("float32")
+
+    def plain(x, v):
+        return x @ v.astype("float32")
+
+    short, long = (temp_bytes(pairs, (n,), (n,), (n, 64)) for n in (512, 2048))
+    assert long <= 4 * short
+    assert temp_bytes(plain, (16384, 1024), (1024, 64)) == temp_bytes(
+        plain, (65536, 1024), (1024, 64)
+    )

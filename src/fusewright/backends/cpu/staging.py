@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
 from fusewright.backends.cpu.pool import CACHE_LINE
 from fusewright.ir.dtypes import I32, DType
+from fusewright.ir.expr import find
 from fusewright.ir.index import ONE, ZERO, Index, IndexLike, ceil_div, clamp
 from fusewright.ir.spec import Contraction
 
-MOST_COPIES = 16
+MOST_COPIES, MOST_SHARED = 16, 1 << 23
 RUN = 8
 """Workers take so many rows at a time. If there are no more, each stages its own."""
 
@@ -26,9 +27,12 @@ class Staging:
         self.takes_turns = part.choice is not None and rows is ONE
         """Batches that choose their weights take turns on each block of columns."""
         self._copies = clamp(part.batch.extent, MOST_COPIES) if self.takes_turns else ONE
-        # What all workers share is kept for the whole launch, and must not grow as a square.
-        alone = pads or part.owner or part.filled or part.depth.extent.constant is None
-        self._shares = ZERO if alone else clamp(rows - RUN, 1)
+        # What all workers share is kept for the whole launch, so it must be small, and no larger
+        # than something that lies in memory anyway.
+        lies = any({part.row, part.depth} <= x.free for x in find("load", part.activation))
+        alone = pads or part.owner or part.filled or part.depth.extent.constant is None or not lies
+        is_small = clamp(MOST_SHARED + 1 - part.batch.extent * rows * part.depth.extent, 1)
+        self._shares = ZERO if alone else clamp(rows - RUN, 1) * is_small
         self._copy = self._number = ZERO
         k.line(f"i64 staged[{MOST_COPIES}] = {{0}};")
 
