@@ -11,6 +11,7 @@ import fusewright as fw
 from fusewright.bench.weights import random_packed
 
 pytestmark = pytest.mark.gpu
+ON_HOPPER = torch.cuda.is_available() and torch.cuda.get_device_capability()[0] >= 9
 
 
 def quantized(depth, columns):
@@ -59,6 +60,7 @@ def test_one_row_streams_any_format(name, depth, columns, dtype, bits):
     got, want = executable(x), wide(x) @ wide(fw.evaluate(fw.trace(weight.decode, *parts), *parts))
     assert np.linalg.norm(got - want) < 2e-3 * np.linalg.norm(want)
     assert np.array_equal(got, executable(x))
+    assert columns == 1 or not ON_HOPPER or "await_signal" in executable.explain().kernels[0].code
 
 
 @pytest.mark.parametrize("ways", [2, 3])
@@ -81,7 +83,7 @@ def test_one_row_keeps_its_prologue_and_epilogue(ways):
     program = fw.trace(layer, x, added, *bound)
     executable = fw.compile(program, target="cuda", bind=dict(enumerate(bound, 2)))
     (kernel,) = executable.explain().kernels
-    assert "await_signal" in kernel.code
+    assert not ON_HOPPER or "await_signal" in kernel.code
     h = wide(x) / np.sqrt((wide(x) ** 2).mean()) * gain
     *ys, last = (h @ unpacked(*weight) for weight in weights)
     for got, want in zip(
@@ -194,6 +196,16 @@ def test_decoding_waits_once_a_token(temperature, tmp_path):
 
     waits(3)
     assert waits(13) - waits(3) == 10
+
+
+def test_a_stream_of_text_may_change_cuda_streams(tmp_path):
+    model = fw.load_model(checkpoints.save(tmp_path), target="cuda")
+    want, pieces, got = model.generate("Hi", max_tokens=12), model.stream("Hi", max_tokens=12), []
+    while not got or got[-1]:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(1_000_000)
+            got.append(next(pieces, ""))
+    assert "".join(got) == want
 
 
 def test_too_little_memory_is_explained():

@@ -12,6 +12,7 @@ from checkpoints import IDS, ON_GPU, check, decoded_logits, divergence, logits, 
 
 import fusewright as fw
 from fusewright.backends.cpu.backend import CpuBackend
+from fusewright.backends.interface import Fetch
 from fusewright.engine import text
 from fusewright.engine.batch import Prediction
 from fusewright.engine.sampling import Sampler
@@ -120,7 +121,9 @@ def test_running_ahead_changes_nothing(model, options, monkeypatch):
     """The host stands in for a target whose tokens are read a step late."""
     options = {"max_tokens": 30, **options}
     want = model.generate(PROMPTS, **options)
-    monkeypatch.setattr(CpuBackend, "fetch", lambda _, x: x.copy().tolist, raising=False)
+    monkeypatch.setattr(
+        CpuBackend, "fetch", lambda _, x: Fetch(x.copy().tolist, int), raising=False
+    )
     monkeypatch.setattr(CpuBackend, "finish", lambda _: None, raising=False)
     assert model.generate(PROMPTS, **options) == want
     assert [model.generate(prompt, **options) for prompt in PROMPTS] == want

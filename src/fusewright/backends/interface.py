@@ -106,12 +106,20 @@ class TimedQueue(Protocol):
         """Each call runs the steps in order, as `run` does, and gives the seconds of each."""
 
 
+class Fetch(NamedTuple):
+    """Integers on their way to the host."""
+
+    read: Callable[[], list[int]]
+    """Waits for them, and for nothing that was asked later."""
+    follow: Callable[[], object]
+    """Puts what is asked from now on behind them, even if the caller has changed streams."""
+
+
 @runtime_checkable
 class Asynchronous(Protocol):
     """A back end whose calls return before their work is done."""
 
-    def fetch(self, memory: Memory) -> Callable[[], list[int]]:
-        """Begins to copy integers to the host. The result waits for that, and for nothing later."""
+    def fetch(self, memory: Memory) -> Fetch: ...
 
     def finish(self) -> None:
         """Waits for all that has been asked."""

@@ -4,10 +4,19 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Collection, Iterator, Sequence
+from typing import NamedTuple
 
-from fusewright.backends.interface import Asynchronous, Memory
+from fusewright.backends.interface import Asynchronous, Fetch, Memory
 from fusewright.engine.batch import Batch, Prediction
 from fusewright.engine.sampling import Sampler, require_drawn
+
+
+class _Draw(NamedTuple):
+    """The tokens of a step that is under way."""
+
+    lanes: list[int]
+    tokens: Memory
+    fetch: Fetch
 
 
 class Decoding:
@@ -31,8 +40,7 @@ class Decoding:
         # The last token needs no slot, so even a prompt that fills the cache gets one.
         self._left = [min(limit, max(batch.slots - len(prompt), 1)) for prompt in prompts]
         self._live: dict[int, int] = {}
-        self._ahead: tuple[list[int], Memory] | None = None
-        """The lanes of a step that is under way, and where its tokens will be."""
+        self._ahead: _Draw | None = None
         for lane, prompt in enumerate(prompts if limit else ()):
             prediction = batch.prefill(lane, prompt[len(batch.tokens[lane]) :])
             self._live[lane] = prompt[-1]
@@ -53,26 +61,27 @@ class Decoding:
 
     def retire(self, lane: int) -> None:
         self._live.pop(lane, None)
-        if self._device and self._ahead and not self._live:
-            # The cache's next user may be on another stream.
-            self._device.fetch(self._ahead[1])()
+        if self._ahead and not self._live:
+            self._ahead.fetch.read()  # The cache's next user may be on another stream.
             self._ahead = None
 
     def _chosen(self, lanes: list[int], prediction: Prediction) -> list[int]:
         if not self._device:
             return self._sampler(lanes, prediction)
-        return require_drawn(self._device.fetch(self._drawn(lanes, prediction))())
+        return require_drawn(self._draw(self._device, lanes, prediction).fetch.read())
 
-    def _drawn(self, lanes: list[int], prediction: Prediction) -> Memory:
-        return self._sampler.on_target(lanes, prediction, self._batch.backend.name)
+    def _draw(self, device: Asynchronous, lanes: list[int], prediction: Prediction) -> _Draw:
+        tokens = self._sampler.on_target(lanes, prediction, self._batch.backend.name)
+        return _Draw(lanes, tokens, device.fetch(tokens))
 
     def _advance_ahead(self, device: Asynchronous) -> None:
         batch, live = self._batch, [*self._live]
-        lanes, drawn = self._ahead or (live, self._drawn(live, batch.decode(self._live)))
-        read, self._ahead = device.fetch(drawn), None
+        lanes, drawn, fetch = self._ahead or self._draw(device, live, batch.decode(self._live))
+        self._ahead = None
         if lanes == live and all(self._left[lane] > 1 for lane in lanes):
-            self._ahead = lanes, self._drawn(lanes, batch.decode_unread(lanes, drawn))
-        tokens = require_drawn(read())
+            fetch.follow()
+            self._ahead = self._draw(device, lanes, batch.decode_unread(lanes, drawn))
+        tokens = require_drawn(fetch.read())
         for lane, token in zip(lanes, tokens, strict=True) if self._ahead else ():
             batch.tokens[lane].append(token)
         self._accept(lanes, tokens)

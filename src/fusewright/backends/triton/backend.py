@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 import triton
 
-from fusewright.backends.interface import Kernel, Step
+from fusewright.backends.interface import Fetch, Kernel, Step
 from fusewright.backends.triton.generate import PREFERENCES, generate
 from fusewright.backends.triton.launch import device_numbered, function_from, identity, torch_dtype
 from fusewright.backends.triton.stream import StreamQueue
@@ -104,9 +103,9 @@ class TritonBackend:
         else:
             array[...] = to_numpy(memory)
 
-    def fetch(self, memory: torch.Tensor) -> Callable[[], list[int]]:
+    def fetch(self, memory: torch.Tensor) -> Fetch:
         if not self._device.is_real:
-            return partial(list, memory.tolist())
+            return Fetch(memory.clone().tolist, lambda: None)
         host, done = torch.empty_like(memory, device="cpu", pin_memory=True), torch.cuda.Event()
         host.copy_(memory, non_blocking=True)
         done.record(torch.cuda.current_stream(self._device.place))
@@ -115,7 +114,7 @@ class TritonBackend:
             done.synchronize()
             return list(host.tolist())
 
-        return read
+        return Fetch(read, lambda: torch.cuda.current_stream(self._device.place).wait_event(done))
 
     def finish(self) -> None:
         if self._device.is_real and not torch.cuda.is_current_stream_capturing():

@@ -15,6 +15,7 @@ from triton.compiler import make_backend
 from fusewright import cache
 from fusewright.backends.interface import Kernel
 from fusewright.backends.triton.tiling import H100, Gpu
+from fusewright.backends.triton.values import LINE, rounded
 from fusewright.errors import OutOfMemory, human_bytes
 from fusewright.ir.dtypes import BOOL, DType
 
@@ -52,11 +53,13 @@ class Device:
         self.number, self.is_real = number, number is not None
         self.place = torch.device("cuda", number) if self.is_real else torch.device("cpu")
         about = torch.cuda.get_device_properties(number) if self.is_real else None
+        # Only NVIDIA's numbers say what a GPU can do.
+        major = about.major if about and torch.version.hip is None else 0
         self.gpu = H100._replace(has_bulk_copies=False)
         if about:
             shared = about.shared_memory_per_block_optin
-            self.gpu = Gpu(about.multi_processor_count, shared, about.major == 9, about.major >= 9)
-        self.overlaps = bool(about and about.major >= 9)
+            self.gpu = Gpu(about.multi_processor_count, shared, major == 9, major >= 9)
+        self.overlaps = major >= 9
         """A launch may get ready while the one before it ends."""
         self.unread = self.empty((3,), torch.int64)
         """Stands for memory that a launch has no use for, or whose content nobody reads."""
@@ -120,9 +123,9 @@ class Device:
 def _enlarged(code: Any, extra: int) -> Any:
     """Triton has no way to ask for shared memory beside its own, so its count is raised."""
     if extra and not hasattr(code, "is_enlarged"):
-        shared, code.is_enlarged = -(-code.metadata.shared // 128) * 128 + extra, True
+        shared, code.is_enlarged = rounded(code.metadata.shared, LINE) + extra, True
         # Up to this, Triton sets no higher limit, although the kernel declares one more line.
-        shared += 128 * (shared == 48 << 10)
+        shared += LINE * (shared == 48 << 10)
         code.metadata = code.metadata._replace(shared=shared)
         code.packed_metadata = make_backend(code.metadata.target).pack_metadata(code.metadata)
     return code

@@ -48,7 +48,7 @@ def tiles(
 ) -> Iterator[dict[str, Index]]:
     """The body runs for each (b)atch, block of (c)olumns and (r)ows, and (s)hare of the depth.
 
-    If the part `starts_early`, the body must wait for the last launch.
+    "t" counts the tiles. If the part `starts_early`, the body must wait for the last launch.
     """
     pairs = zip(part.sections, widths, strict=True)
     columns = total(ceil_div(section.column.extent, width) for section, width in pairs)
@@ -66,6 +66,7 @@ def tiles(
             rest, count = k.variable(k.index(clamp(task - whole))), k.variable(k.index(among))
             at["s"] = k.let(f"{rest} % {count}", among)
             task = k.let(f"{k.index(task)} - {rest} + {rest} // {count}", product(extents))
+        at["t"] = task
         places = zip(shared, delinearize(task, extents), extents, strict=True)
         at |= {name: k.let(f"tl.cast({k.index(x)}, INDEX)", size) for name, x, size in places}
         with k.block(""), ExitStack() as loops:

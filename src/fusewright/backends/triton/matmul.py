@@ -43,13 +43,10 @@ def emit_tiled(k: KernelBuilder, part: Contraction, tile: Tiling) -> None:
     k.counters = clamp(programs - whole) * clamp(among - 1, 1)
     k.scratch = k.counters * among * dots(part) * clamp(part.row.extent, tile.rows) * tile.columns
     with tiles(k, part, tile.rows, widths, sharing) as task:
-        batch, row_block = task["b"], task["r"]
-        number = (batch * total(counts) + task["c"]) * row_blocks + row_block - whole
-        count = among
+        batch, row_block, number, count = task["b"], task["r"], task["t"] - whole, among
         if among is not ONE and not (whole is ZERO and among.constant):
-            count = (
-                k.let(f"tl.where({k.index(number)} < 0, 0, {k.index(among - 1)})", among.high) + 1
-            )
+            others = f"tl.where({k.index(number)} < 0, 0, {k.index(among - 1)})"
+            count = k.let(others, among.high) + 1
         place = k.let(k.index(clamp(number)), tile.crowd * k.gpu.processors + 1)
         share, rows = _Share(task["s"], count, place), part.rows_of(batch)
         with k.only_if(build.index(rows - row_block * tile.rows if part.filled else 1)):

@@ -7,13 +7,13 @@ from collections.abc import Mapping
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.layouts import TERM_COLUMNS
 from fusewright.backends.triton.tiling import FETCHED_BYTES
-from fusewright.backends.triton.values import power_of_two
+from fusewright.backends.triton.values import LINE, power_of_two
 from fusewright.ir.expr import Expr, find, loaded_atoms
 from fusewright.ir.index import Index, Var, clamp
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Contraction, Section
 
-LINE, PROBE = 128, 256
+PROBE = 256
 
 
 def starts_early(part: Contraction) -> bool:

@@ -34,7 +34,7 @@ from fusewright.ir.rewrite import substitute
 
 INFIX = {**scalar_ops.INFIX, "quot": "//", "rem": "%"}
 BUILT_IN = frozenset({"abs", "exp", "log", "erf", "sin", "cos"})
-FOLD_TILE, VECTOR_BYTES, WARP = 4096, 16, 32
+FOLD_TILE, VECTOR_BYTES, LINE, WARP = 4096, 16, 128, 32
 
 
 class Lane(NamedTuple):
@@ -48,6 +48,10 @@ class Lane(NamedTuple):
 
 def power_of_two(least: int) -> int:
     return 1 << max(least - 1, 0).bit_length()
+
+
+def rounded(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
 
 
 def fitted(size: int, extent: Index, least: int = 1) -> int:

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from fusewright.backends.triton.ring.plan import LINE, QUAD
+from fusewright.backends.triton.ring.plan import QUAD
 from fusewright.backends.triton.ring.products import Inputs
 from fusewright.backends.triton.ring.threads import Threads
-from fusewright.backends.triton.values import VECTOR_BYTES, power_of_two
+from fusewright.backends.triton.values import LINE, VECTOR_BYTES, power_of_two
 from fusewright.ir.dtypes import F32
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, Var

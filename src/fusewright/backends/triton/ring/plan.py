@@ -13,7 +13,7 @@ from fusewright.backends.triton import pairs
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.prefetch import starts_early
 from fusewright.backends.triton.tiling import chunk_of
-from fusewright.backends.triton.values import VECTOR_BYTES
+from fusewright.backends.triton.values import LINE, VECTOR_BYTES, rounded
 from fusewright.ir import dtypes
 from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import ZERO, Index, IndexLike, as_index, var
@@ -25,7 +25,6 @@ QUAD, ROWS = 4, 8
 WARPS, STEP, MOST_STAGES, MOST_BLOCKS = 8, 2048, 8, 32
 CROWD = 2
 """Programs on a processor. Were there room for more, some processors would get more than others."""
-LINE = 128
 RESERVED = 2 << 10
 """Of a program's share of memory, for the driver and for Triton's own folds."""
 
@@ -116,8 +115,8 @@ def plan_for(k: KernelBuilder, part: Contraction) -> Plan | None:
     group = math.gcd(chunk, *(x.affine.group for x in weights if x.affine))
     activations = 2 * steps * step, 4 * steps * step // group
     areas = LINE, 3 * LINE, *activations, 2 * 4 * sums * warps, 4 * sums * blocks
-    places = Places(0, *accumulate(_rounded(x, LINE) for x in areas))
-    stride = _rounded(max(x.size for x in stages), LINE)
+    places = Places(0, *accumulate(rounded(x, LINE) for x in areas))
+    stride = rounded(max(x.size for x in stages), LINE)
     room = k.gpu.shared_bytes // CROWD - RESERVED - places.ring
     if (length := min(room // stride, blocks * steps, MOST_STAGES)) < min(2, blocks * steps):
         return None
@@ -131,10 +130,6 @@ def _blocks(counts: list[int], programs: int) -> int:
         n for n in range(1, MOST_BLOCKS) if sum(-(-x // n) for x in counts) <= waves * programs
     )
     return min(next(fitting, MOST_BLOCKS), max(counts))
-
-
-def _rounded(size: int, unit: int) -> int:
-    return -(-size // unit) * unit
 
 
 def _is_paired(k: KernelBuilder, part: Contraction, weight: Weight, chunk: int) -> bool:
@@ -205,6 +200,6 @@ def _stream(
             # Neighbouring columns, which are read at once, start in different banks.
             quad = (at(0, QUAD * chunk).constant or 0) * itemsize
             skew = quad if VECTOR_BYTES <= quad < LINE else VECTOR_BYTES
-            pitch = sizes[0] + (_rounded(skew, VECTOR_BYTES) - sizes[0]) % LINE
+            pitch = sizes[0] + (rounded(skew, VECTOR_BYTES) - sizes[0]) % LINE
             return Stream(load, together, width // together, sizes[0], sizes[1], pitch)
     return None
