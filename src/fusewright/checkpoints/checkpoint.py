@@ -131,6 +131,10 @@ class Checkpoint:
         return Error(f"{self.path} lacks the tensor {name}, which the model's settings call for")
 
     @property
+    def is_quantized(self) -> bool:
+        return bool(self.formats)
+
+    @property
     def identity(self) -> object:
         """Changes whenever the model does, without reading its weights."""
         stats = ((str(path.resolve()), path.stat()) for path in self.files)

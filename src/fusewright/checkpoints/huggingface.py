@@ -60,6 +60,10 @@ class Folder(Checkpoint):
         self.files = self._find_files()
         self._read: set[str] = set()
 
+    @property
+    def is_quantized(self) -> bool:
+        return self._method is not None
+
     def _find_files(self) -> list[Path]:
         for name in WHOLE:
             if (self.path / name).is_file():

@@ -69,8 +69,10 @@ def executable_for(
     backend: Backend,
     activations: str | None,
 ) -> Executable:
-    make = partial(_build, checkpoint, network, format, backend, activations)
-    identity = checkpoint.identity, format and _identity(format, network.width), activations
+    suits = (format or checkpoint.is_quantized) and backend.preferences.byte_layout
+    int8 = activations == "int8" if activations else bool(suits)
+    make = partial(_build, checkpoint, network, format, backend, int8)
+    identity = checkpoint.identity, format and _identity(format, network.width), int8
     return cached(identity, backend, make)
 
 
@@ -88,13 +90,11 @@ def _build(
     network: Transformer,
     format: Format | None,
     backend: Backend,
-    activations: str | None,
+    int8: bool,
 ) -> tuple[Built, Iterable[Memory]]:
     tracer = Tracer(checkpoint, format)
     with progress.stage(f"Compiling for {backend.name}"):
         program = tracer.trace(network, backend.multiplies_halves)
-        suits = tracer.has_formats and backend.preferences.byte_layout is not None
-        int8 = activations == "int8" if activations else suits
         built, weights = build(program, backend, tracer.bind, tracer.caches, True, int8)
         backend.prepare(built.kernels)
 

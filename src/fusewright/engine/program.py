@@ -33,7 +33,6 @@ class Tracer:
         self._decoded: dict[tuple[str, ...], Tensor] = {}
         self.bind: dict[int, Stored] = {}
         self.caches: list[int] = []
-        self.has_formats = False
         # A matrix's arrays are repacked soon after each other, so it is quantized once.
         self._quantized = lru_cache(4)(self._quantize)
 
@@ -102,7 +101,6 @@ class Tracer:
             parts[name] = self._argument(f"{stored.name}:{name}", spec_of(stored))
         if weight.format is None:
             return parts["values"]
-        self.has_formats = True
         try:
             matrix = weight.format.decode(parts, **weight.options).mT
         except Error as error:

@@ -13,7 +13,7 @@ from itertools import product
 
 from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
 from fusewright.backends.cpu.panels import chunk_of, lies_along_depth
-from fusewright.backends.cpu.prefetch import Ahead, look_ahead
+from fusewright.backends.cpu.prefetch import Ahead, look_ahead, prefetch
 from fusewright.backends.cpu.staging import Staging
 from fusewright.backends.cpu.streaming import COLUMNS, emit_streams, strips
 from fusewright.backends.cpu.values import register, splat
@@ -159,9 +159,12 @@ class _Stream:
 
         totals = {cell: k.variable(self.dtype, "{0}") for cell in cells}
         with k.loop(length // chunk, barrier=True) as number:
-            depth = Span(self.depth, number * chunk, ZERO + chunk, length)
-            whole = replace(columns, count=ZERO + COLUMNS)
-            ahead = look_ahead(k, weight.value, whole, depth, number, CHUNKS_AHEAD)
+            # Decoding is bound by instructions, and cannot wait for the second cache.
+            ahead: Ahead = partial(prefetch, k, step=number, ahead=CHUNKS_AHEAD, near=True)
+            if not weight.affine:
+                depth = Span(self.depth, number * chunk, ZERO + chunk, length)
+                whole = replace(columns, count=ZERO + COLUMNS)
+                ahead = look_ahead(k, weight.value, whole, depth, number, CHUNKS_AHEAD)
             parts = {cell: [k.variable(self.dtype, "{0}") for _ in range(chains)] for cell in cells}
             with k.loop(chunk // unrolled) as inner:
                 for i, vector in product(range(unrolled // taken), vectors):
