@@ -130,6 +130,8 @@ class Backend(Protocol):
     """The target, spelled in full."""
     multiplies_halves: bool
     """Whether a matmul is faster for having 16-bit activations."""
+    multiplies_bytes: bool
+    """Whether it can use int8 activations."""
     ample_rows: int
     """More rows than this make a matmul no faster for each."""
 

@@ -69,8 +69,8 @@ def executable_for(
     backend: Backend,
     activations: str | None,
 ) -> Executable:
-    suits = (format or checkpoint.is_quantized) and backend.preferences.byte_layout
-    int8 = activations == "int8" if activations else bool(suits)
+    suits = backend.multiplies_bytes and (format is not None or checkpoint.is_quantized)
+    int8 = activations == "int8" if activations else suits
     make = partial(_build, checkpoint, network, format, backend, int8)
     identity = checkpoint.identity, format and _identity(format, network.width), int8
     return cached(identity, backend, make)

@@ -35,7 +35,7 @@ def host_isas() -> list[toolchain.Isa]:
 class CpuBackend:
     """It imports the emitters only when it needs them, which a cached model never does."""
 
-    multiplies_halves, ample_rows = False, 512
+    multiplies_halves, multiplies_bytes, ample_rows = False, True, 512
 
     def __init__(self, isa: str | None, threads: int | None):
         known = {each.name: each for each in toolchain.ISAS}

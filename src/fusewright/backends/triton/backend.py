@@ -29,7 +29,7 @@ def _filled(array: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
 
 class TritonBackend:
     preferences = PREFERENCES
-    multiplies_halves, ample_rows = True, 2048
+    multiplies_halves, multiplies_bytes, ample_rows = True, False, 2048
 
     def __init__(self, number: int | None, interpreted: bool):
         if interpreted:
