@@ -148,7 +148,7 @@ class _Softmax:
             state = zip(self._blank, (self._top, self._total, self._sums), strict=True)
             kept = (k.variable(f"tl.where({again}, {blank}, {now})") for blank, now in state)
             self._top, self._total, self._sums = kept
-            small = tiling.SMALLEST_DOT if self._tile.registers else count
+            small = tiling.SMALLEST_DOT if self._bare else count
             with (
                 k.loop(last * (count // small), start * (count // small), stages=1) as step,
                 k.only_if(part.sees_any(keys.rows, self._at[part.batch], step * small, small)),
@@ -157,23 +157,23 @@ class _Softmax:
             then()
 
     def _step(self, step: Index, keys: KeyRange, count: int, careful: bool = False) -> None:
-        k, part, tile, at = self._k, self._part, self._tile._replace(keys=count), self._at
+        k, part, tile, at = self._k, self._part, self._tile, self._at
         live = as_index(count) if self._bare and not careful else keys.stop - step * count
         key, key_down = (step * count + k.lane(count, live, dim, 2) for dim in (1, 0))
-        dots = k.variable(full((tile.rows, tile.keys), 0, self._kind))
+        dots = k.variable(full((tile.rows, count), 0, self._kind))
         with k.loop(ceil_div(part.depth.extent, tile.depth)) as piece:
             if not self._whole_query or self._bare:
                 k.settle()
             down = k.block_of(part.depth.extent, piece, tile.depth, 0, 2)
             turned = substitute(part.keys, {**at, part.depth: down, part.key: key})
             left = self._whole_query or self._query(piece)
-            right = k.operand(turned, part.operands, (tile.depth, tile.keys), down)
+            right = k.operand(turned, part.operands, (tile.depth, count), down)
             k.line(f"{dots} = dot({left}, {right}, {dots})")
         scores = self._scores(dots, key, step, keys, careful)
         weights, state = k.name("v"), f"{self._top}, {self._total}, {self._sums}"
         k.line(f"{weights}, {state} = soften({scores}, {state}, {self._gain}, {self._small})")
         value = substitute(part.values, {**at, part.key: key_down})
-        values = k.operand(value, part.operands, (tile.keys, tile.columns), key_down)
+        values = k.operand(value, part.operands, (count, tile.columns), key_down)
         if careful:
             # A slot that no row sees may never have been written, and 0 times NaN is NaN.
             seen = f"(tl.max({weights}, 0) > 0)[:, None]"

@@ -2,27 +2,23 @@
 
 from __future__ import annotations
 
-import os
-import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
 
+from fusewright.bench.commands import output_of
 from fusewright.bench.timing import Result, seconds
 
 
 def start(target: str) -> Iterator[Result]:
-    def python(*arguments: str, **variables: str) -> str:
-        command = [sys.executable, *arguments]
-        return subprocess.check_output(command, env=os.environ | variables, text=True)
-
-    imported = seconds(lambda: python("-c", "import os, torch; os._exit(0)"))
+    command = [sys.executable, "-m", __name__, target]
+    imported = seconds(lambda: output_of([sys.executable, "-c", "import os, torch; os._exit(0)"]))
     with tempfile.TemporaryDirectory() as folder:
         for name in ("an empty cache", "a warm cache, reading weights aside"):
             launched = time.time()
-            said = python("-m", __name__, target, FUSEWRIGHT_CACHE=folder, TRITON_CACHE_DIR=folder)
+            said = output_of(command, FUSEWRIGHT_CACHE=folder, TRITON_CACHE_DIR=folder)
             ended, reading = map(float, said.split())
             waited = ended - launched - (reading if "warm" in name else 0)
             yield Result(

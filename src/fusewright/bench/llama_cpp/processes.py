@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
+from fusewright.bench.commands import output_of
 from fusewright.errors import Error
 
 
@@ -22,19 +23,7 @@ class Launched(NamedTuple):
 
 def launch(command: Sequence[object], **variables: str) -> Launched:
     launcher = [sys.executable, "-I", Path(__file__).with_name("launcher.py")]
-    return Launched(*map(float, _output(command, launcher, **variables).split()))
-
-
-def _output(command: Sequence[object], launcher: Sequence[object] = (), **variables: str) -> str:
-    line, environment = [*map(str, (*launcher, *command))], {**os.environ, **variables}
-    try:
-        done = subprocess.run(line, capture_output=True, errors="replace", env=environment)
-    except OSError as error:
-        raise Error(f"cannot run {command[0]}: {error.strerror}") from None
-    if done.returncode:
-        said = "\n".join(done.stderr.splitlines()[-4:])
-        raise Error(f"{command[0]} failed with status {done.returncode}\n{said}".strip())
-    return done.stdout
+    return Launched(*map(float, output_of(command, launcher, **variables).split()))
 
 
 @contextmanager
@@ -60,7 +49,7 @@ class LlamaBench:
 
     def rate(self, prompt: int, tokens: int, *flags: object) -> float:
         """In tokens a second, with flash attention or without, whichever is faster."""
-        lines = _output(self.command(prompt, tokens, "-fa", "0,1", *flags)).splitlines()
+        lines = output_of(self.command(prompt, tokens, "-fa", "0,1", *flags)).splitlines()
         try:
             return max(float(json.loads(line)["avg_ts"]) for line in lines)
         except (ValueError, LookupError, TypeError):
