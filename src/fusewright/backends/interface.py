@@ -125,7 +125,9 @@ class Asynchronous(Protocol):
         """Waits for all that has been asked."""
 
 
-class Backend(Protocol):
+class Compiler(Protocol):
+    """The part of a back end that needs no device."""
+
     name: str
     """The target, spelled in full."""
     multiplies_halves: bool
@@ -147,6 +149,15 @@ class Backend(Protocol):
     def prepare(self, kernels: Sequence[Kernel]) -> object:
         """Compiles them for `load`. It may return before that is done."""
 
+
+class CrossCompiler(Compiler, Protocol):
+    """One for a device that is not here."""
+
+    def scratch_bytes(self, steps: Sequence[Step]) -> int:
+        """What a queue of these steps would take there."""
+
+
+class Backend(Compiler, Protocol):
     def load(self, kernels: Sequence[Kernel]) -> list[Any]: ...
 
     def queue(self, steps: Sequence[Step]) -> Queue: ...

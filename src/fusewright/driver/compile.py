@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fusewright.backends.interface import Backend, Memory, Step
+from fusewright.driver.absent import Absent
 from fusewright.driver.executable import Built, Executable, breach
 from fusewright.driver.schedule import padded
 from fusewright.driver.targets import backend_for
@@ -89,7 +90,7 @@ def build(
         breach(strict, *each, depth=3)
     kernels = tuple(map(backend.generate, lowered.specs))
     built = Built(lowered.plan, kernels, frozenset(map(free.index, donated)), strict)
-    return built, _weights(lowered, backend)
+    return built, _weights(lowered, backend.host if isinstance(backend, Absent) else backend)
 
 
 def _as_iterable(keys: int | str | Iterable[int | str]) -> Iterable[int | str]:

@@ -1,0 +1,44 @@
+"""A target whose device is not here. Programs compile and are explained, but do not run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NoReturn
+
+from fusewright.backends.cpu.backend import CpuBackend
+from fusewright.backends.interface import CrossCompiler, Kernel, Memory, Queue, Step
+from fusewright.errors import Error
+
+
+@dataclass
+class _Idle:
+    target: str
+    scratch_bytes: int
+
+    def run(self, memories: Sequence[Memory]) -> NoReturn:
+        hint = "here it serves only to explain, save and build"
+        raise Error(f"this machine has no device for target {self.target!r}", hint=hint)
+
+    record = run
+
+
+class Absent:
+    """The host repacks its weights, and holds them."""
+
+    def __init__(self, compiler: CrossCompiler):
+        self.compiler, self.host = compiler, (host := CpuBackend(None, None))
+        self.name, self.ample_rows = compiler.name, compiler.ample_rows
+        self.multiplies_halves = compiler.multiplies_halves
+        self.multiplies_bytes = compiler.multiplies_bytes
+        self.preferences, self.fingerprint = compiler.preferences, compiler.fingerprint
+        self.generate, self.prepare = compiler.generate, compiler.prepare
+        self.active, self.empty, self.reserve = host.active, host.empty, host.reserve
+        self.view, self.kind_of, self.copy = host.view, host.kind_of, host.copy
+        self.assign, self.extent = host.assign, host.extent
+
+    def load(self, kernels: Sequence[Kernel]) -> list[None]:
+        return [None] * len(kernels)
+
+    def queue(self, steps: Sequence[Step]) -> Queue:
+        return _Idle(self.name, self.compiler.scratch_bytes(steps))
