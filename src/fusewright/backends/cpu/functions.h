@@ -2,21 +2,27 @@
 #pragma once
 #include "vectors.h"
 
-#define SCALAR(name, T, builtin) \
-    static inline v##T name##_##T(v##T x) { return EACH_LANE(T, l, W, builtin(x[l])); }
-SCALAR(exp, f64, __builtin_exp) SCALAR(log, f64, __builtin_log) SCALAR(sqrt, f64, __builtin_sqrt)
-SCALAR(tanh, f64, __builtin_tanh) SCALAR(erf, f64, __builtin_erf) SCALAR(sin, f64, __builtin_sin)
-SCALAR(cos, f64, __builtin_cos) SCALAR(floor, f64, __builtin_floor)
-SCALAR(rint, f64, __builtin_rint)
+#if __STDC_HOSTED__
+#define LIBRARY(name) __builtin_##name
+#else
+#include "doubles.h"
+#define LIBRARY(name) own_##name
+#endif
+
+#define SCALAR(name, T, function) \
+    static inline v##T name##_##T(v##T x) { return EACH_LANE(T, l, W, function(x[l])); }
+SCALAR(exp, f64, LIBRARY(exp)) SCALAR(log, f64, LIBRARY(log)) SCALAR(sqrt, f64, __builtin_sqrt)
+SCALAR(tanh, f64, LIBRARY(tanh)) SCALAR(erf, f64, LIBRARY(erf)) SCALAR(sin, f64, LIBRARY(sin))
+SCALAR(cos, f64, LIBRARY(cos)) SCALAR(floor, f64, LIBRARY(floor)) SCALAR(rint, f64, LIBRARY(rint))
 
 static inline vf64 pow_f64(vf64 x, vf64 y) {
-    return EACH_LANE(f64, l, W, __builtin_pow(x[l], y[l]));
+    return EACH_LANE(f64, l, W, LIBRARY(pow)(x[l], y[l]));
 }
 static inline vf64 rem_f64(vf64 x, vf64 y) {
-    return EACH_LANE(f64, l, W, __builtin_fmod(x[l], y[l]));
+    return EACH_LANE(f64, l, W, LIBRARY(fmod)(x[l], y[l]));
 }
 static inline vf32 pow_f32(vf32 x, vf32 y) {
-    return EACH_LANE(f32, l, W, __builtin_powf(x[l], y[l]));
+    return EACH_LANE(f32, l, W, LIBRARY(powf)(x[l], y[l]));
 }
 
 #ifdef X86
@@ -29,8 +35,8 @@ INLINE vf32 sqrt_f32(vf32 x) { return INSTRUCTION(vf32, "vsqrtps", x); }
 INLINE vf32 rint_f32(vf32 x) { return INSTRUCTION(vf32, ROUND " $8,", x); }
 INLINE vf32 floor_f32(vf32 x) { return INSTRUCTION(vf32, ROUND " $9,", x); }
 #else
-SCALAR(sqrt, f32, __builtin_sqrtf) SCALAR(rint, f32, __builtin_rintf)
-SCALAR(floor, f32, __builtin_floorf)
+SCALAR(sqrt, f32, __builtin_sqrtf) SCALAR(rint, f32, LIBRARY(rintf))
+SCALAR(floor, f32, LIBRARY(floorf))
 #endif
 
 INLINE vf32 abs_f32(vf32 x) { return (vf32)((vi32)x & INT32_MAX); }

@@ -3,7 +3,14 @@
 #pragma once
 #include "vectors.h"
 
+#if __STDC_HOSTED__
 int sched_yield(void);
+#define STAND_BY() sched_yield()
+#elif defined(__x86_64__)
+#define STAND_BY() __asm__ volatile("pause")
+#else
+#define STAND_BY() __asm__ volatile("yield")
+#endif
 
 typedef struct { i32 claimed, staged, tasks; } tally;
 
@@ -15,7 +22,7 @@ static __attribute__((noinline)) i64 next_rows(tally *all, i64 last, i64 run, i6
     if (!all) return last < 0 ? 0 : last + run;
     if (last >= 0) ADD(all->staged, run);
     i64 first = ADD(all->claimed, run);
-    while (first >= count && __atomic_load_n(&all->staged, __ATOMIC_ACQUIRE) < count) sched_yield();
+    while (first >= count && __atomic_load_n(&all->staged, __ATOMIC_ACQUIRE) < count) STAND_BY();
     return first;
 }
 

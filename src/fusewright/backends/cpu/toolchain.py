@@ -25,14 +25,20 @@ class Isa(NamedTuple):
     name: str
     lanes: int
     flags: str
+    registers: int = 16
 
 
 _AVX2 = "-mavx2 -mfma -mf16c"
 ISAS = (
-    Isa("avx512", 16, f"{_AVX2} -mavx512f -mavx512vl -mavx512bw -mavx512dq"),
+    Isa("avx512", 16, f"{_AVX2} -mavx512f -mavx512vl -mavx512bw -mavx512dq", 32),
     Isa("avx2", 8, _AVX2),
     Isa("portable", 4, ""),
 )
+ARM_ISAS = (
+    Isa("dotprod", 4, "-march=armv8.2-a+dotprod", 32),
+    Isa("neon", 4, "-march=armv8-a -mno-outline-atomics", 32),
+)
+"""Best first. They get the same source and the same layouts, so one library can hold both."""
 
 
 def compiler() -> list[str]:
