@@ -24,10 +24,14 @@ def compiler_version() -> str:
     return hashlib.sha256(b"".join(x.read_bytes() for x in sorted(files))).hexdigest()
 
 
+def place(kind: str, content: object, suffix: str) -> Path:
+    name = hashlib.sha256(repr((compiler_version(), content)).encode()).hexdigest()[:32]
+    return folder() / kind / f"{name}{suffix}"
+
+
 def entry(kind: str, content: object, suffix: str, write: Callable[[Path], object]) -> Path:
     """The file for `content`, which `write` makes if it is not there yet."""
-    name = hashlib.sha256(repr((compiler_version(), content)).encode()).hexdigest()[:32]
-    path = folder() / kind / f"{name}{suffix}"
+    path = place(kind, content, suffix)
     try:
         if not path.exists():
             # What is here gets loaded as code, so nobody else may write to it.
