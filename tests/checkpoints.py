@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support import encoded, unpacked
+from support import mlc_encoded
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import fusewright as fw
@@ -87,7 +87,7 @@ def oracle(name, quantization=None):
     for name, parameter in model.named_parameters():
         if quantization and parameter.ndim > 1 and not is_router(name):
             weight = parameter.data.numpy().reshape(-1, parameter.shape[-1])
-            weight[...] = unpacked(*encoded(weight.T))[: weight.shape[1]].T
+            weight[...] = mlc_encoded("q4f16_0", weight.T).matrix.T
     return model
 
 

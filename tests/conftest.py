@@ -35,3 +35,13 @@ def own_cache(tmp_path_factory):
 def target(request):
     """Without a GPU, "cuda" runs in Triton's interpreter."""
     return request.param
+
+
+@pytest.fixture
+def generate_for(monkeypatch):
+    """Takes a function from the GPU that runs kernels to the one that they are generated for."""
+    from fusewright.backends.triton.compiler import TritonCompiler, generate
+
+    return lambda other: monkeypatch.setattr(
+        TritonCompiler, "generate", lambda self, spec: generate(spec, other(self.gpu))
+    )

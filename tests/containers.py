@@ -12,7 +12,7 @@ import torch
 from checkpoints import byte_tokenizer, edit, is_router
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
-from support import BF16
+from support import BF16, mlc_encoded
 
 
 def arrays(model):
@@ -83,7 +83,6 @@ def _mlc_tensors(model):
 
 
 def mlc_folder(folder, model, quantization, index="tensor-cache.json", **chat):
-    from oracles import mlc_encoded
     from tvm.contrib import tvmjs
 
     config, tensors = model.config, {}

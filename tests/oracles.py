@@ -7,19 +7,11 @@ import functools
 import importlib.util
 import runpy
 from pathlib import Path
-from typing import NamedTuple
 
 import gguf
 import numpy as np
 import torch
-from support import BF16, random, wide
-
-
-class Sample(NamedTuple):
-    parts: tuple
-    format: str
-    matrix: np.ndarray
-    options: dict = {}  # noqa: RUF012
+from support import Sample, mlc_encoded, random, wide
 
 
 @functools.cache
@@ -45,28 +37,6 @@ def blocks(name, depth, columns, seed=0):
         data[..., 0] = data[..., 0] % 8 + 117
     data = data.reshape(columns, -1)
     return Sample((data,), name, wide(gguf.dequantize(data, kind)).T)
-
-
-def mlc_encoded(name, weight):
-    """From the format's description, in the model's own arithmetic."""
-    bits, dtype = (
-        int(name[1]),
-        np.dtype({"f16": "float16", "bf16": BF16, "f32": "float32"}[name[2:-2]]),
-    )
-    per_word, middle, (depth, columns) = 32 // bits, dtype.type(2 ** (bits - 1) - 1), weight.shape
-    groups = np.pad(weight.astype(dtype), ((0, -depth % (4 * per_word)), (0, 0)))
-    groups = groups.reshape(-1, 4 * per_word, columns)
-    scales = np.abs(groups).max(1, keepdims=True) / middle
-    with np.errstate(all="ignore"):
-        codes = np.clip(np.rint(wide(groups / scales + middle)), 0, 2 * float(middle))
-    codes = np.where(scales == 0, 0, codes).reshape(-1, columns).astype(np.uint32)
-    codes[depth:] = 0
-    shifts = np.arange(per_word, dtype=np.uint32)[:, None] * bits
-    parts = (codes.reshape(-1, per_word, columns) << shifts).sum(1, dtype=np.uint32), scales[:, 0]
-    matrix = (codes - float(middle)) * wide(scales[:, 0]).repeat(4 * per_word, 0)
-    return Sample(
-        parts if name.endswith("_0") else tuple(x.T.copy() for x in parts), name, matrix[:depth]
-    )
 
 
 def mlc(name, depth, columns, seed=0):

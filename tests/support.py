@@ -1,5 +1,7 @@
 """Data, oracles and comparisons that several test files share."""
 
+from typing import NamedTuple
+
 import ml_dtypes
 import numpy as np
 
@@ -69,14 +71,30 @@ def softmax(x):
     return weights / np.maximum(weights.sum(-1, keepdims=True), 1e-300)
 
 
-def encoded(weight):
-    """q4f16_0's definition, in NumPy's own float16 arithmetic."""
-    depth, columns = weight.shape
-    groups = np.pad(weight.astype(np.float16), ((0, -depth % 32), (0, 0))).reshape(-1, 32, columns)
-    scales = np.abs(groups).max(1, keepdims=True) / np.float16(7)
+class Sample(NamedTuple):
+    parts: tuple
+    format: str
+    matrix: np.ndarray
+    options: dict = {}  # noqa: RUF012
+
+
+def mlc_encoded(name, weight):
+    """From the format's description, in the model's own arithmetic."""
+    bits, dtype = (
+        int(name[1]),
+        np.dtype({"f16": "float16", "bf16": BF16, "f32": "float32"}[name[2:-2]]),
+    )
+    per_word, middle, (depth, columns) = 32 // bits, dtype.type(2 ** (bits - 1) - 1), weight.shape
+    groups = np.pad(weight.astype(dtype), ((0, -depth % (4 * per_word)), (0, 0)))
+    groups = groups.reshape(-1, 4 * per_word, columns)
+    scales = np.abs(groups).max(1, keepdims=True) / middle
     with np.errstate(all="ignore"):
-        codes = np.where(scales == 0, 0, np.clip(np.rint(groups / scales + np.float16(7)), 0, 14))
-    codes = codes.reshape(-1, columns).astype(np.uint32)
+        codes = np.clip(np.rint(wide(groups / scales + middle)), 0, 2 * float(middle))
+    codes = np.where(scales == 0, 0, codes).reshape(-1, columns).astype(np.uint32)
     codes[depth:] = 0
-    shifts = np.arange(0, 32, 4, dtype=np.uint32)[:, None]
-    return (codes.reshape(-1, 8, columns) << shifts).sum(1, dtype=np.uint32), scales[:, 0]
+    shifts = np.arange(per_word, dtype=np.uint32)[:, None] * bits
+    parts = (codes.reshape(-1, per_word, columns) << shifts).sum(1, dtype=np.uint32), scales[:, 0]
+    matrix = (codes - float(middle)) * wide(scales[:, 0]).repeat(4 * per_word, 0)
+    return Sample(
+        parts if name.endswith("_0") else tuple(x.T.copy() for x in parts), name, matrix[:depth]
+    )

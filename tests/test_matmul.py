@@ -6,7 +6,6 @@ from support import BF16, EVERY_TARGET, assert_close, packed, random, run, unpac
 
 import fusewright as fw
 from fusewright.backends.cpu.backend import host_isas
-from fusewright.driver.targets import backend_for
 
 both_ways = pytest.mark.parametrize("bound", [False, True], ids=["unbound", "bound"])
 
@@ -234,10 +233,9 @@ def test_rows_are_read_where_they_lie(dtype):
     assert_close(got, wide(x)[3:, 7:607] @ wide(weight))
 
 
-def test_the_last_wave_of_tall_tiles_is_shared(monkeypatch):
+def test_the_last_wave_of_tall_tiles_is_shared(generate_for):
     """Six tiles on five processors."""
-    device = backend_for("cuda")._device
-    monkeypatch.setattr(device, "gpu", device.gpu._replace(processors=5))
+    generate_for(lambda gpu: gpu._replace(processors=5))
     parts, x = packed(1024, 760), random((100, 1024), "float16")
     program = fw.trace(lambda x, *w: x @ fw.dequantize(w, "q4f16_0"), x, *parts)
     executable = fw.compile(program, target="cuda", bind=dict(enumerate(parts, 1)))

@@ -7,24 +7,24 @@ from conftest import HAS_GPU
 from support import assert_close, packed, random, unpacked, wide
 
 import fusewright as fw
-from fusewright.backends.triton import launch, tiling
+from fusewright.backends.triton import launch
 from fusewright.bench.weights import random_packed
 
 
 @pytest.fixture(autouse=True)
-def one_processor(monkeypatch):
+def one_processor(monkeypatch, generate_for):
     """With so few programs, each takes several blocks of columns. A real GPU needs no stand-in."""
     if HAS_GPU:
         return
-    real = launch.Device.launch
+    real = launch.Device.interpret
 
     def launched(device, kernel, tasks, arguments, wide):
         if kernel.shared_bytes:
             return threads.launch(kernel, tasks, arguments)
         return real(device, kernel, tasks, arguments, wide)
 
-    monkeypatch.setattr(launch.device_numbered(None), "gpu", tiling.H100._replace(processors=1))
-    monkeypatch.setattr(launch.Device, "launch", launched)
+    generate_for(lambda gpu: gpu._replace(processors=1, has_bulk_copies=True))
+    monkeypatch.setattr(launch.Device, "interpret", launched)
 
 
 def result(fn, x, *bound):

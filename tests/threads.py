@@ -166,7 +166,8 @@ def _names(program, number, task):
     thread = Thread(program, number)
     return {
         **{name: getattr(thread, name) for name in vars(Thread) if name[0] != "_"},
-        **dict.fromkeys(["begin", "wait", "opaque"], lambda x: x),
+        **dict.fromkeys(["begin", "wait"], lambda: None),
+        "opaque": lambda x: x,
         **dict.fromkeys(["widen", "small_to_float"], lambda x: value(x, np.float32)),
         "narrow": language.cast,
         "own_memory": lambda size: 0,
@@ -184,7 +185,7 @@ def launch(kernel, tasks, arguments):
         exec(code, names := _names(program, number, task))
         try:
             with np.errstate(all="ignore"):
-                names["kernel"](*arguments, np.dtype(np.int32), False)
+                names["kernel"](*arguments, np.dtype(np.int32))
         except threading.BrokenBarrierError:
             return False
         except BaseException:

@@ -6,12 +6,14 @@ import ctypes
 import os
 from functools import cache
 from importlib.util import find_spec
+from pathlib import Path
 
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.interface import Backend
+from fusewright.driver.absent import Absent
 from fusewright.errors import Error, unknown
 
-TARGETS = ("auto", "cpu", "cuda")
+TARGETS = ("auto", "cpu", "cuda", "rocm")
 MOST_THREADS = 1024
 
 
@@ -25,15 +27,44 @@ def backend_for(target: str, threads: int | None = None) -> Backend:
         raise unknown("target", target, TARGETS)
     if family == "cpu" or (family == "auto" and not _gpu_is_usable()):
         return CpuBackend(detail or None, threads)
+    if family == "rocm" and detail and not detail.isdecimal():
+        return _amd_architecture(detail)
     if detail and not detail.isdecimal():
         raise Error(f"unknown target {target!r}", hint="name a GPU by its number, as in 'cuda:1'")
-    if not _gpu_count() and not _interpreting():
-        raise Error("found no NVIDIA GPU", hint="check nvidia-smi, or use target 'cpu'")
+    return _gpu("rocm" if family == "rocm" else "cuda", int(detail) if detail else None)
+
+
+def _gpu(family: str, number: int | None) -> Backend:
+    if not _interpreting() and not _torch_is_for_amd():
+        if family == "rocm":
+            hint = "install one, or compile with no card for a target such as 'rocm:gfx942'"
+            raise Error("target 'rocm' needs a ROCm build of torch", hint=hint)
+        if not _gpu_count():
+            raise Error("found no NVIDIA GPU", hint="check nvidia-smi, or use target 'cpu'")
     if not _has_gpu_packages():
-        raise Error("target 'cuda' needs torch and triton", hint="pip install 'fusewright[gpu]'")
+        hint = "pip install 'fusewright[gpu]'"
+        raise Error(f"target {family!r} needs torch and triton", hint=hint)
     from fusewright.backends.triton.backend import TritonBackend
 
-    return TritonBackend(int(detail) if detail else None, _interpreting())
+    return TritonBackend(family, number, _interpreting())
+
+
+def _amd_architecture(name: str) -> Backend:
+    """A card of that architecture, or else a compiler that stands for one."""
+    from fusewright.backends.triton.gpus import AMD
+
+    if not find_spec("triton"):
+        raise Error(f"target 'rocm:{name}' needs triton", hint="pip install triton")
+    if _torch_is_for_amd() and not _interpreting():
+        from fusewright.backends.triton.launch import architectures
+
+        if name in (present := architectures()):
+            return _gpu("rocm", present.index(name))
+    if name not in AMD:
+        raise unknown("AMD architecture", name, AMD)
+    from fusewright.backends.triton.compiler import TritonCompiler
+
+    return Absent(TritonCompiler(f"rocm:{name}", AMD[name]))
 
 
 def _interpreting() -> bool:
@@ -44,8 +75,14 @@ def _has_gpu_packages() -> bool:
     return all(map(find_spec, ("torch", "triton")))
 
 
+def _torch_is_for_amd() -> bool:
+    """Told by its files, because importing it takes seconds."""
+    found = find_spec("torch")
+    return bool(found and (Path(found.origin or "").parent / "lib/libtorch_hip.so").exists())
+
+
 def _gpu_is_usable() -> bool:
-    if not _gpu_count() or not _has_gpu_packages():
+    if not (_torch_is_for_amd() or _gpu_count()) or not _has_gpu_packages():
         return False
     import torch
 

@@ -1,24 +1,23 @@
-"""An NVIDIA GPU as the driver sees it. With TRITON_INTERPRET=1, the host stands in for one."""
+"""A GPU as the driver sees it. With TRITON_INTERPRET=1, the host stands in for one."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
-import triton
 
 from fusewright.backends.interface import Fetch, Kernel, Step
-from fusewright.backends.triton.generate import PREFERENCES, generate
-from fusewright.backends.triton.launch import device_numbered, function_from, identity, torch_dtype
+from fusewright.backends.triton.binaries import compile_all, missing
+from fusewright.backends.triton.compiler import TritonCompiler
+from fusewright.backends.triton.gpus import INTERPRETED
+from fusewright.backends.triton.launch import device_numbered, gpu_numbered, torch_dtype
 from fusewright.backends.triton.stream import StreamQueue
 from fusewright.errors import Error
 from fusewright.ir.arrays import is_torch, to_numpy, to_torch
 from fusewright.ir.dtypes import DType
-from fusewright.ir.spec import KernelSpec
 
 
 def _filled(array: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
@@ -27,40 +26,26 @@ def _filled(array: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     return array.detach().copy_(source.detach(), non_blocking=staged)
 
 
-class TritonBackend:
-    preferences = PREFERENCES
-    multiplies_halves, multiplies_bytes, ample_rows = True, False, 2048
-
-    def __init__(self, number: int | None, interpreted: bool):
+class TritonBackend(TritonCompiler):
+    def __init__(self, family: str, number: int | None, interpreted: bool):
+        """As in torch, the family "cuda" also takes in AMD's cards."""
         if interpreted:
-            self.name, self._device = "cuda (interpreted)", device_numbered(None)
+            super().__init__(f"{family} (interpreted)", INTERPRETED[family])
+            self._device = device_numbered(None)
             return
         if not torch.cuda.is_available():
-            hint = "install a build of torch for your CUDA driver, or use target 'cpu'"
+            kind = "ROCm" if family == "rocm" else "CUDA"
+            hint = f"install a build of torch for your {kind} driver, or use target 'cpu'"
             raise Error(f"torch {torch.__version__} cannot use the GPU", hint=hint)
         number = torch.cuda.current_device() if number is None else number
         if number >= (count := torch.cuda.device_count()):
-            raise Error(f"there is no cuda:{number}", hint=f"choose a number below {count}")
-        self.name, self._device = f"cuda:{number}", device_numbered(number)
-
-    @property
-    def fingerprint(self) -> object:
-        """Triton keys its own cache by the GPU."""
-        return "triton", self._device.gpu
-
-    def generate(self, spec: KernelSpec) -> Kernel:
-        return generate(spec, self._device.gpu)
+            raise Error(f"there is no {family}:{number}", hint=f"choose a number below {count}")
+        gpu, self._device = gpu_numbered(number), device_numbered(number)
+        super().__init__(f"{'rocm' if gpu.is_amd else 'cuda'}:{number}", gpu)
 
     def prepare(self, kernels: Sequence[Kernel]) -> None:
-        if not self._device.is_real:
-            return
-        forms = {identity(form): form for kernel in kernels for form in kernel.forms}
-        for form in forms.values():
-            function_from(form.source)
-        # Triton's driver builds a helper on first use, which threads must not race to do.
-        triton.runtime.driver.active.get_current_target()
-        with ThreadPoolExecutor() as workers:
-            list(workers.map(self._device.compiled, forms.values()))
+        if self._device.gpu:
+            compile_all(missing(kernels, self._device.gpu))
 
     def load(self, kernels: Sequence[Kernel]) -> list[None]:
         """Each form is loaded when it first runs. A model has dozens, and starts with a few."""

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
-from fusewright.backends.triton.tiling import Gpu
+from fusewright.backends.triton.gpus import Gpu
 from fusewright.backends.triton.values import Values, element
 from fusewright.ir import build
 from fusewright.ir.dtypes import DType
@@ -24,7 +24,8 @@ class KernelBuilder(Values):
         self.bound, self.shared_bytes = spec.bound, 0
         self.task_count = self.scratch = self.counters = ZERO
         self.alone = len(spec.parts) == 1
-        self.line("begin(OVERLAP)")
+        if gpu.overlaps:
+            self.line("begin()")
         self.line("task = tl.program_id(0).to(INDEX)")
         for i in range(len(spec.symbols)):
             self.line(f"s{i} = tl.cast(s{i}, INDEX)")
@@ -45,7 +46,8 @@ class KernelBuilder(Values):
 
     def wait(self) -> None:
         """No load or store may come before this, since the last launch may still be running."""
-        self.line("wait(OVERLAP)")
+        if self.gpu.overlaps:
+            self.line("wait()")
 
     def load_early(self, *roots: Expr, only_bound: bool = False) -> None:
         """Begin here the loads of `roots` that wait for no other value."""
@@ -61,7 +63,7 @@ class KernelBuilder(Values):
 
     def settle(self) -> None:
         """Each step of a loop that computes a dot's left operand must begin with this."""
-        if self.gpu.has_async_dots:
+        if self.gpu.has_async_dots and self.gpu.has_ptx:
             self.line("settle()")
 
     def cases(self, number: Index, counts: Sequence[Index]) -> Iterator[Index]:

@@ -7,9 +7,10 @@ import re
 from dataclasses import replace
 
 from fusewright.backends.interface import Kernel
-from fusewright.backends.triton import layouts, tiling
+from fusewright.backends.triton import device, layouts, tiling
 from fusewright.backends.triton.attention import emit_attention
 from fusewright.backends.triton.builder import KernelBuilder
+from fusewright.backends.triton.gpus import Gpu
 from fusewright.backends.triton.loops import emit_loop, emit_sort
 from fusewright.backends.triton.matmul import emit_tiled
 from fusewright.backends.triton.matvec import emit_streamed
@@ -29,7 +30,7 @@ PREFERENCES = Preferences(
 )
 
 
-def generate(spec: KernelSpec, gpu: tiling.Gpu) -> Kernel:
+def generate(spec: KernelSpec, gpu: Gpu) -> Kernel:
     anchor = spec.parts[0]
     if not isinstance(anchor, Contraction) or anchor.regime == "one":
         return _generate(spec, gpu, None)
@@ -42,7 +43,7 @@ def generate(spec: KernelSpec, gpu: tiling.Gpu) -> Kernel:
     return kernel
 
 
-def _generate(spec: KernelSpec, gpu: tiling.Gpu, tile: tiling.Tiling | None) -> Kernel:
+def _generate(spec: KernelSpec, gpu: Gpu, tile: tiling.Tiling | None) -> Kernel:
     k = KernelBuilder(spec, gpu)
     for part in spec.parts:
         if isinstance(part, Loop):
@@ -61,16 +62,19 @@ def _generate(spec: KernelSpec, gpu: tiling.Gpu, tile: tiling.Tiling | None) -> 
     helpers = sorted(set(re.findall(r"(?<![\w.])([a-z_]+)\(", body)) - {"range", "float"})
     numbers = ["step", *(f"s{i}" for i in range(len(spec.symbols)))]
     parameters = ", ".join([*map(str, spec.buffers), "scratch", "counters", "fault", *numbers])
+    library = f"{device.__name__}.{'nvidia' if gpu.has_ptx else 'plain'}"
     lines = [
         "import triton",
         "import triton.language as tl\n",
-        f"from fusewright.backends.triton.device import {', '.join(helpers)}\n\n",
-        f"@triton.jit(do_not_specialize={numbers})",
-        f"def kernel({parameters}, INDEX: tl.constexpr, OVERLAP: tl.constexpr):",
+        f"from {library} import {', '.join(helpers)}\n\n" if helpers else "",
+        "@triton.jit",
+        f"def kernel({parameters}, INDEX: tl.constexpr):",
         f"{body}\n",
     ]
     needs = {"scratch": 4 * k.scratch, "counters": k.counters, "reach": tuple(k.reach)}
-    options = {"num_warps": k.warps, "num_stages": k.stages, "maxnreg": k.registers}
+    options: dict[str, object] = {"num_warps": k.warps, "num_stages": k.stages}
+    if gpu.has_ptx:
+        options |= {"maxnreg": k.registers, "launch_pdl": gpu.overlaps}
     return Kernel.of(
         spec, "\n".join(lines), k.task_count, options=options, shared_bytes=k.shared_bytes, **needs
     )

@@ -17,7 +17,7 @@ from fusewright.ir.spec import Contraction, Loop, Sort, exprs_in
 
 TILE, FOLDED_TILE = 1024, 64
 """The results of one program, without and with a fold for each."""
-LONG_FOLD = 1 << 15
+LONG_FOLD, MOST_THREADS = 1 << 15, 1024
 """One so long takes all the threads that a program can have."""
 
 
@@ -26,7 +26,7 @@ def emit_loop(k: KernelBuilder, part: Loop) -> None:
     tile = FOLDED_TILE if any(part.column in fold.free for fold in folds) else TILE
     width = fitted(tile, columns)
     if width == 1 and any(x.var.extent.low >= LONG_FOLD for x in folds) and k.alone:
-        k.warps, k.fold_tile = 32, LONG_FOLD // 2
+        k.warps, k.fold_tile = MOST_THREADS // k.gpu.warp, LONG_FOLD // 2
     height = fitted(tile // max([width, *(fitted(tile, x.var.extent) for x in folds)]), rows)
     blocks = ceil_div(columns, width)
     # A row's folds run once, in the program that then goes along the whole row.

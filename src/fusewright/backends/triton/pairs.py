@@ -14,7 +14,6 @@ import numpy as np
 
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.tiling import chunk_of
-from fusewright.backends.triton.values import WARP
 from fusewright.ir import build, dtypes
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import F32, U32, DType
@@ -103,8 +102,8 @@ def _stage(k: KernelBuilder, terms: list[Expr], shape: tuple[int, ...]) -> None:
     """
     for load in find("load", *terms):
         own = k.shape_of(load, 3)
-        least = 4 * WARP * k.warps // load.dtype.itemsize
-        if WARP * k.warps <= math.prod(own) < least:
+        least = 4 * k.gpu.warp * k.warps // load.dtype.itemsize
+        if k.gpu.warp * k.warps <= math.prod(own) < least:
             fuller = (shape[0], shape[1], 1), (shape[0], own[1], WORDS), shape
             k.raw(
                 load,

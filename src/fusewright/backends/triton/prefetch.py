@@ -31,7 +31,7 @@ def prefetch(
     most: int = FETCHED_BYTES,
 ) -> None:
     """Fetch so many columns and steps from `first` on, up to `most` bytes an array. Then wait."""
-    if not starts_early(part):
+    if not starts_early(part) or not k.gpu.has_ptx:
         return
     for load in find("load", *(weight.value for weight in section.weights)):
         along = _distance(load, part.depth, PROBE)

@@ -6,20 +6,21 @@ import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property, reduce
 from operator import or_
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 import triton
-import triton.language as tl
 
 from fusewright.backends.interface import Fault, Step
-from fusewright.backends.triton.launch import LAST_POINTERS, Device, Pointer, pointee
+from fusewright.backends.triton.binaries import ALIGNMENT, pointees
+from fusewright.backends.triton.launch import Device, torch_dtype
 from fusewright.ir.index import LARGEST_SIZE
 
 _ONE_AT_A_TIME = threading.Lock()
 """Neither Triton's interpreter nor the capture of a graph may run twice at once."""
-ALIGNMENT = 16
+_Launch: TypeAlias = tuple[Any, Sequence[tuple[int, int]], tuple[Any, ...]]
+"""What to call, where its pointers point, and its other arguments."""
 
 
 def _is_wide(step: Step) -> bool:
@@ -84,30 +85,37 @@ class StreamQueue:
         memories = *memories, scratch, counters, fault
         if not device.is_real:
             with _ONE_AT_A_TIME, np.errstate(all="ignore"):
-                self._through_triton(lambda i, at, dtype: _view(memories[i], at, dtype))
+                self._interpret(memories)
             return
         starts = [memory.data_ptr() for memory in memories]
-        if self._wide or reduce(or_, starts) % ALIGNMENT:
-            self._through_triton(lambda i, at, dtype: Pointer(starts[i] + at, dtype))
-            return
-        for launch, places, rest in self._direct:
+        launches = self._launches(starts) if reduce(or_, starts) % ALIGNMENT else self._aligned
+        for launch, places, rest in launches:
             launch(*[starts[i] + at for i, at in places], *rest, stream=stream)
 
     @cached_property
-    def _direct(self) -> list[tuple[Any, Sequence[tuple[int, int]], tuple[Any, ...]]]:
-        """Choosing a variant takes Triton longer than launching it."""
-        constants = tl.int32, self._device.overlaps
-        return [
-            (self._device.compiled(x.kernel)[x.tasks, 1, 1], _places(x), (i, *x.sizes, *constants))
-            for i, x in enumerate(self._steps)
-        ]
+    def _aligned(self) -> list[_Launch]:
+        """Choosing a variant takes longer than launching it."""
+        return self._launches(None)
 
-    def _through_triton(self, pointer: Callable[[int, int, torch.dtype], Any]) -> None:
-        for i, step in enumerate(self._steps):
-            types = *map(pointee, step.kernel.dtypes), *LAST_POINTERS
-            pointers = (pointer(*x, dtype) for x, dtype in zip(_places(step), types, strict=True))
-            wide = (id(step.kernel), step.sizes) in self._wide
-            self._device.launch(step.kernel, step.tasks, (*pointers, i, *step.sizes), wide)
+    def _launches(self, starts: Sequence[int] | None) -> list[_Launch]:
+        found = []
+        for number, step in enumerate(self._steps):
+            places = _places(step)
+            addresses = ((starts[i] if starts else 0) + at for i, at in places)
+            unaligned = [i for i, x in enumerate(addresses) if x % ALIGNMENT]
+            code = self._device.loaded(step.kernel, unaligned, self._is_wide(step))
+            found.append((code[step.tasks, 1, 1], places, (number, *step.sizes, None)))
+        return found
+
+    def _interpret(self, memories: Sequence[torch.Tensor]) -> None:
+        for number, step in enumerate(self._steps):
+            pairs = zip(_places(step), pointees(step.kernel), strict=True)
+            pointers = (_view(memories[i], at, torch_dtype(dtype)) for (i, at), dtype in pairs)
+            arguments = *pointers, number, *step.sizes
+            self._device.interpret(step.kernel, step.tasks, arguments, self._is_wide(step))
+
+    def _is_wide(self, step: Step) -> bool:
+        return (id(step.kernel), step.sizes) in self._wide
 
 
 def _read(fault: torch.Tensor) -> Fault | None:

@@ -5,9 +5,10 @@ from __future__ import annotations
 from itertools import groupby
 from typing import NamedTuple
 
+from fusewright.backends.triton.gpus import Gpu
 from fusewright.backends.triton.layouts import RUN, TERM_COLUMNS
 from fusewright.backends.triton.planes import FLOAT_CHUNK
-from fusewright.backends.triton.values import WARP, fitted, power_of_two
+from fusewright.backends.triton.values import fitted, power_of_two
 from fusewright.ir import dtypes
 from fusewright.ir.access import period, runs_along
 from fusewright.ir.build import without_float_casts
@@ -20,17 +21,6 @@ SMALLEST_DOT, LONGEST_CHUNK = 16, 128
 FEW_ROWS, SORTED_ROWS = 16, 64
 FETCHED_BYTES = 16 << 10
 """What a program may prefetch of one array. More evicts what others are about to read."""
-
-
-class Gpu(NamedTuple):
-    processors: int
-    shared_bytes: int
-    """The most that one program may have."""
-    has_async_dots: bool
-    has_bulk_copies: bool
-
-
-H100 = Gpu(132, 227 << 10, True, True)
 
 
 class Streaming(NamedTuple):
@@ -62,10 +52,10 @@ def streaming(part: Contraction, gpu: Gpu) -> Streaming:
     chunks = part.depth.extent // chunk_of(section.weights[0])
     if runs_along(section.weights[0].value, section.column):
         return Streaming(fitted(32, columns, 2), fitted(32, chunks, 2), 4, 1)
-    threads, width = fitted(128, chunks, WARP), max(TERM_COLUMNS // _together(part), 2)
+    threads, width = fitted(128, chunks, gpu.warp), max(TERM_COLUMNS // _together(part), 2)
     prologue = find("fold", part.activation)
     if chunk_of(section.weights[0]) > RUN and not prologue:
-        threads = WARP  # So few bits leave no time for sums across warps.
+        threads = gpu.warp  # So few bits leave no time for sums across warps.
     while width > 4 and columns.typical < 2 * width * gpu.processors:
         width //= 2
     # A prologue is shared where programs are so many that fewer still fill the GPU.
@@ -73,7 +63,7 @@ def streaming(part: Contraction, gpu: Gpu) -> Streaming:
     # Early requests hold up those that a program with more to do first is waiting for.
     fetched = 1 << 10 if prologue or chunks.high > threads else FETCHED_BYTES
     blocks = 2 if shares and chunks.high <= threads and not part.owner else 1
-    return Streaming(fitted(width, columns, 2), threads, threads // WARP, blocks, fetched)
+    return Streaming(fitted(width, columns, 2), threads, threads // gpu.warp, blocks, fetched)
 
 
 class Tiling(NamedTuple):
@@ -156,7 +146,8 @@ def dots(part: Contraction) -> int:
 
 def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
     rows, columns = fitted(tile.rows, part.row.extent, SMALLEST_DOT), tile.columns
-    while dots(part) * rows * columns > ACCUMULATORS * WARP * tile.warps and rows > SMALLEST_DOT:
+    most = ACCUMULATORS * gpu.warp * tile.warps
+    while dots(part) * rows * columns > most and rows > SMALLEST_DOT:
         rows, columns = (rows, columns // 2) if columns > 16 * tile.warps else (rows // 2, columns)
     columns = fitted(columns, _columns(part) * _together(part), SMALLEST_DOT)
     decodes = all(weight.affine for section in part.sections for weight in section.weights)
@@ -168,12 +159,12 @@ def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
         crowd=0 if part.owner else tile.crowd,
     )
     room, length = gpu.shared_bytes - SPARE_BYTES // 4, part.depth.extent
-    while tile.depth > RUN and (length % tile.depth is not ZERO or _staged(tile, part) > room):
+    while tile.depth > RUN and (length % tile.depth is not ZERO or _staged(tile, part, gpu) > room):
         tile = tile._replace(depth=tile.depth // 2)
     return tile
 
 
-def _staged(tile: Tiling, part: Contraction) -> float:
+def _staged(tile: Tiling, part: Contraction, gpu: Gpu) -> float:
     """The shared memory that loads wait in. What goes on to registers needs a stage less."""
 
     def held(weight: Weight, columns: int) -> float:
@@ -185,7 +176,7 @@ def _staged(tile: Tiling, part: Contraction) -> float:
                 size = max(size, columns * tile.depth / chunk_of(weight) * 4 * load.dtype.itemsize)
             copied = columns * tile.depth * load.dtype.itemsize / 8
             # As `pairs` loads it: under a word for each thread, but at least a value, is copied.
-            threads = WARP * tile.warps
+            threads = gpu.warp * tile.warps
             found += copied if threads * load.dtype.itemsize <= size < 4 * threads else size
         return found * (tile.stages - bool(weight.affine))
 

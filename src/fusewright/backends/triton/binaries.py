@@ -1,0 +1,125 @@
+"""From a kernel's source to its machine code, which is kept in our own cache.
+
+Triton has a cache too, but to look there it parses the source and hashes its own library.
+"""
+
+from __future__ import annotations
+
+import importlib.util
+import json
+from collections.abc import Collection, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache as remembered
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from triton._C.libtriton import get_cache_invalidating_env_vars
+from triton.backends.compiler import GPUTarget
+
+from fusewright import cache
+from fusewright.backends.interface import Kernel
+from fusewright.backends.triton.gpus import Gpu
+from fusewright.backends.triton.values import LINE, rounded
+from fusewright.ir.dtypes import BF16, BOOL, F32, I32, I64, U8, DType
+
+ALIGNMENT = 16
+
+
+def pointees(kernel: Kernel) -> list[DType]:
+    """After its buffers, a kernel takes scratch, counters and a place to report a fault."""
+    return [*(U8 if x == BOOL else x for x in kernel.dtypes), F32, I32, I64]
+
+
+def _spelled(dtype: DType) -> str:
+    kind = "bf" if dtype == BF16 else dtype.kind.replace("f", "fp")
+    return f"*{kind}{8 * dtype.itemsize}"
+
+
+class Variant(NamedTuple):
+    """All that the machine code depends on."""
+
+    source: str
+    types: tuple[str, ...]
+    """Of the arguments, less the constant that follows them."""
+    unaligned: tuple[int, ...]
+    options: tuple[tuple[str, Any], ...]
+    shared_bytes: int
+    gpu: Gpu
+
+    @classmethod
+    def of(
+        cls, kernel: Kernel, gpu: Gpu, unaligned: Iterable[int] = (), wide: bool = False
+    ) -> Variant:
+        numbers = ["i64" if wide else "i32"] * (1 + len(kernel.symbols))
+        types = *map(_spelled, pointees(kernel)), *numbers
+        options = tuple(kernel.options.items())
+        return cls(kernel.source, types, tuple(unaligned), options, kernel.shared_bytes, gpu)
+
+    @property
+    def signature(self) -> list[str]:
+        return [*self.types, "constexpr"]
+
+    @property
+    def is_compiled(self) -> bool:
+        return cache.place("triton", self._key, ".json").exists()
+
+    def files(self) -> tuple[Path, Path]:
+        """The machine code, and what Triton says of it in JSON. They are made if need be."""
+        made, suffix = remembered(self.compile), ".hsaco" if self.gpu.is_amd else ".cubin"
+
+        def describe(path: Path) -> None:
+            about = made().metadata._asdict()
+            about["shared"] = _enlarged(about["shared"], self.shared_bytes)
+            path.write_text(json.dumps(about, default=vars))
+
+        code = cache.entry("triton", self._key, suffix, lambda x: x.write_bytes(made().kernel))
+        return code, cache.entry("triton", self._key, ".json", describe)
+
+    def compile(self) -> Any:
+        function, gpu = function_from(self.source), self.gpu
+        types = dict(zip(function.arg_names, self.signature, strict=True))
+        index = tl.int64 if self.types[-1] == "i64" else tl.int32
+        aligned = (i for i, x in enumerate(self.types) if "*" in x and i not in self.unaligned)
+        facts = {(i,): [["tt.divisibility", ALIGNMENT]] for i in aligned}
+        source = triton.compiler.ASTSource(function, types, {"INDEX": index}, facts)
+        target = GPUTarget("hip" if gpu.is_amd else "cuda", gpu.architecture, gpu.warp)
+        return triton.compile(source, target, dict(self.options))
+
+    @property
+    def _key(self) -> object:
+        return self, triton.__version__, get_cache_invalidating_env_vars()
+
+
+def missing(kernels: Iterable[Kernel], gpu: Gpu) -> list[Variant]:
+    """For aligned buffers and 32-bit indices. Others are made when a call needs them."""
+    variants = dict.fromkeys(Variant.of(form, gpu) for x in kernels for form in x.forms)
+    return [variant for variant in variants if not variant.is_compiled]
+
+
+def compile_all(variants: Collection[Variant]) -> None:
+    for variant in variants:
+        function_from(variant.source)
+    with ThreadPoolExecutor() as workers:
+        list(workers.map(Variant.files, variants))
+
+
+def _enlarged(shared: int, extra: int) -> int:
+    """Triton has no way to ask for shared memory beside its own, so its count is raised."""
+    if not extra:
+        return shared
+    shared = rounded(shared, LINE) + extra
+    # Up to this, Triton sets no higher limit, although the kernel declares one more line.
+    return shared + LINE * (shared == 48 << 10)
+
+
+@remembered
+def function_from(source: str) -> Any:
+    """Triton reads a kernel's text from its file, so there must be one."""
+    path = cache.entry("triton", source, ".py", lambda path: path.write_text(source))
+    found = importlib.util.spec_from_file_location("fusewright_kernel", path)
+    assert found and found.loader
+    module = importlib.util.module_from_spec(found)
+    found.loader.exec_module(module)
+    return module.kernel

@@ -1,0 +1,74 @@
+"""The part of the back end that needs Triton, but no GPU, no driver and no torch."""
+
+from __future__ import annotations
+
+import json
+import os
+import pickle
+import subprocess
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from fusewright.backends.interface import Kernel, Step
+from fusewright.backends.triton.binaries import Variant, compile_all, missing
+from fusewright.backends.triton.generate import PREFERENCES, generate
+from fusewright.backends.triton.gpus import Gpu
+from fusewright.errors import Error
+from fusewright.ir.spec import KernelSpec
+
+
+class TritonCompiler:
+    preferences = PREFERENCES
+    multiplies_halves, multiplies_bytes, ample_rows = True, False, 2048
+
+    def __init__(self, name: str, gpu: Gpu):
+        self.name, self.gpu = name, gpu
+
+    @property
+    def fingerprint(self) -> object:
+        return "triton", self.gpu
+
+    def generate(self, spec: KernelSpec) -> Kernel:
+        return generate(spec, self.gpu)
+
+    def prepare(self, kernels: Sequence[Kernel]) -> None:
+        variants = missing(kernels, self.gpu)
+        if not variants or not triton.knobs.runtime.interpret:
+            compile_all(variants)
+            return
+        # Triton compiles nothing in a process where it interprets.
+        variables = {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+        done = subprocess.run(
+            [sys.executable, "-P", "-m", __name__],
+            input=pickle.dumps(variants),
+            capture_output=True,
+            env=os.environ | variables,
+        )
+        if done.returncode:
+            said = "\n".join(done.stderr.decode(errors="replace").splitlines()[-8:])
+            raise Error(f"Triton could not compile for {self.name}\n{said}")
+
+    def scratch_bytes(self, steps: Sequence[Step]) -> int:
+        return max((step.scratch for step in steps), default=0)
+
+    def binary(self, kernel: Kernel) -> bytes:
+        """The code object of one form, for buffers aligned to 16 bytes and 32-bit indices."""
+        return self._files(kernel)[0].read_bytes()
+
+    def launch_settings(self, kernel: Kernel) -> dict[str, Any]:
+        """What a launch of that code object needs."""
+        about = json.loads(self._files(kernel)[1].read_text())
+        threads = about["num_warps"] * self.gpu.warp
+        return {"symbol": about["name"], "threads": threads, "shared_bytes": about["shared"]}
+
+    def _files(self, kernel: Kernel) -> tuple[Path, Path]:
+        self.prepare([kernel])
+        return Variant.of(kernel, self.gpu).files()
+
+
+if __name__ == "__main__":
+    compile_all(pickle.load(sys.stdin.buffer))

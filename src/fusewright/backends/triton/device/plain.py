@@ -1,0 +1,36 @@
+"""Plain Triton, for AMD and the interpreter. Each function computes what its twin in PTX does."""
+# mypy: ignore-errors
+# ruff: noqa: F403
+
+import triton
+import triton.language as tl
+
+from fusewright.backends.triton.device.scalars import *
+from fusewright.backends.triton.device.scalars import narrow, widen
+from fusewright.backends.triton.device.tiles import *
+
+
+@triton.jit
+def opaque(word):
+    return word
+
+
+@triton.jit
+def hold(table, size: tl.constexpr):
+    return 0
+
+
+@triton.jit
+def look_up(held, table, size: tl.constexpr, entry):
+    return tl.load(table + (entry & size - 1))
+
+
+@triton.jit
+def decode_pair(word, mask, base, unit, bias, scale, rest):
+    dtype: tl.constexpr = scale.dtype
+    word = word & mask | base
+    unit, bias, scale, rest = widen(unit), widen(bias), widen(scale), widen(rest)
+    low = widen(word.to(tl.uint16).to(dtype, bitcast=True))
+    high = widen((word >> 16).to(tl.uint16).to(dtype, bitcast=True))
+    low, high = (low * unit + bias) * scale + rest, (high * unit + bias) * scale + rest
+    return narrow(low, dtype), narrow(high, dtype)

@@ -1,0 +1,48 @@
+"""What the generator needs to know of a GPU."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    architecture: int | str
+    """NVIDIA's compute capability times ten, or AMD's name."""
+    processors: int
+    shared_bytes: int
+    """The most that one program may have."""
+    warp: int = 32
+    """Threads that run in step. AMD calls them a wave."""
+    has_ptx: bool = False
+    has_async_dots: bool = False
+    has_bulk_copies: bool = False
+    overlaps: bool = False
+    """A launch may get ready while the one before it ends."""
+
+    @property
+    def is_amd(self) -> bool:
+        return isinstance(self.architecture, str)
+
+
+def nvidia(capability: int, processors: int, shared_bytes: int) -> Gpu:
+    major = capability // 10
+    return Gpu(capability, processors, shared_bytes, 32, True, major == 9, major >= 9, major >= 9)
+
+
+def amd(name: str, processors: int) -> Gpu:
+    shared_bytes = (160 if name == "gfx950" else 64) << 10
+    return Gpu(name, processors, shared_bytes, 64 if name.startswith("gfx9") else 32)
+
+
+H100 = nvidia(90, 132, 227 << 10)
+# Each as its largest card. From gfx10 on, a processor is a pair of compute units.
+_PROCESSORS = {
+    **{"gfx908": 120, "gfx90a": 110, "gfx942": 304, "gfx950": 256},
+    **{"gfx1100": 48, "gfx1101": 30, "gfx1102": 16, "gfx1151": 20, "gfx1200": 16, "gfx1201": 32},
+}
+AMD = {name: amd(name, processors) for name, processors in _PROCESSORS.items()}
+INTERPRETED = {
+    "cuda": H100._replace(has_ptx=False, has_bulk_copies=False, overlaps=False),
+    "rocm": AMD["gfx942"],
+}
+"""What Triton's interpreter stands in for."""
