@@ -17,11 +17,15 @@ from fusewright.backends.interface import Fault, Step
 from fusewright.ir.dtypes import U8, Array, DType
 
 CACHE_LINE = 64
+SOURCE = '#include "pool.c"'
 
 
 @cache
 def library() -> ctypes.CDLL:
-    pool = toolchain.load('#include "pool.c"')
+    return declared(toolchain.load(SOURCE))
+
+
+def declared(pool: ctypes.CDLL) -> ctypes.CDLL:
     pool.fw_run.argtypes = [ctypes.c_int64] * 10
     pool.fw_run.restype = pool.fw_lanes.restype = ctypes.c_int64
     return pool
@@ -50,7 +54,8 @@ def on_demand(shape: Sequence[int], dtype: DType) -> Array:
 
 
 class PoolQueue:
-    def __init__(self, steps: Sequence[Step], threads: int):
+    def __init__(self, steps: Sequence[Step], threads: int, pool: ctypes.CDLL | None = None):
+        self._pool = pool or library()
         self._threads = min(threads, max((step.tasks for step in steps), default=1))
         self._stride = max((step.scratch for step in steps), default=0)
         self._counters = max((step.counters for step in steps), default=0)
@@ -76,7 +81,7 @@ class PoolQueue:
         return call
 
     def record(self, memories: Sequence[Array], clock: int = 0) -> Callable[[], Fault | None]:
-        count, run = len(self._steps), library().fw_run
+        count, run = len(self._steps), self._pool.fw_run
         scratch = aligned([2 * CACHE_LINE * count + self.scratch_bytes], U8)
         addresses = np.array([address(memory) for memory in memories], np.int64)
         fault, counters = np.empty(3, np.int64), np.zeros(self._counters, np.int32)
