@@ -8,6 +8,7 @@ import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 import numpy as np
 
@@ -23,7 +24,7 @@ HUGE_PAGE = 2 << 20
 
 
 @contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Compiling makes millions of objects and few cycles. Looking for those takes a sixth of it."""
     was_enabled = gc.isenabled()
     gc.disable()
@@ -48,7 +49,7 @@ def _contents(built: Built, weights: Iterable[Memory]) -> Iterator[memoryview]:
     yield memoryview(pickle.dumps((built, places)) + start.to_bytes(TRAILER))
 
 
-def _in_huge_pages(pieces: Iterable[memoryview]) -> Iterator[bytearray]:
+def in_huge_pages(pieces: Iterable[memoryview]) -> Iterator[bytearray]:
     """Linux can map a file by huge pages if it was written so. Weights then stream faster."""
     page = bytearray()
     for piece in pieces:
@@ -62,22 +63,27 @@ def _in_huge_pages(pieces: Iterable[memoryview]) -> Iterator[bytearray]:
     yield page
 
 
+def mapped(file: BinaryIO) -> mmap.mmap:
+    # A private mapping, because torch wants to be able to write to what it is shown.
+    data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    with suppress(AttributeError, OSError):  # Not every system has huge pages.
+        data.madvise(mmap.MADV_HUGEPAGE)
+    return data
+
+
 def cached(
     content: object, backend: Backend, make: Callable[[], tuple[Built, Iterable[Memory]]]
 ) -> Executable:
-    @_collector_paused()
+    @collector_paused()
     def write(path: Path) -> None:
         built, weights = make()
         with path.open("wb") as file:
-            file.writelines(_in_huge_pages(_contents(built, weights)))
+            file.writelines(in_huge_pages(_contents(built, weights)))
 
     path = cache.entry("models", (content, backend.fingerprint), ".bin", write)
     try:
         with path.open("rb") as file:
-            # A private mapping, because torch wants to be able to write to what it is shown.
-            data = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
-        with suppress(AttributeError, OSError):  # Not every system has huge pages.
-            data.madvise(mmap.MADV_HUGEPAGE)
+            data = mapped(file)
         built, places = pickle.loads(data[int.from_bytes(data[-TRAILER:]) : -TRAILER])
         arrays = [np.ndarray(shape, dtype, data, start) for shape, dtype, start in places]
     except (OSError, ValueError, TypeError, EOFError, pickle.UnpicklingError) as error:
