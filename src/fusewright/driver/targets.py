@@ -17,9 +17,13 @@ TARGETS = ("auto", "cpu", "cuda", "rocm")
 MOST_THREADS = 1024
 
 
-def backend_for(target: str, threads: int | None = None) -> Backend:
+def check_threads(threads: int | None) -> None:
     if threads is not None and (not isinstance(threads, int) or not 1 <= threads <= MOST_THREADS):
         raise Error(f"threads must be an integer from 1 to {MOST_THREADS}, but got {threads!r}")
+
+
+def backend_for(target: str, threads: int | None = None) -> Backend:
+    check_threads(threads)
     family, colon, detail = (
         str(target).strip().lower().removesuffix(" (interpreted)").partition(":")
     )
