@@ -17,6 +17,7 @@ from fusewright.bench.attention import causal
 from fusewright.bench.ceilings import UNCACHED_BYTES
 from fusewright.bench.llama_cpp.comparison import Comparison
 from fusewright.bench.timing import Result
+from fusewright.driver.absent import Absent
 from fusewright.driver.targets import backend_for
 from fusewright.engine.load import load_model
 from fusewright.errors import Error, unknown
@@ -49,8 +50,10 @@ def run(
     model: str | None, only: str | None, quantization: str | None, target: str, threads: int | None
 ) -> Results:
     backend, threads = backend_for(target, threads), threads or usable_cores()
+    if isinstance(backend, Absent):
+        raise Error(f"this machine has no device for target {backend.name!r}, so none to time")
     quantization = quantization or DEFAULT_FORMAT
-    place = "cpu" if isinstance(backend, CpuBackend) else backend.name
+    place = "cpu" if isinstance(backend, CpuBackend) else backend.name.replace("rocm", "cuda")
 
     def named_model() -> Iterable[Result]:
         decode.require_peer()
@@ -123,7 +126,7 @@ def _on_gpu(target: str) -> tuple[str, Parts]:
         decode.require_peer()
         return model.model(target)
 
-    return torch.cuda.get_device_name(target), {
+    return torch.cuda.get_device_name(target.replace("rocm", "cuda")), {
         "matmul": partial(matmul.matmuls, target),
         "shapes": partial(matmul.shapes, target),
         "formats": partial(formats.rates, target, None, timing.ROTATED_BYTES, timing.each_on),
