@@ -8,6 +8,7 @@ from fusewright.driver.gemm import Quantized, gemm
 from fusewright.driver.jit import jit
 from fusewright.driver.quantize import quantize
 from fusewright.driver.report import KernelReport, Report
+from fusewright.driver.saved.file import load
 from fusewright.engine.load import load_model
 from fusewright.engine.model import Model
 from fusewright.errors import Error, FusionError, FusionWarning, SourceWarning
@@ -229,6 +230,7 @@ __all__ = [
     "jit",
     "less",
     "less_equal",
+    "load",
     "load_mlir",
     "load_model",
     "log",

@@ -7,8 +7,12 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 from fusewright.backends.cpu.backend import CpuBackend
+from fusewright.backends.cpu.pool import PoolQueue
+from fusewright.backends.cpu.toolchain import Isa
 from fusewright.backends.interface import CrossCompiler, Kernel, Memory, Queue, Step
 from fusewright.errors import Error
+from fusewright.ir.layout import Preferences
+from fusewright.ir.spec import KernelSpec
 
 
 @dataclass
@@ -21,6 +25,34 @@ class _Idle:
         raise Error(f"this machine has no device for target {self.target!r}", hint=hint)
 
     record = run
+
+
+class CpuCompiler:
+    """For processors that need not be this one. Its instruction sets share their source."""
+
+    multiplies_halves, multiplies_bytes = CpuBackend.multiplies_halves, CpuBackend.multiplies_bytes
+    ample_rows = CpuBackend.ample_rows
+
+    def __init__(self, name: str, isas: Sequence[Isa]):
+        self.name, self.isas, self.fingerprint = name, isas, isas[0]
+
+    @property
+    def preferences(self) -> Preferences:
+        from fusewright.backends.cpu.layouts import PREFERENCES
+
+        return PREFERENCES
+
+    def generate(self, spec: KernelSpec) -> Kernel:
+        from fusewright.backends.cpu.generate import generate
+
+        return generate(spec, self.isas[0])
+
+    def prepare(self, kernels: Sequence[Kernel]) -> None:
+        """They are compiled when they are saved or built."""
+
+    def scratch_bytes(self, steps: Sequence[Step]) -> int:
+        """With one thread, as the processor's cores are not known."""
+        return PoolQueue([step._replace(code=0) for step in steps], 1).scratch_bytes
 
 
 class Absent:

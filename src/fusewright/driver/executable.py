@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -102,6 +103,12 @@ class Executable:
         if any(None in shape for shape in shapes):
             raise Error("the plan depends on sizes", hint="pass explain the arguments of a call")
         return report(signature.name, self.target, self._for_shapes(*shapes), self._built.kernels)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file, with the bound weights, that `fw.load` opens in any later release."""
+        from fusewright.driver.saved.file import save  # It builds on this module.
+
+        save(path, self._backend, self._built, self._weights)
 
     def __repr__(self) -> str:
         name, parameters = self._plan.signature.name, self._plan.signature.parameters

@@ -1,0 +1,55 @@
+"""Files and folders that appear whole, or not at all."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from fusewright.errors import Error
+
+_HERE, _EXCHANGE = -100, 2
+"""Linux's AT_FDCWD and RENAME_EXCHANGE."""
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Make a file or a folder at the path that this gives. It then takes the place of `path`."""
+    try:
+        real = Path(os.path.realpath(path))
+        if not real.parent.is_dir():
+            raise Error(f"cannot write {path}: there is no folder {path.parent}")
+        if os.path.exists(path) and not (real.is_file() or real.is_dir()):
+            raise Error(f"cannot write {path}: it is neither a file nor a folder")
+        with tempfile.TemporaryDirectory(prefix=".partial-", dir=real.parent) as folder:
+            yield (partial := Path(folder, "new"))
+            for each in (*partial.glob("*"), partial) if partial.is_dir() else [partial]:
+                _flush(each)
+            if partial.is_dir() and real.is_dir():
+                _exchange(partial, real)
+            else:
+                partial.replace(real)
+    except OSError as error:
+        raise Error(f"cannot write {path}: {error.strerror or error}") from None
+
+
+def _flush(path: Path) -> None:
+    if path.is_file() and not path.is_symlink():
+        with path.open("rb") as file:
+            os.fsync(file)
+
+
+def _exchange(new: Path, old: Path) -> None:
+    """A rename replaces only an empty folder. Where no exchange is to be had, it takes two."""
+    swap = getattr(ctypes.CDLL(None), "renameat2", None)
+    if swap and not swap(_HERE, bytes(new), _HERE, bytes(old), _EXCHANGE):
+        return
+    aside = old.rename(new.with_name("old"))
+    try:
+        new.rename(old)
+    except BaseException:
+        aside.rename(old)
+        raise

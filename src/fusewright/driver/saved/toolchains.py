@@ -1,0 +1,99 @@
+"""C compilers for libraries that leave this process, and perhaps this machine."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+from fusewright import cache
+from fusewright.backends.cpu import toolchain
+from fusewright.backends.cpu.cores import usable_cores
+from fusewright.errors import Error
+
+HOST = f"{sys.platform}-{platform.machine()}"
+"""What a library must have been built for, to run here."""
+LINUX_ARM, ANDROID = "linux-aarch64", "android-aarch64"
+NDK_VARIABLES = "ANDROID_NDK_HOME", "ANDROID_NDK_ROOT", "ANDROID_NDK"
+
+_ANDROID_7 = "--target=aarch64-linux-android24"
+_LIBC = "-lm", "-ldl", "-pthread"
+
+
+class Unit(NamedTuple):
+    """A file of C."""
+
+    source: str
+    flags: Sequence[str] = ()
+
+
+class Toolchain(NamedTuple):
+    host: str
+    command: Sequence[str]
+    linking: Sequence[str] = _LIBC
+    is_hosted: bool = True
+    """Whether its libraries may use a C library."""
+
+    def library(self, units: Iterable[Unit], linking: Sequence[str] = ()) -> Path:
+        with ThreadPoolExecutor(usable_cores()) as workers:
+            objects = [str(path) for path in workers.map(self._object, units)]
+        return self._made(".so", ["-shared", *objects, *self.linking, *linking], "")
+
+    def _object(self, unit: Unit) -> Path:
+        flags = *toolchain.FLAGS.split(), *unit.flags, f"-I{toolchain.HERE}"
+        return self._made(".o", [*flags, "-c", "-xc", "-"], unit.source)
+
+    def _made(self, suffix: str, options: list[str], source: str) -> Path:
+        command = [*self.command, *options]
+
+        def write(path: Path) -> None:
+            line = [*command, "-o", str(path)]
+            done = subprocess.run(line, input=source.encode(), capture_output=True)
+            if done.returncode:
+                said = "\n".join(done.stderr.decode(errors="replace").splitlines()[:8])
+                raise Error(f"{command[0]} could not build for {self.host}\n{said}".strip())
+
+        installed = os.stat(command[0])
+        identity = installed.st_size, installed.st_mtime_ns
+        return cache.entry("native", (identity, command, source), suffix, write)
+
+
+def toolchain_for(target: str) -> Toolchain:
+    if target.startswith("android"):
+        if ndk := _ndk_clang():
+            return Toolchain(ANDROID, [ndk, _ANDROID_7])
+        hint = "point ANDROID_NDK_HOME at an NDK, or apt install clang lld"
+        return _freestanding(ANDROID, _ANDROID_7, hint)
+    if target == LINUX_ARM != HOST:
+        if gcc := shutil.which("aarch64-linux-gnu-gcc"):
+            return Toolchain(LINUX_ARM, [gcc])
+        hint = "apt install gcc-aarch64-linux-gnu libc6-dev-arm64-cross, or clang and lld"
+        return _freestanding(LINUX_ARM, "--target=aarch64-linux-gnu", hint)
+    return Toolchain(HOST, toolchain.compiler())
+
+
+def _freestanding(host: str, triple: str, hint: str) -> Toolchain:
+    if not (clang := shutil.which("clang")) or not shutil.which("ld.lld"):
+        raise Error(f"found no C compiler and linker for {host}", hint=hint)
+    command = clang, triple, "-ffreestanding", "-fno-stack-protector"
+    return Toolchain(host, command, ("-nostdlib", "-fuse-ld=lld"), is_hosted=False)
+
+
+def _ndk_clang() -> str | None:
+    """From the NDK that a variable names, or else from the SDK's newest."""
+    clang = "toolchains/llvm/prebuilt/*/bin/clang"
+    for name in filter(os.environ.get, NDK_VARIABLES):
+        if found := next(Path(os.environ[name]).absolute().glob(clang), None):
+            return str(found)
+        problem = f"{name} is {os.environ[name]}, which holds no {clang}"
+        raise Error(problem, hint="point it at an NDK, or unset it to build without one")
+    sdk = os.environ.get("ANDROID_HOME")
+    installed = map(str, Path(sdk).absolute().glob(f"ndk/*/{clang}")) if sdk else ()
+    return max(installed, key=lambda x: [*map(int, re.findall(r"[0-9]+", x))], default=None)

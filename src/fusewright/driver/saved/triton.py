@@ -1,0 +1,72 @@
+"""A Triton executable is saved as its source, with the modules of helpers that this imports."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import cache as remembered
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
+
+from fusewright import cache
+from fusewright.backends.interface import Backend, Kernel
+from fusewright.backends.triton import device
+from fusewright.backends.triton.compiler import TritonCompiler
+from fusewright.driver.absent import Absent
+from fusewright.driver.saved.container import Json
+from fusewright.errors import Error
+
+_IMPORT = re.compile(r"^from (fusewright\.[\w.]+) import", re.MULTILINE)
+
+
+def describe(compiler: TritonCompiler, kernels: Sequence[Kernel]) -> Json:
+    modules: dict[str, str] = {}
+    texts = [form.source for kernel in kernels for form in kernel.forms]
+    for text in texts:
+        for name in _IMPORT.findall(text):
+            if name not in modules:
+                path = Path(device.__file__).with_name(name.removeprefix(f"{device.__name__}."))
+                modules[name] = path.with_suffix(".py").read_text("utf-8")
+                texts.append(modules[name])
+    return {"kind": "triton", "gpu": _gpu(compiler), "modules": modules}
+
+
+def _gpu(compiler: TritonCompiler) -> str:
+    """Kernels count on its instructions and its shared memory. Its size only tunes them."""
+    gpu = compiler.gpu
+    name = gpu.architecture if gpu.is_amd else f"sm_{gpu.architecture}"
+    return f"{name} in the interpreter" if "interpreted" in compiler.name else str(name)
+
+
+def require_suits(code: Json, backend: Backend) -> None:
+    if isinstance(backend, Absent):
+        raise Error(f"it was made for {code['gpu']}, and this machine has no such card")
+    assert isinstance(backend, TritonCompiler)
+    if _gpu(backend) != code["gpu"]:
+        problem = f"it was made for {code['gpu']}, but {backend.name} is {_gpu(backend)}"
+        raise Error(problem, hint="compile it again on this machine")
+
+
+def relinked(kernel: Kernel, modules: Mapping[str, str]) -> Kernel:
+    """The kernel with the helpers that it was saved with, and not today's."""
+    beyond = kernel.beyond and (kernel.beyond[0], relinked(kernel.beyond[1], modules))
+    return replace(kernel, source=_relinked(kernel.source, modules), beyond=beyond)
+
+
+def _relinked(text: str, modules: Mapping[str, str]) -> str:
+    return _IMPORT.sub(lambda x: f"from {_module(_relinked(modules[x[1]], modules))} import", text)
+
+
+@remembered
+def _module(text: str) -> str:
+    """The name under which it is now imported. Triton reads its text from a file."""
+    name = f"fusewright_saved_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    path = cache.entry("triton", text, ".py", lambda path: path.write_text(text, "utf-8"))
+    found = spec_from_file_location(name, path)
+    assert found and found.loader
+    sys.modules[name] = module = module_from_spec(found)
+    found.loader.exec_module(module)
+    return name
