@@ -1,7 +1,11 @@
 /* The fastest that this processor reads memory, and multiplies and adds. */
 #include "vectors.h"
 
+#ifdef NEON /* Up to four multiply-adds start in a cycle, and each takes four. */
+enum { STREAMS = 4, CHAINS = 16 };
+#else
 enum { STREAMS = 4, CHAINS = 12 };
+#endif
 
 /* Each task reads sizes[1] bytes, in several streams that are fetched into the second cache,
  * which keeps the most requests in flight. */
@@ -32,7 +36,11 @@ void read_memory(char *const *buffers, const i64 *sizes, fw_work *work) {
     }
 #define DOT(text) __asm__ volatile(text : "+v"(sums[c]), "=&v"((vf32){0}) : "v"(x))
 
+#ifdef NEON /* Its multiply-add overwrites the addend. */
+PEAK(f32, 1, __asm__ volatile("fmla %0.4s, %1.4s, %1.4s" : "+w"(sums[c]) : "w"(x)))
+#else
 PEAK(f32, 1, sums[c] = sums[c] * x + x)
+#endif
 
 #ifdef __AVX512BF16__
 PEAK(bf16, 2, DOT("vdpbf16ps %2, %2, %0"))
@@ -42,6 +50,10 @@ PEAK(bf16, 2, DOT("vdpbf16ps %2, %2, %0"))
 PEAK(int8, 4, DOT("vpdpbusd %2, %2, %0"))
 #elif defined(X86)
 PEAK(int8, 4, DOT("vpmaddubsw %2, %2, %1; vpaddw %1, %0, %0"))
+#elif defined(__ARM_FEATURE_DOTPROD)
+PEAK(int8, 4, __asm__ volatile("sdot %0.4s, %1.16b, %1.16b" : "+w"(sums[c]) : "w"(x)))
+#elif defined(NEON)
+PEAK(int8, 2, __asm__ volatile("smlal %0.8h, %1.8b, %1.8b" : "+w"(sums[c]) : "w"(x)))
 #else
 PEAK(int8, 1, sums[c] = (vf32)((vi32)sums[c] * (vi32)x + (vi32)x))
 #endif

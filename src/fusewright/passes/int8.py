@@ -20,8 +20,8 @@ from fusewright.ir.spec import INT8_BLOCK, Bytes, Contraction, Part, Section, We
 from fusewright.passes import decode
 
 FINEST_UNIT = 2**-8
-LARGEST_ZERO = 1 << 15
-"""Kernels hold a zero in 16 bits."""
+LARGEST_ZERO = (1 << 15) - 128
+"""Kernels hold a zero in 16 bits, and may move it by 128 to make codes signed."""
 
 
 class _Unfit(Exception):

@@ -11,6 +11,8 @@ INLINE vf32 greater_f32(vf32 a, vf32 b) {
 #ifdef X86
     __asm__("vmaxps %2, %1, %0" : "=v"(a) : "v"(a), "v"(b));
     return a;
+#elif defined(NEON)
+    return (vf32)vmaxnmq_f32((float32x4_t)a, (float32x4_t)b);
 #else
     return blend_f32(a > b, a, b);
 #endif

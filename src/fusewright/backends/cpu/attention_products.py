@@ -21,7 +21,7 @@ from fusewright.ir.spec import Attention, Weight
 
 KEYS = 128
 FEW_ROWS, MOST_TOGETHER, GROUPS = 8, 4, 16
-MOST_UNROLLED = 16
+MOST_UNROLLED, RUN = 16, 32
 KEYS_AHEAD = 32
 """They are fetched into the second cache, which keeps more requests in flight than the first."""
 
@@ -57,7 +57,7 @@ class _Tiled:
     """
 
     def __init__(self, k: KernelBuilder, part: Attention):
-        self._k, self.together, dtype = k, 8 if k.lanes == 16 else 6, part.accumulator
+        self._k, self.together, dtype = k, 8 if k.isa.registers == 32 else 6, part.accumulator
         self.height = max(min(GROUPS * self.together, part.row.extent.high), 1)
         halves = k.multiplies_bf16 and part.operands == BF16
         self._depth_steps = 2 if halves and part.depth.extent % 2 is ZERO else 1
@@ -102,6 +102,20 @@ class _Tiled:
 def _ordered(e: Expr, summed: Span, steps: int) -> tuple[Expr, Span]:
     """`e` in elements that hold so many steps."""
     return paired(e, summed) if steps == 2 else (e, summed)
+
+
+def _vectors_along(k: KernelBuilder, depth: Span, in_runs: bool) -> Iterator[tuple[Index, Index]]:
+    """As (start, lane). Those that are spelled out together share their prefetches."""
+    length = depth.count.constant
+    if in_runs and depth.count % RUN is ZERO:
+        with k.loop(depth.count // RUN) as run:
+            yield from ((run * RUN + i, k.lane(k.lanes)) for i in range(0, RUN, k.lanes))
+    elif length is not None and length <= MOST_UNROLLED * k.lanes:
+        for start in range(0, length, k.lanes):
+            yield ZERO + start, k.lane(min(length - start, k.lanes))
+    else:
+        with k.across(depth.count, depth.end) as vector:
+            yield vector
 
 
 class _Streamed:
@@ -159,7 +173,9 @@ class _Streamed:
         if lies_along_depth(Weight(right), columns.var, depth.var):
             self._dots(result, left, at, depth, columns, hides)
             return
-        vectors = 4 if k.lanes == 16 or left.rows.offset < 3 else 2
+        vectors = 4 if k.isa.registers == 32 or left.rows.offset < 3 else 2
+        if k.isa.is_arm and left.rows.offset < 3 and columns.end % (8 * k.lanes) is ZERO:
+            vectors = 8
         width = vectors * k.lanes
         if columns.count.high >= width:
             with k.loop(columns.count // width, barrier=True) as strip:
@@ -182,30 +198,33 @@ class _Streamed:
         """Lanes follow the depth. They are summed for a whole vector of columns at once."""
         k, rows, whole = self._k, range(left.rows.offset), self._k.lane(self._k.lanes)
 
-        def add(start: Index, lane: Index) -> None:
-            value = right(start + lane, vector * k.lanes + column)
-            if not hides:
-                prefetch(k, value, column, KEYS_AHEAD)
-            for row, total in zip(rows, totals, strict=True):
+        def add(totals: dict[tuple[Index, int], str], start: Index, lane: Index) -> None:
+            for (column, row), total in totals.items():
+                value = right(start + lane, vector * k.lanes + column)
+                if not hides and not row:
+                    by_vectors = column.constant is not None
+                    step, ahead = (vector, k.lanes) if by_vectors else (column, 1)
+                    prefetch(k, value, step, KEYS_AHEAD // ahead)
                 factor, zero = left(row, start + whole), const(0, self._dtype)
                 other = build.select(op("eq", factor, 0), zero, value) if hides else value
                 term = k.value(op("mul", factor, other))
                 k.line(f"{total} += {k.padded(term, self._dtype, lane, splat(0, self._dtype))};")
 
+        def sum_up(these: Sequence[Index]) -> None:
+            totals = {cell: k.variable(self._dtype, "{0}") for cell in product(these, rows)}
+            for start, lane in _vectors_along(k, depth, len(these) > 1):
+                add(totals, start, lane)
+            for (column, row), total in totals.items():
+                k.store(self._partial(row * k.lanes + column, whole), total)
+
         with k.block(""), k.loop(ceil_div(columns.count, k.lanes)) as vector:
-            with k.loop(clamp(columns.count - vector * k.lanes, k.lanes)) as column:
-                totals, length = (
-                    [k.variable(self._dtype, "{0}") for _ in rows],
-                    depth.count.constant,
-                )
-                if length is not None and length <= MOST_UNROLLED * k.lanes:
-                    for start in range(0, length, k.lanes):
-                        add(ZERO + start, k.lane(min(length - start, k.lanes)))
-                else:
-                    with k.across(depth.count, depth.end) as (first, lane):
-                        add(first, lane)
-                for row, total in zip(rows, totals, strict=True):
-                    k.store(self._partial(row * k.lanes + column, whole), total)
+            count = clamp(columns.count - vector * k.lanes, k.lanes)
+            if k.isa.is_arm:  # With no operands in memory, each load of a row must serve several.
+                with k.block(f"if ({k.index(count)} == {k.lanes})"):
+                    sum_up([ZERO + i for i in range(k.lanes)])
+                count %= k.lanes
+            with k.loop(count) as column:
+                sum_up([column])
             with k.loop(left.rows) as each:
                 target, square = result(each, vector * k.lanes), self._partial(each * k.lanes)
                 k.line(
@@ -230,8 +249,11 @@ class _Streamed:
                 prefetch(k, value, step, KEYS_AHEAD)
                 k.value(value)
             for row in rows:
-                factor, test = k.value(left(row, step)), f"*{k.address(left(row, step))} != 0"
+                if not k.isa.is_arm:  # There, a factor made beside its use needs no broadcast.
+                    k.value(left(row, step))
+                test = f"*{k.address(left(row, step))} != 0"
                 with k.block(f"if (__builtin_expect({test}, 1))" if hides else ""):
+                    factor = k.value(left(row, step))
                     for vector, value in values.items():
                         k.line(f"{totals[row, vector]} += {factor} * {k.value(value)};")
         for (row, (start, _)), total in totals.items():

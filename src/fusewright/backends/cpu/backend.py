@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, nullcontext
@@ -26,6 +27,9 @@ DOT_PRODUCTS = "-mavx512vnni", "-mavx512bf16"
 def host_isas() -> list[toolchain.Isa]:
     """What this processor runs, best first."""
     library = pool.library()
+    if platform.machine() in ("aarch64", "arm64"):
+        # "portable" is the last choice everywhere.
+        return [*toolchain.ARM_ISAS[0 if library.fw_dot_products() else 1 :], toolchain.ISAS[-1]]
     found = (x for i, x in enumerate(DOT_PRODUCTS) if library.fw_dot_products() >> i & 1)
     widest, *others = toolchain.ISAS
     isas = widest._replace(flags=" ".join([widest.flags, *found])), *others
@@ -38,7 +42,7 @@ class CpuBackend:
     multiplies_halves, multiplies_bytes, ample_rows = False, True, 512
 
     def __init__(self, isa: str | None, threads: int | None):
-        known = {each.name: each for each in toolchain.ISAS}
+        known = {each.name: each for each in (*toolchain.ISAS, *toolchain.ARM_ISAS)}
         if isa is not None and isa not in known:
             raise unknown("target", f"cpu:{isa}", (f"cpu:{name}" for name in known))
         usable = [each for each in host_isas() if isa in (None, each.name)]

@@ -66,7 +66,7 @@ class Tile(NamedTuple):
 
 class KernelBuilder(Values):
     def __init__(self, spec: KernelSpec, isa: Isa):
-        super().__init__(isa.lanes, spec.symbols)
+        super().__init__(isa, spec.symbols)
         self.multiplies_bf16 = "-mavx512bf16" in isa.flags
         self.task_count = self.scratch_bytes = self.shared_bytes = self.counters = ZERO
         self.products = "f32"

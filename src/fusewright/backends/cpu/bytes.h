@@ -12,100 +12,23 @@
 enum { BLOCK = 32, QUADS = BLOCK / 4, MOST_SPANS = 4, MOST_VECTORS = 2 };
 enum { SCALE = QUADS, PAIRS }; /* in a record */
 
-typedef i16 vhalves __attribute__((vector_size(4 * W)));
 typedef u8 vbytes __attribute__((vector_size(4 * W)));
-
-#ifdef X86
-#define BINARY(V, text, a, b)                                                                    \
-    ({ V y_; __asm__(text " %2, %1, %0" : "=v"(y_) : "v"(a), "v"(b)); y_; })
-INLINE vhalves dot_pairs(vu32 codes, vi32 x) { return BINARY(vhalves, "vpmaddubsw", codes, x); }
-INLINE vi32 dot_halves(vi32 a, vi32 b) { return BINARY(vi32, "vpmaddwd", a, b); }
-INLINE vi32 larger(vi32 a, vi32 b) { return BINARY(vi32, "vpmaxsd", a, b); }
-INLINE vu32 look_up_bytes(vu32 table, vu32 keys) { return BINARY(vu32, "vpshufb", table, keys); }
-#else
-INLINE vhalves dot_pairs(vu32 codes, vi32 x) {
-    vhalves even = (vhalves)(codes & 0xff00ff), odd = (vhalves)(codes >> 8 & 0xff00ff);
-    return even * ((vhalves)x << 8 >> 8) + odd * ((vhalves)x >> 8);
-}
-INLINE vi32 dot_halves(vi32 a, vi32 b) {
-    return (a << 16 >> 16) * (b << 16 >> 16) + (a >> 16) * (b >> 16);
-}
-INLINE vi32 larger(vi32 a, vi32 b) { return max_i32(a, b); }
-INLINE vu32 look_up_bytes(vu32 table, vu32 keys) {
-    vbytes found;
-    UNROLL for (int i = 0; i < 4 * W; i++) found[i] = ((vbytes)table)[((vbytes)keys)[i] & 15];
-    return (vu32)found;
-}
-#endif
 
 /* Sixteen bytes, as `look_up_bytes` wants them. */
 #define TABLE_WORD(l, words) words[(l) % 4]
 #define BYTE_TABLE(...) ({ const u32 t_[] = {__VA_ARGS__}; (vu32){LANES(TABLE_WORD, t_)}; })
 
-/* The primitive for each instruction set: `sum` plus the four-way dot products of `count` vectors
- * of codes, each below 2**bits, with as many words of int8 values. */
-INLINE vi32 dot_bytes(vi32 sum, const vu32 *codes, const i32 *x, const int count, const int bits) {
-#ifdef __AVX512VNNI__
-    UNROLL for (int i = 0; i < count; i++)
-        __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes[i]), "v"(splat_i32(x[i])));
-#else
-    /* Sixteen bits hold the sum of `run` pairs of products. Whole bytes go a nibble at a time. */
-    const int run = bits <= 4 || bits == 8 ? QUADS : 128 >> bits;
-    vhalves low = {0}, high = {0};
-    UNROLL for (int i = 0; i < count; i++) {
-        low += dot_pairs(bits == 8 ? codes[i] & 0x0f0f0f0f : codes[i], splat_i32(x[i]));
-        if (bits == 8) high += dot_pairs(codes[i] >> 4 & 0x0f0f0f0f, splat_i32(x[i]));
-        if ((i + 1) % run && i + 1 < count) continue;
-        sum += dot_halves((vi32)low, splat_i32(0x10001));
-        low = (vhalves){0};
-    }
-    if (bits == 8) sum += dot_halves((vi32)high, splat_i32(0x100010));
-#endif
-    return sum;
-}
-
-/* What meets a record's pair: the sum of `count` vectors of codes, and minus the weight's zero. */
-INLINE vi32 weight_pair(const vu32 *codes, vi32 zero, const int count, const int bits) {
-    const i32 ones = 0x01010101;
-    vi32 pair = -zero << 16;
-    vu32 bytes = {0};
-    UNROLL for (int i = 0; i < count; i++) {
-        bytes += codes[i];
-        if ((i + 1) % (256 >> bits) && i + 1 < count) continue;
-#ifdef __AVX512VNNI__
-        pair = dot_bytes(pair, &bytes, &ones, 1, 8);
-#else
-        pair += dot_halves((vi32)dot_pairs(bytes, splat_i32(ones)), splat_i32(0x10001));
-#endif
-        bytes = (vu32){0};
-    }
-    return pair;
-}
-
 /* Adds one block's share to `vectors` sums for each row. The block is cut into `spans`, and in each
  * a weight is `(code - zero) * scale + offset`. `offsets` may be null. */
 INLINE void add_block(f32 *sums, i64 stride, const i32 *record, i64 words, i64 rows,
                       const vu32 *codes, const vi32 *zeros, const vf32 *scales, const vf32 *offsets,
-                      const int vectors, const int spans, const int bits) {
-    const int count = QUADS / spans;
-    vi32 pairs[MOST_VECTORS * MOST_SPANS];
-    UNROLL for (int i = 0; i < vectors * spans; i++)
-        pairs[i] = weight_pair(codes + i * count, zeros[i], count, bits);
-    for (; rows > 0; rows--, record += words, sums += stride) {
-        vf32 scale = (vf32)splat_i32(record[SCALE]), shares[MOST_VECTORS];
-        UNROLL for (int i = 0; i < vectors * spans; i++) {
-            const int v = i / spans, s = i % spans;
-            vi32 pair = splat_i32(record[PAIRS + spans - 1 + s]), dot = dot_halves(pair, pairs[i]);
-            dot = dot_bytes(dot, codes + i * count, record + s * count, count, bits);
-            vf32 share = CONVERT(dot, vf32) * scales[i];
-            shares[v] = s ? shares[v] + share : share;
-            if (offsets) shares[v] += CONVERT(pair >> 16, vf32) * offsets[i];
-        }
-        /* A store any sooner would make compilers load the record again. */
-        UNROLL for (int v = 0; v < vectors; v++)
-            store_f32(sums + v * W, load_f32(sums + v * W, W) + shares[v] * scale, W);
-    }
-}
+                      const int vectors, const int spans, const int bits);
+
+#ifdef NEON
+#include "neon_blocks.h"
+#else
+#include "blocks.h"
+#endif
 
 /* The greatest of a block's floats, after `sign` flips them. As integers, those above zero keep
  * their order, and a NaN beats them all. The least result keeps a scale's inverse finite. */

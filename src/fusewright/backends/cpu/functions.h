@@ -34,6 +34,10 @@ static inline vf32 pow_f32(vf32 x, vf32 y) {
 INLINE vf32 sqrt_f32(vf32 x) { return INSTRUCTION(vf32, "vsqrtps", x); }
 INLINE vf32 rint_f32(vf32 x) { return INSTRUCTION(vf32, ROUND " $8,", x); }
 INLINE vf32 floor_f32(vf32 x) { return INSTRUCTION(vf32, ROUND " $9,", x); }
+#elif defined(NEON)
+INLINE vf32 sqrt_f32(vf32 x) { return (vf32)vsqrtq_f32((float32x4_t)x); }
+INLINE vf32 rint_f32(vf32 x) { return (vf32)vrndnq_f32((float32x4_t)x); }
+INLINE vf32 floor_f32(vf32 x) { return (vf32)vrndmq_f32((float32x4_t)x); }
 #else
 SCALAR(sqrt, f32, __builtin_sqrtf) SCALAR(rint, f32, LIBRARY(rintf))
 SCALAR(floor, f32, LIBRARY(floorf))

@@ -14,6 +14,7 @@ from fusewright.backends.cpu.builder import KernelBuilder, Span, Tile, round_up
 from fusewright.backends.cpu.prefetch import Ahead, look_ahead
 from fusewright.backends.cpu.staging import Staging
 from fusewright.backends.cpu.streaming import COLUMNS, emit_streams, strips
+from fusewright.backends.cpu.toolchain import Isa
 from fusewright.backends.cpu.values import register
 from fusewright.ir import build
 from fusewright.ir.build import op
@@ -34,6 +35,12 @@ def emit_int8(k: KernelBuilder, part: Contraction) -> None:
     k.products, height = "int8", max(min(ROWS, part.row.extent.high), 1)
     staging = Staging(k, part, height, pads=False)
     emit_streams(k, part, staging, partial(_Blocks, k, part, staging))
+
+
+def _vectors(isa: Isa, form: Bytes) -> int:
+    """Of columns, whose codes and terms fit the registers. NEON has no operands in memory."""
+    terms = BLOCK // form.span * (2 if form.offset.value == 0 else 3)
+    return 2 if isa.registers == 32 and not (isa.is_arm and terms > 4) else 1
 
 
 class _Blocks:
@@ -65,7 +72,7 @@ class _Blocks:
         assert weight.bytes
         add = partial(self._add_block, result, weight.bytes, rows, columns)
         k.clear(result, rows.count)
-        for each_strip in strips(k, columns, 2 if k.lanes == 16 else 1):
+        for each_strip in strips(k, columns, _vectors(k.isa, weight.bytes)):
             with k.loop(length // BLOCK, barrier=True) as block:
                 depth = Span(self.depth, block * BLOCK, ZERO + BLOCK, length)
                 whole = replace(columns, count=ZERO + COLUMNS)
@@ -106,7 +113,7 @@ class _Blocks:
 
         # Loads come in the order of their addresses, which processors need to see a stream.
         starts = sorted(range(0, len(places), 4), key=lambda i: i % BLOCK)
-        quads = {i: _quad(form, places[i : i + 4], fetch) for i in starts}
+        quads = {i: _quad(k.isa, form, places[i : i + 4], fetch) for i in starts}
         codes = array("vu32", [quads[i] for i in sorted(quads)])
         zeros, scales, offsets = (
             array(f"v{register(x.dtype)}", [fetch(at(x)) for at in places[:: form.span]])
@@ -121,7 +128,7 @@ class _Blocks:
         k.line(f"add_block({', '.join(map(str, operands))});")
 
 
-def _quad(form: Bytes, places: Sequence[Rewriter], fetch: Callable[[Expr], str]) -> str:
+def _quad(isa: Isa, form: Bytes, places: Sequence[Rewriter], fetch: Callable[[Expr], str]) -> str:
     """Four codes in each lane. If they lie a byte apart in one word, a mask gets them all."""
     field = form.field
     if field is None or len(form.table) > LONGEST_TABLE:
@@ -130,7 +137,10 @@ def _quad(form: Bytes, places: Sequence[Rewriter], fetch: Callable[[Expr], str])
     mask = (1 << field.bits) - 1
     moved = [op("shr", x, build.index(by, U32)) for x, by in zip(words, shifts, strict=True)]
     if len(set(words)) == 1 and [(x - shifts[0]).constant for x in shifts] == [0, 8, 16, 24]:
-        fields = fetch(op("and", moved[0], mask * 0x01010101))
+        if isa.is_arm and shifts[0].constant is not None:
+            fields = f"byte_fields({fetch(words[0])}, {shifts[0].constant}, {mask})"
+        else:
+            fields = fetch(op("and", moved[0], mask * 0x01010101))
     else:
         fields = fetch(_joined([op("and", x, mask) for x in moved]))
     if not form.table:

@@ -62,6 +62,8 @@ def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
 
 def _in_place(k: KernelBuilder, value: Expr, rows: Span, depth: Span, steps: int) -> Tile | None:
     """Rows that already lie in memory are read there, while the arithmetic hides the wait."""
+    if k.isa.is_arm:  # Rows a power of two apart would crowd one set of a four-way cache.
+        return None
     load = build.without_float_casts(value) if steps == 2 else value
     if load.op != "load" or (steps == 2 and load.dtype != BF16):
         return None

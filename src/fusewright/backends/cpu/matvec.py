@@ -111,7 +111,7 @@ class _Stream:
 
     def multiply(self, result: Tile, weight: Weight, rows: Span, columns: Span) -> None:
         k = self.k
-        vectors = min(COLUMNS // k.lanes, 4 if self.together == 1 else 2)
+        vectors = min(COLUMNS // k.lanes, (4 if self.together == 1 else 2) << k.isa.is_arm)
         with k.loop(ceil_div(rows.count, self.together), barrier=True) as number:
             these = [number * self.together + i for i in range(self.together)]
             if lies_along_depth(weight, columns.var, self.depth):
@@ -122,7 +122,7 @@ class _Stream:
                     self._sum(result, weight, these, columns, lanes)
 
     def _dots(self, result: Tile, weight: Weight, rows: Sequence[Index], columns: Span) -> None:
-        k, count = self.k, 4 if self.together == 1 or self.k.lanes == 16 else 2
+        k, count = self.k, 4 if self.together == 1 or self.k.isa.registers == 32 else 2
         with k.loop(ceil_div(columns.count, count), barrier=True) as number:
             these = [number * count + i for i in range(count)]
             totals = {cell: k.variable(self.dtype, "{0}") for cell in product(these, rows)}

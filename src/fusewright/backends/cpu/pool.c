@@ -3,6 +3,12 @@
 #include "job.h"
 #include "workers.h"
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#elif defined(__aarch64__) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#endif
+
 /* See `run_job`. Saved executables hold a copy of this file's code, and are called alike. */
 i64 fw_run(const step *steps, i64 step_count, char *const *memories, i64 threads, char *scratch,
            i64 scratch_stride, char *shared, int32_t *counters, fw_fault *fault, i64 *clock) {
@@ -24,10 +30,16 @@ i64 fw_lanes(void) {
 #endif
 }
 
-/* Bit 0 is set if AVX-512 has dot products of bytes, and bit 1 if it has those of bfloat16. */
+/* Bit 0 is set if AVX-512 or NEON has dot products of bytes, and bit 1 for AVX-512's bfloat16. */
 int fw_dot_products(void) {
 #if defined(__x86_64__)
     return !!__builtin_cpu_supports("avx512vnni") | !!__builtin_cpu_supports("avx512bf16") << 1;
+#elif defined(__aarch64__) && defined(__linux__)
+    return getauxval(AT_HWCAP) >> 20 & 1;
+#elif defined(__aarch64__) && defined(__APPLE__)
+    int has = 1; /* A macOS that does not know the name runs on an M1, which has them. */
+    sysctlbyname("hw.optional.arm.FEAT_DotProd", &has, &(size_t){sizeof has}, 0, 0);
+    return has != 0;
 #else
     return 0;
 #endif

@@ -9,7 +9,12 @@ INLINE void request_line(const void *p) { __builtin_prefetch(p, 0, 2); }
  * faster than one, so the next two are asked for side by side. */
 INLINE void request_run(const void *p, const i64 size) {
     enum { LINE = 64, PAGE = 4096, WINDOW = 2 * PAGE };
-    if (size % (2 * LINE)) {
+#ifdef NEON /* The size of a page varies. */
+    const int side_by_side = 0;
+#else
+    const int side_by_side = size % (2 * LINE) == 0;
+#endif
+    if (!side_by_side) {
         UNROLL for (i64 i = 0; i < size; i += LINE) request_line((const char *)p + PAGE + i);
         return;
     }

@@ -6,10 +6,9 @@
 #if __STDC_HOSTED__
 int sched_yield(void);
 #define STAND_BY() sched_yield()
-#elif defined(__x86_64__)
-#define STAND_BY() __asm__ volatile("pause")
 #else
-#define STAND_BY() __asm__ volatile("yield")
+#include "waiting.h"
+#define STAND_BY() spin()
 #endif
 
 typedef struct { i32 claimed, staged, tasks; } tally;

@@ -4,12 +4,30 @@
 #define V JOIN(v, T)
 
 /* So many rows of two accumulators leave registers for the operands. */
-#define TILE_ROWS (W == 16 ? 8 : 6)
+#if W == 16 || defined(NEON)
+#define TILE_ROWS 8
+#else
+#define TILE_ROWS 6
+#endif
 
 INLINE void OF(multiply_rows)(T *c, i64 c_stride, const T *a, i64 a_stride, const T *panel,
                               const int rows, i64 depth) {
     V left[TILE_ROWS] = {0}, right[TILE_ROWS] = {0};
-    _Pragma("GCC unroll 2") for (i64 k = 0; k < depth; k++, panel += 2 * W) {
+    i64 k = 0;
+#ifdef NEON /* A multiply-add takes its factor from any lane, so one load serves W steps. */
+    for (; sizeof(T) == 4 && k + W <= depth; k += W, panel += 2 * W * W) {
+        V factors[TILE_ROWS];
+        UNROLL for (int r = 0; r < rows; r++) factors[r] = OF(load)(a + r * a_stride + k, W);
+#define STEP(l)                                                                                  \
+    UNROLL for (int r = 0; r < rows; r++) {                                                      \
+        V factor = SHUFFLE(T, factors[r], factors[r], l, l, l, l);                               \
+        left[r] += factor * OF(load)(panel + 2 * l * W, W);                                      \
+        right[r] += factor * OF(load)(panel + 2 * l * W + W, W);                                 \
+    }
+        STEP(0) STEP(1) STEP(2) STEP(3)
+    }
+#endif
+    _Pragma("GCC unroll 2") for (; k < depth; k++, panel += 2 * W) {
         V x = OF(load)(panel, W), y = OF(load)(panel + W, W);
         UNROLL for (int r = 0; r < rows; r++) {
             V factor = OF(splat)(a[r * a_stride + k]);

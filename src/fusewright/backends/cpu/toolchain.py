@@ -27,6 +27,10 @@ class Isa(NamedTuple):
     flags: str
     registers: int = 16
 
+    @property
+    def is_arm(self) -> bool:
+        return any(self.name == each.name for each in ARM_ISAS)
+
 
 _AVX2 = "-mavx2 -mfma -mf16c"
 ISAS = (
@@ -34,9 +38,11 @@ ISAS = (
     Isa("avx2", 8, _AVX2),
     Isa("portable", 4, ""),
 )
+# gcc's early scheduling spills registers, and outlined atomics need its library.
+_ARM = "-fno-schedule-insns -mno-outline-atomics"
 ARM_ISAS = (
-    Isa("dotprod", 4, "-march=armv8.2-a+dotprod", 32),
-    Isa("neon", 4, "-march=armv8-a -mno-outline-atomics", 32),
+    Isa("dotprod", 4, f"-march=armv8.2-a+dotprod {_ARM}", 32),
+    Isa("neon", 4, f"-march=armv8-a {_ARM}", 32),
 )
 """Best first. They get the same source and the same layouts, so one library can hold both."""
 

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 from functools import partial
 
 from fusewright.backends.code import Code
+from fusewright.backends.cpu.toolchain import Isa
 from fusewright.ir import build, dtypes, scalar_ops
 from fusewright.ir.access import spread
 from fusewright.ir.dtypes import BOOL, I32, I64, DType
@@ -61,11 +62,11 @@ def splat(value: float, dtype: DType) -> str:
 
 
 class Values(Code):
-    def __init__(self, lanes: int, symbols: Sequence[Symbol]):
+    def __init__(self, isa: Isa, symbols: Sequence[Symbol]):
         super().__init__(" {", "}")
-        self.lanes, self._symbols = lanes, symbols
-        self._full = var("l", lanes)
-        self._live: dict[Var, Index] = {self._full: as_index(lanes)}
+        self.isa, self.lanes, self._symbols = isa, isa.lanes, symbols
+        self._full = var("l", isa.lanes)
+        self._live: dict[Var, Index] = {self._full: as_index(isa.lanes)}
 
     def lane(self, live: IndexLike) -> Index:
         """A lane's number, in a vector whose first `live` lanes hold data."""
@@ -189,18 +190,21 @@ class Values(Code):
             return f"load_{kind}({self.address(e)}, {live})"
         for key in (atom for atom in x.atoms if isinstance(atom, Loaded) and atom.fits):
             rest, size = x - key, key.limit.constant
-            if size and size <= 2 * self.lanes and lane not in rest.free and e.dtype.itemsize <= 4:
+            longest = (4 if self.isa.is_arm else 2) * self.lanes
+            if size and size <= longest and lane not in rest.free and e.dtype.itemsize <= 4:
                 starts = range(0, size, self.lanes)
-                halves = [
+                pieces = [
                     f"load_{kind}(&{e.attr}[{self.index(rest + i)}], {min(size - i, self.lanes)})"
                     for i in starts
                 ]
                 table = [
                     self.define(text, rest.free, partial(self.variable, e.dtype, text))
-                    for text in halves
+                    for text in pieces
                 ]
                 keys = self.value(build.cast(key.value, I32))
-                return f"LOOK_UP({register(e.dtype)}, {table[0]}, {table[-1]}, {keys})"
+                name, count = ("LOOK_UP4", 4) if len(table) > 2 else ("LOOK_UP", 2)
+                table += table[-1:] * (count - len(table))
+                return f"{name}({register(e.dtype)}, {', '.join(table)}, {keys})"
         gathered = f"EACH_LANE({kind}, {lane}, {live}, {e.attr}[{self.index(x)}])"
         distances = spread(x, lane) if lane.high + 1 == self.lanes else None
         shuffled = distances and _shuffled(e.dtype, self.address(e), distances)

@@ -1,10 +1,15 @@
 /* Vectors of W lanes, for every element type.
  *
  * In memory, lanes of type X are an mX. In registers they have at least 32 bits: halves are
- * floats, small integers are extended, and a boolean is a mask. Intrinsics' headers would double
- * the time to compile a kernel, so the few instructions that compilers miss are written out. */
+ * floats, small integers are extended, and a boolean is a mask. On x86, intrinsics' headers would
+ * double the time to compile a kernel, so the instructions that compilers miss are written out. */
 #pragma once
 #include "work.h"
+
+#ifdef __aarch64__
+#define NEON 1
+#include <arm_neon.h>
+#endif
 
 typedef int8_t i8;
 typedef int16_t i16;
@@ -101,11 +106,26 @@ INTEGER(i32) INTEGER(u32) INTEGER(i64) INTEGER(u64)
 #define EXTEND(V, text, x) CONVERT(x, V)
 #endif
 
+#ifdef NEON /* gcc would convert these one lane at a time. */
+#define TWICE(x) vdup_n_u32((u32)(x))
+INLINE vi32 widen_i16(mi16 x) { return (vi32)vmovl_s16((int16x4_t)x); }
+INLINE vu32 widen_u16(mu16 x) { return (vu32)vmovl_u16((uint16x4_t)x); }
+INLINE vi32 widen_i8(mi8 x) { return widen_i16((mi16)vget_low_s16(vmovl_s8((int8x8_t)TWICE(x)))); }
+INLINE vu32 widen_u8(mu8 x) { return widen_u16((mu16)vget_low_u16(vmovl_u8((uint8x8_t)TWICE(x)))); }
+INLINE mu16 narrow_u16(vu32 x) { return (mu16)vmovn_u32((uint32x4_t)x); }
+INLINE mu8 narrow_u8(vu32 x) {
+    uint16x4_t halves = (uint16x4_t)narrow_u16(x);
+    return (mu8)((uint32x2_t)vuzp1_u8((uint8x8_t)halves, (uint8x8_t)halves))[0];
+}
+INLINE mi16 narrow_i16(vi32 x) { return (mi16)narrow_u16((vu32)x); }
+INLINE mi8 narrow_i8(vi32 x) { return (mi8)narrow_u8((vu32)x); }
+#else
 #define SMALL(X, V, text)                                                                        \
     INLINE V widen_##X(m##X x) { return EXTEND(V, text, x); }                                    \
     INLINE m##X narrow_##X(V x) { return CONVERT(x, m##X); }
 SMALL(i8, vi32, "vpmovsxbd") SMALL(u8, vu32, "vpmovzxbd")
 SMALL(i16, vi32, "vpmovsxwd") SMALL(u16, vu32, "vpmovzxwd")
+#endif
 
 INLINE vi32 widen_b8(mb8 x) { return widen_u8(x) != 0; }
 INLINE mb8 narrow_b8(vi32 x) { return narrow_u8((vu32)x & 1); }
@@ -119,6 +139,9 @@ INLINE mbf16 narrow_bf16(vf32 x) {
 #ifdef X86
 INLINE vf32 widen_f16(mf16 x) { return INSTRUCTION(vf32, "vcvtph2ps", x); }
 INLINE mf16 narrow_f16(vf32 x) { return INSTRUCTION(mf16, "vcvtps2ph $0,", x); }
+#elif defined(NEON)
+INLINE vf32 widen_f16(mf16 x) { return (vf32)vcvt_f32_f16((float16x4_t)x); }
+INLINE mf16 narrow_f16(vf32 x) { return (mf16)vcvt_f16_f32((float32x4_t)x); }
 #else
 INLINE vf32 widen_f16(mf16 x) {
     vu32 bits = widen_u16(x), size = bits & 0x7fff;
@@ -162,7 +185,17 @@ ACCESS(i64, vi64) ACCESS(u64, vu64) ACCESS(f64, vf64)
        widen_##X(each_); })
 
 /* Lanes of two vectors, by numbers that are computed. */
-#ifdef __clang__
+#ifdef NEON
+#define BYTE_KEYS(keys, count) (uint8x16_t)(((vu32)(keys) & (count - 1)) * 0x04040404 + 0x03020100)
+#define LOOK_UP(T, a, b, keys)                                                                   \
+    (v##T)vqtbl2q_u8((uint8x16x2_t){{(uint8x16_t)a, (uint8x16_t)b}}, BYTE_KEYS(keys, 8))
+#define LOOK_UP4(T, a, b, c, d, keys)                                                            \
+    (v##T)vqtbl4q_u8((uint8x16x4_t){{(uint8x16_t)a, (uint8x16_t)b, (uint8x16_t)c, (uint8x16_t)d}}, \
+                     BYTE_KEYS(keys, 16))
+#elif defined(__clang__) && W == 16
+#define LOOK_UP(T, a, b, keys)                                                                   \
+    ({ v##T y_ = (v##T)(keys); __asm__("vpermi2d %2, %1, %0" : "+v"(y_) : "v"(a), "v"(b)); y_; })
+#elif defined(__clang__)
 #define LOOK_UP(T, a, b, keys) EACH_LANE(T, l_, W, (keys[l_] & W ? b : a)[keys[l_] & (W - 1)])
 #else
 #define LOOK_UP(T, a, b, keys) __builtin_shuffle(a, b, keys)

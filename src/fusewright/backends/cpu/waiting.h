@@ -8,7 +8,7 @@ static void spin(void) {
 #if defined(__x86_64__)
     __asm__ volatile("pause");
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); /* On most cores, `yield` takes no time. */
 #endif
 }
 
