@@ -21,7 +21,7 @@ from fusewright.ir import build
 from fusewright.ir.access import period
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import F32, I32
-from fusewright.ir.expr import Expr
+from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import ZERO, Index, Var, ceil_div, clamp, var
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction, Field, Weight
@@ -54,6 +54,11 @@ def _field_in_place(weight: Weight, depth: Var) -> Field | None:
         field and field.shift.free == {depth} and Rewriter(later).index(field.shift) is field.shift
     )
     return field if known else None
+
+
+def _is_one_load(weight: Weight) -> bool:
+    """Whether a vector of codes needs a single register while it is decoded."""
+    return len(find("load", weight.affine.code if weight.affine else weight.value)) == 1
 
 
 def _is_paired(weight: Weight, depth: Var) -> bool:
@@ -111,7 +116,9 @@ class _Stream:
 
     def multiply(self, result: Tile, weight: Weight, rows: Span, columns: Span) -> None:
         k = self.k
-        vectors = min(COLUMNS // k.lanes, (4 if self.together == 1 else 2) << k.isa.is_arm)
+        vectors = min(COLUMNS // k.lanes, 4 if self.together == 1 else 2)
+        if k.isa.is_arm and _is_one_load(weight):
+            vectors *= 2  # NEON loads each activation by itself, so more columns should share it.
         with k.loop(ceil_div(rows.count, self.together), barrier=True) as number:
             these = [number * self.together + i for i in range(self.together)]
             if lies_along_depth(weight, columns.var, self.depth):

@@ -76,6 +76,14 @@ INLINE int16x8_t weight_pair(const int8x16_t *codes, vi32 zero, const int count,
 #endif
 }
 
+/* The zeros' share of a dot product. Given intrinsics, gcc keeps a copy of each lower half. */
+INLINE int32x4_t meet(int16x8_t weights, vi32 pair) {
+    int32x4_t share;
+    __asm__("smull %0.4s, %1.4h, %2.h[6]\n\tsmlsl2 %0.4s, %1.8h, %2.h[7]"
+            : "=&w"(share) : "w"(weights), "x"(pair));
+    return share;
+}
+
 INLINE void add_block(f32 *sums, i64 stride, const i32 *record, i64 words, i64 rows,
                       const vu32 *codes, const vi32 *zeros, const vf32 *scales, const vf32 *offsets,
                       const int vectors, const int spans, const int bits) {
@@ -83,26 +91,22 @@ INLINE void add_block(f32 *sums, i64 stride, const i32 *record, i64 words, i64 r
     int8x16_t bytes[MOST_VECTORS * QUADS];
     int16x8_t pairs[MOST_VECTORS * MOST_SPANS];
     UNROLL for (int i = 0; i < vectors * QUADS; i++)
-        bytes[i] = (int8x16_t)(bits == 8 ? codes[i] ^ 0x80808080 : codes[i]);
+        bytes[i] = (int8x16_t)codes[i] ^ (i8)(bits == 8 ? INT8_MIN : 0);
     UNROLL for (int i = 0; i < vectors * spans; i++)
         pairs[i] = weight_pair(bytes + i * count, zeros[i], count, bits);
     for (; rows > 0; rows--, record += words, sums += stride) {
         const f32 scale = ((const f32 *)record)[SCALE];
         vf32 shares[MOST_VECTORS];
         UNROLL for (int s = 0; s < spans; s++) {
-            /* The pair comes in the upper half, so that the load stays inside the record. */
-            const int16x4_t pair = vld1_s16((const i16 *)(record + PAIRS + spans - 2 + s));
+            /* The pair comes in the last word, so that the load stays inside the record. */
+            const vi32 pair = load_i32(record + PAIRS + spans - W + s, W);
             int32x4_t dots[MOST_VECTORS];
-            UNROLL for (int v = 0; v < vectors; v++) {
-                dots[v] = vmull_lane_s16(vget_low_s16(pairs[v * spans + s]), pair, 2);
-                dots[v] = vmlsl_high_lane_s16(dots[v], pairs[v * spans + s], pair, 3);
-            }
+            UNROLL for (int v = 0; v < vectors; v++) dots[v] = meet(pairs[v * spans + s], pair);
             dot_bytes(dots, bytes, record, s * count, count, vectors, bits);
             UNROLL for (int v = 0; v < vectors; v++) {
                 vf32 share = CONVERT((vi32)dots[v], vf32) * scales[v * spans + s];
                 shares[v] = s ? shares[v] + share : share;
-                if (offsets)
-                    shares[v] += offsets[v * spans + s] * CONVERT(widen_i16((mi16)pair), vf32)[3];
+                if (offsets) shares[v] += offsets[v * spans + s] * CONVERT(pair >> 16, vf32)[3];
             }
         }
         UNROLL for (int v = 0; v < vectors; v++)

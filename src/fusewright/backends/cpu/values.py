@@ -159,15 +159,15 @@ class Values(Code):
                     text = f"checked(work, {self._loaded(atom)}, {self.index(atom.limit)})"
                 if self.lane_of(atom):
                     return text
-                return self.define(atom, atom.free, lambda: self._scalar(text))
+                return self.define(atom, atom.free, partial(self._constant, "i64", text))
         return str(atom)
 
     def _loaded(self, atom: Loaded) -> str:
         return f"(i64){self.value(atom.value)}[{self.lane_of(atom) or 0}]"
 
-    def _scalar(self, text: str) -> str:
+    def _constant(self, kind: str, text: str) -> str:
         name = self.name("j")
-        self.line(f"const i64 {name} = {text};")
+        self.line(f"const {kind} {name} = {text};")
         return name
 
     def _emit(self, e: Expr) -> str:
@@ -192,25 +192,28 @@ class Values(Code):
             rest, size = x - key, key.limit.constant
             longest = (4 if self.isa.is_arm else 2) * self.lanes
             if size and size <= longest and lane not in rest.free and e.dtype.itemsize <= 4:
-                starts = range(0, size, self.lanes)
-                pieces = [
-                    f"load_{kind}(&{e.attr}[{self.index(rest + i)}], {min(size - i, self.lanes)})"
-                    for i in starts
-                ]
-                table = [
-                    self.define(text, rest.free, partial(self.variable, e.dtype, text))
-                    for text in pieces
-                ]
-                keys = self.value(build.cast(key.value, I32))
-                name, count = ("LOOK_UP4", 4) if len(table) > 2 else ("LOOK_UP", 2)
-                table += table[-1:] * (count - len(table))
-                return f"{name}({register(e.dtype)}, {', '.join(table)}, {keys})"
+                return self._looked_up(e, rest, size, key)
         gathered = f"EACH_LANE({kind}, {lane}, {live}, {e.attr}[{self.index(x)}])"
         distances = spread(x, lane) if lane.high + 1 == self.lanes else None
         shuffled = distances and _shuffled(e.dtype, self.address(e), distances)
         if not shuffled or lane is self._full:
             return shuffled or gathered
         return f"{live} == W ? {shuffled} : {gathered}"
+
+    def _looked_up(self, e: Expr, start: Index, size: int, key: Loaded) -> str:
+        """From a table that is short enough to stay in registers."""
+        kind, name = element(e.dtype), register(e.dtype)
+        loads = [
+            f"load_{kind}(&{e.attr}[{self.index(start + i)}], {min(size - i, self.lanes)})"
+            for i in range(0, size, self.lanes)
+        ]
+        pieces = [self.define(x, start.free, partial(self.variable, e.dtype, x)) for x in loads]
+        keys = self.value(build.cast(key.value, I32))
+        if len(pieces) <= 2:
+            return f"LOOK_UP({name}, {pieces[0]}, {pieces[-1]}, {keys})"
+        text = f"LONG_TABLE({name}, {', '.join(pieces)})"
+        table = self.define(tuple(loads), start.free, partial(self._constant, "uint8x16x4_t", text))
+        return f"LOOK_UP_LONG({name}, {table}, {keys})"
 
     def _count(self, e: Expr) -> str:
         kind, lane, (x,) = register(e.dtype), self.lane_of(e), e.indices

@@ -22,7 +22,11 @@ typedef float f32;
 typedef double f64;
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__ /* Given a count, it would unroll before inlining has made the bounds constant. */
+#define UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define UNROLL _Pragma("GCC unroll 16")
+#endif
 #define CONVERT __builtin_convertvector
 #define INFINITY __builtin_inff()
 #define NAN __builtin_nanf("")
@@ -130,7 +134,11 @@ SMALL(i16, vi32, "vpmovsxwd") SMALL(u16, vu32, "vpmovzxwd")
 INLINE vi32 widen_b8(mb8 x) { return widen_u8(x) != 0; }
 INLINE mb8 narrow_b8(vi32 x) { return narrow_u8((vu32)x & 1); }
 
+#ifdef NEON
+INLINE vf32 widen_bf16(mbf16 x) { return (vf32)vshll_n_u16((uint16x4_t)x, 16); }
+#else
 INLINE vf32 widen_bf16(mbf16 x) { return (vf32)(widen_u16(x) << 16); }
+#endif
 INLINE mbf16 narrow_bf16(vf32 x) {
     vu32 bits = (vu32)x, nearest = bits + 0x7fff + (bits >> 16 & 1);
     return narrow_u16(blend_u32(x != x, bits | 0x400000, nearest) >> 16);
@@ -187,11 +195,14 @@ ACCESS(i64, vi64) ACCESS(u64, vu64) ACCESS(f64, vf64)
 /* Lanes of two vectors, by numbers that are computed. */
 #ifdef NEON
 #define BYTE_KEYS(keys, count) (uint8x16_t)(((vu32)(keys) & (count - 1)) * 0x04040404 + 0x03020100)
-#define LOOK_UP(T, a, b, keys)                                                                   \
-    (v##T)vqtbl2q_u8((uint8x16x2_t){{(uint8x16_t)a, (uint8x16_t)b}}, BYTE_KEYS(keys, 8))
-#define LOOK_UP4(T, a, b, c, d, keys)                                                            \
-    (v##T)vqtbl4q_u8((uint8x16x4_t){{(uint8x16_t)a, (uint8x16_t)b, (uint8x16_t)c, (uint8x16_t)d}}, \
-                     BYTE_KEYS(keys, 16))
+INLINE uint8x16_t look_up_two(uint8x16_t a, uint8x16_t b, uint8x16_t bytes) {
+    return vqtbx1q_u8(vqtbl1q_u8(a, bytes), b, bytes - 16);
+}
+#define LOOK_UP(T, a, b, keys) (v##T)look_up_two((uint8x16_t)a, (uint8x16_t)b, BYTE_KEYS(keys, 8))
+
+/* And of up to four. Unless one load fills their registers, gcc copies them for every use. */
+#define LONG_TABLE(T, ...) ({ const v##T t_[4] = {__VA_ARGS__}; vld1q_u8_x4((const u8 *)t_); })
+#define LOOK_UP_LONG(T, table, keys) (v##T)vqtbl4q_u8(table, BYTE_KEYS(keys, 16))
 #elif defined(__clang__) && W == 16
 #define LOOK_UP(T, a, b, keys)                                                                   \
     ({ v##T y_ = (v##T)(keys); __asm__("vpermi2d %2, %1, %0" : "+v"(y_) : "v"(a), "v"(b)); y_; })
