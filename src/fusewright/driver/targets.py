@@ -13,7 +13,7 @@ from fusewright.backends.interface import Backend
 from fusewright.driver.absent import Absent
 from fusewright.errors import Error, unknown
 
-TARGETS = ("auto", "cpu", "cuda", "rocm")
+TARGETS = ("auto", "cpu", "cuda", "rocm", "opencl", "adreno")
 MOST_THREADS = 1024
 
 
@@ -31,6 +31,8 @@ def backend_for(target: str, threads: int | None = None) -> Backend:
         raise unknown("target", target, TARGETS)
     if family == "cpu" or (family == "auto" and not _gpu_is_usable()):
         return CpuBackend(detail or None, threads)
+    if family in ("opencl", "adreno"):
+        return _opencl(family, detail)
     if family == "rocm" and detail and not detail.isdecimal():
         return _amd_architecture(detail)
     if detail and not detail.isdecimal():
@@ -69,6 +71,22 @@ def _amd_architecture(name: str) -> Backend:
     from fusewright.backends.triton.compiler import TritonCompiler
 
     return Absent(TritonCompiler(f"rocm:{name}", AMD[name]))
+
+
+def _opencl(family: str, name: str) -> Backend:
+    """Adreno's schedule runs on any device, and compiles with none."""
+    from fusewright.backends.opencl import api, compiler, devices, schedule
+    from fusewright.backends.opencl.backend import OpenClBackend
+
+    try:
+        found = [devices.device_named(name)] if name else devices.devices()
+    except api.NoDriver:
+        if family == "adreno" and not name:
+            return Absent(compiler.adreno())
+        raise
+    device = next((x for x in found if family == "adreno" and x.is_adreno), found[0])
+    is_adreno = family == "adreno" or device.is_adreno
+    return OpenClBackend(device, schedule.ADRENO if is_adreno else schedule.DEFAULT)
 
 
 def _interpreting() -> bool:

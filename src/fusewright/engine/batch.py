@@ -83,7 +83,7 @@ class Batch:
         if count not in self._recorded:
             # Recording may run the step, which then writes the same slots twice.
             placed = self.backend.copy(inputs)
-            rows = *placed[:2, :count, None], *placed[2:, :count]
+            rows = [placed[i, :count, None] if i < 2 else placed[i, :count] for i in range(INPUTS)]
             replay, results = self._executable._record(*rows, *self._cache)
             self._recorded[count] = placed, replay, Prediction(*results[:2])
         placed, replay, prediction = self._recorded[count]

@@ -17,6 +17,10 @@ _TORCH_VIEWS = frozenset(
 )
 
 
+class Resident:
+    """A contiguous, writable array of a back end's own, in a device's memory."""
+
+
 def is_torch(value: Any) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -48,10 +52,12 @@ def to_torch(array: Array) -> Any:
 
 def like(result: Any, args: Iterable[Any]) -> Any:
     """`result` as the kind of array that the caller passed, on the caller's device."""
-    example = next(filter(is_torch, args), None)
+    example = next((x for x in args if is_torch(x) or isinstance(x, Resident)), None)
     if example is None:
         return to_numpy(result)
-    return (result if is_torch(result) else to_torch(result)).to(example.device)
+    if isinstance(example, Resident):
+        return result
+    return (result if is_torch(result) else to_torch(to_numpy(result))).to(example.device)
 
 
 def dtype_name(value: Any) -> str:
@@ -84,4 +90,4 @@ def is_contiguous(array: Any) -> bool:
 def is_writable(array: Any) -> bool:
     if is_torch(array):
         return all(step or size < 2 for size, step in zip(array.shape, array.stride(), strict=True))
-    return isinstance(array, np.ndarray) and array.flags.writeable
+    return isinstance(array, Resident) or (isinstance(array, np.ndarray) and array.flags.writeable)

@@ -1,0 +1,59 @@
+"""An OpenCL device as the driver sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+from fusewright.backends.interface import Kernel, Step
+from fusewright.backends.opencl.compiler import OpenClCompiler
+from fusewright.backends.opencl.devices import Device, name_of
+from fusewright.backends.opencl.launch import OpenClQueue
+from fusewright.backends.opencl.memory import DeviceArray, context_of
+from fusewright.backends.opencl.schedule import Schedule
+from fusewright.backends.opencl.values import ALIGNMENT
+from fusewright.ir.arrays import is_torch, to_numpy, to_torch
+from fusewright.ir.dtypes import DType
+
+
+class OpenClBackend(OpenClCompiler):
+    def __init__(self, device: Device, schedule: Schedule):
+        super().__init__(device.limits, schedule, f"{schedule.name}:{name_of(device)}")
+        self.device, self.context = device, context_of(device)
+
+    def load(self, kernels: Sequence[Kernel]) -> list[None]:
+        return [None] * len(kernels)
+
+    def queue(self, steps: Sequence[Step]) -> OpenClQueue:
+        return OpenClQueue(steps, self.context)
+
+    def active(self) -> AbstractContextManager[Any]:
+        return nullcontext()
+
+    def empty(self, shape: Sequence[int], dtype: DType) -> DeviceArray:
+        return self.context.empty(tuple(shape), dtype)
+
+    reserve = empty
+
+    def view(self, array: Any) -> DeviceArray | None:
+        is_here = isinstance(array, DeviceArray) and array.context is self.context
+        return array if is_here and array.offset % ALIGNMENT == 0 else None
+
+    def kind_of(self, arrays: Sequence[Any]) -> None:
+        return None
+
+    def copy(self, array: Any) -> DeviceArray:
+        source = array if isinstance(array, DeviceArray) else to_numpy(array)
+        return self.empty(source.shape, source.dtype).fill(source)
+
+    def assign(self, array: Any, memory: Any) -> None:
+        if isinstance(array, DeviceArray):
+            array.fill(memory)
+        elif is_torch(array):
+            array.detach().copy_(to_torch(to_numpy(memory)))
+        else:
+            array[...] = to_numpy(memory)
+
+    def extent(self, memory: DeviceArray) -> tuple[int, int]:
+        return memory.address, memory.address + memory.nbytes

@@ -1,0 +1,278 @@
+"""Expressions as the code of one work-item.
+
+A value is a vector if it depends on a lane, and else a scalar. The index algebra shows which loads
+are contiguous, and which of those are aligned.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+
+from fusewright.backends.code import Code
+from fusewright.backends.opencl import spelling
+from fusewright.backends.opencl.spelling import component, constant, element, register
+from fusewright.ir import build, dtypes, scalar_ops
+from fusewright.ir.dtypes import BOOL, F64, I32, I64, DType
+from fusewright.ir.expr import Expr, find, loaded_atoms, postorder
+from fusewright.ir.index import (
+    LARGEST_SIZE,
+    ONE,
+    ZERO,
+    Atom,
+    Clamp,
+    Div,
+    Index,
+    IndexLike,
+    Loaded,
+    Mod,
+    Symbol,
+    Var,
+    as_index,
+    var,
+)
+from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.spec import Buffer
+
+ALIGNMENT = 16
+"""Every buffer starts at a multiple of so many bytes."""
+LONGEST_PLAIN_SUM = 256
+"""A longer sum of floats is taken in runs of so many steps, which keeps its error small."""
+
+_LANES = {var(f"l{width}", width): width for width in (2, 4, 8)}
+
+
+def lane(width: int) -> Index:
+    return as_index(var(f"l{width}", width))
+
+
+def width_of(item: Expr | Index | Atom) -> int:
+    return next((_LANES[x] for x in item.free if x in _LANES), 1)
+
+
+def widest(extent: Index, most: int) -> int:
+    """The widest vector that divides `extent`, so that none is ragged."""
+    return next(x for x in (8, 4, 2, 1) if x <= most and extent % x is ZERO)
+
+
+def contiguous_width(exprs: Sequence[Expr], along: Var, most: int) -> int:
+    """The same, unless some load would have to be gathered."""
+    if (width := widest(along.extent, most)) == 1:
+        return 1
+    moved = Rewriter({along: var("vector", along.extent // width) * width + lane(width)})
+    places = (moved.index(load.indices[0]) for load in find("load", *exprs))
+    return width if all(width_of(x) == 1 or _is_contiguous(x) for x in places) else 1
+
+
+def _is_contiguous(x: Index) -> bool:
+    return x.stride(lane(width_of(x)).atoms[0]) is ONE
+
+
+class Values(Code):
+    def __init__(self, symbols: Sequence[Symbol]):
+        super().__init__(" {", "}")
+        self._symbols = symbols
+        self.local: set[Buffer] = set()
+        self.reach: dict[Index, None] = {}
+        """Sizes that must fit in 32 bits, for indices to have 32 bits."""
+        self.uses_doubles = False
+
+    @contextmanager
+    def loop(
+        self, stop: IndexLike, start: IndexLike = 0, step: int = 1, *, barrier: bool = False
+    ) -> Iterator[Index]:
+        stop = as_index(stop)
+        i = self.var("n", stop.upper)
+        self._reaches(stop + step)
+        header = f"for (idx {i} = {self.index(start)}; {i} < {self.index(stop)}; {i} += {step})"
+        with self.block(header, barrier=barrier or i.high == 0):
+            self.bind(i)
+            yield as_index(i)
+
+    @contextmanager
+    def unrolled(self, count: int) -> Iterator[Index]:
+        """A loop that the driver spells out, so that arrays can live in registers."""
+        if count == 1:
+            yield ZERO
+            return
+        i = self.var("n", count)
+        with self.block(
+            f'_Pragma("unroll") for (int {i} = 0; {i} < {count}; {i}++)', barrier=False
+        ):
+            self.bind(i)
+            yield as_index(i)
+
+    def let(self, value: IndexLike | str, extent: IndexLike) -> Index:
+        """An index that the algebra knows only to be less than `extent`."""
+        self.bind(new := self.var("n", extent))
+        self.line(f"const idx {new} = {value if isinstance(value, str) else self.index(value)};")
+        return as_index(new)
+
+    def variable(self, dtype: DType, text: str, width: int = 1) -> str:
+        name = self.name("v")
+        self.line(f"{register(dtype, width)} {name} = {text};")
+        return name
+
+    def zeros(self, dtype: DType, count: int, width: int = 1) -> str:
+        """An array in registers."""
+        name = self.name("v")
+        self.line(f"{register(dtype, width)} {name}[{count}] = {{0}};")
+        return name
+
+    def named(self, text: str, dtype: DType, width: int = 1) -> Expr:
+        """What `text` holds now, as an expression."""
+        self.bind(here := self.var("h", 2))
+        return build.hole(text, dtype, here, lane(width))
+
+    def index(self, x: IndexLike, number: int = 0) -> str:
+        """In one lane."""
+        self._reaches(x := as_index(x))
+        return x.format(partial(self._atom, number))
+
+    def value(self, root: Expr, width: int = 1) -> str:
+        """A scalar is repeated to `width`."""
+
+        def pending(e: Expr) -> Sequence[Expr]:
+            return () if e.op == "fold" or self.lookup(e) else e.args
+
+        for e in postorder([root], pending):
+            text = self.define(e, e.free, partial(self._emit, e))
+        return text if width <= width_of(root) else f"(({register(root.dtype, width)})({text}))"
+
+    def store(self, place: Expr, value: Expr | str) -> None:
+        buffer, (x,), width = place.attr, place.indices, width_of(place)
+        text = value if isinstance(value, str) else self.value(value, width)
+        if not isinstance(value, str) and width_of(value) > width:
+            text = component(text, width_of(value), width_of(value) - 1)  # The last one stays.
+        bits, kind = spelling.narrowed(text, place.dtype, width), element(place.dtype, width)
+        if width > 1 and bits != text:
+            self.line(f"const {kind} {(text := self.name('v'))} = {bits};")
+            bits = text
+        if width == 1 or not _is_contiguous(x):
+            for i in range(width):
+                self._store(x, i, f"{buffer}[{self.index(x, i)}]", component(bits, width, i))
+        elif pieces := self._aligned(place):
+            size = width // len(pieces)
+            for i, piece in enumerate(pieces):
+                picked = "".join(map(str, range(i * size, (i + 1) * size)))
+                self._store(x, 0, piece, f"{bits}.s{picked}" if size < width else bits)
+        else:
+            self._store(x, 0, None, f"vstore{width}({bits}, 0, {self._address(place)})")
+
+    def partial_fold(
+        self, e: Expr, first: Index = ZERO, step: int = 1, width: int = 1
+    ) -> tuple[str, str]:
+        """Over every `step`-th vector of a fold's terms: the result, and for argmax its place."""
+        kind, (body,), dtype = e.attr, e.args, e.args[0].dtype
+        lanes, extent = max(width, width_of(e)), e.var.extent // width
+        start = constant(scalar_ops.identity(kind, dtype), dtype)
+        total, position = self.variable(dtype, start, lanes), position_type(e)
+        where = self.variable(position, "0", lanes) if kind == "argmax" else ""
+        long = kind == "sum" and dtypes.is_float(dtype) and extent.high > LONGEST_PLAIN_SUM * step
+        earlier = self.variable(dtype, start, lanes) if long else ""
+        with self.loop(extent, first, step) as i:
+            term = self.value(substitute(body, {e.var: i * width + lane(width)}), lanes)
+            if where:
+                here = self.value(build.index(i * width + lane(width), position), lanes)
+                wins = self.variable(BOOL, spelling.beats(term, total, dtype, lanes), lanes)
+                self.line(f"{total} = {spelling.choice(wins, term, total, dtype, lanes)};")
+                self.line(f"{where} = {spelling.choice(wins, here, where, position, lanes)};")
+            else:
+                self.line(f"{total} = {spelling.combined(kind, total, term, dtype)};")
+            if long:
+                flush = self.index(i // step % LONGEST_PLAIN_SUM)
+                self.line(f"if ({flush} == 0) {earlier} += {total}, {total} = {start};")
+        if long:
+            self.line(f"{total} += {earlier};")
+        return total, where
+
+    def _reaches(self, x: Index) -> None:
+        if max(x.high, -x.low) > LARGEST_SIZE:
+            self.reach.update(dict.fromkeys([x.upper, (-x).upper]))
+
+    def _atom(self, number: int, atom: Atom) -> str:
+        index: Callable[[Index], str] = partial(self.index, number=number)
+        match atom:
+            case Symbol():
+                return f"s{self._symbols.index(atom)}"
+            case Div() | Mod():
+                name = "DIVIDE" if isinstance(atom, Div) else "MODULO"
+                return f"{name}({index(atom.x)}, {index(atom.by)})"
+            case Clamp() if atom.top is None:
+                return f"POSITIVE({index(atom.x)})"
+            case Clamp():
+                return f"CLAMP({', '.join(map(index, atom.operands))})"
+            case Loaded():
+                number = number if width_of(atom) > 1 else 0
+                return self.define((atom, number), atom.free, partial(self._position, atom, number))
+        return str(number if atom in _LANES else atom)
+
+    def _loaded(self, atom: Loaded, number: int) -> str:
+        return component(self.value(atom.value), width_of(atom), number)
+
+    def _position(self, atom: Loaded, number: int) -> str:
+        text, name = self._loaded(atom, number), self.name("j")
+        if not atom.fits:
+            operands = f"{text}, {self.index(atom.limit)}"
+            text = f"TRUSTED({operands})" if atom.trusted else f"checked({operands}, fault, step)"
+        self.line(f"const idx {name} = {text};")
+        return name
+
+    def _store(self, x: Index, number: int, place: str | None, text: str) -> None:
+        checks = (atom for atom in loaded_atoms([x]) if atom.checked)
+        tests = [f"INSIDE({self._loaded(a, number)}, {self.index(a.limit)})" for a in checks]
+        guard = f"if ({' && '.join(tests)}) " if tests else ""
+        self.line(f"{guard}{place} = {text};" if place else f"{guard}{text};")
+
+    def _first(self, x: Index) -> Index:
+        return x - lane(width_of(x))
+
+    def _address(self, load: Expr, more: int = 0) -> str:
+        return f"{load.attr} + ({self.index(self._first(load.indices[0]) + more)})"
+
+    def _aligned(self, load: Expr) -> list[str]:
+        """A contiguous vector as aligned pieces. Some drivers split `vload` into elements."""
+        width = width_of(load)
+        size = min(width, ALIGNMENT // load.dtype.itemsize)
+        if self._first(load.indices[0]) % size is not ZERO:
+            return []
+        kind = f"{'__local' if load.attr in self.local else '__global'} {element(load.dtype, size)}"
+        return [f"*({kind} *)({self._address(load, i)})" for i in range(0, width, size)]
+
+    def _emit(self, e: Expr) -> str:
+        width = width_of(e)
+        self.uses_doubles |= e.dtype == F64
+        if e.op == "const":
+            return constant(e.value, e.dtype)
+        if e.op == "hole":
+            return str(e.attr)
+        if e.op == "fold":
+            total, where = self.partial_fold(e)
+            place = f"convert_{register(I64, width)}({where})"
+            return self.variable(I64, place, width) if where else total
+        if e.op in ("load", "index"):
+            return self.variable(
+                e.dtype, self._load(e) if e.op == "load" else self._count(e), width
+            )
+        operands = [self.value(arg, width) for arg in e.args]
+        text = spelling.operation(e, width, *operands)
+        return text if text == operands[0] else self.variable(e.dtype, text, width)
+
+    def _load(self, e: Expr) -> str:
+        (x,), width = e.indices, width_of(e)
+        if width == 1 or not _is_contiguous(x):
+            pieces = [f"{e.attr}[{self.index(x, i)}]" for i in range(width)]
+        else:
+            pieces = self._aligned(e) or [f"vload{width}(0, {self._address(e)})"]
+        text = f"({element(e.dtype, width)})({', '.join(pieces)})" if pieces[1:] else pieces[0]
+        return spelling.widened(text, e.dtype, width)
+
+    def _count(self, e: Expr) -> str:
+        (x,), width = e.indices, width_of(e)
+        each = (f"({register(e.dtype)})({self.index(x, i)})" for i in range(width))
+        return f"({register(e.dtype, width)})({', '.join(each)})" if width > 1 else next(each)
+
+
+def position_type(fold: Expr) -> DType:
+    return I32 if fold.var.extent.high <= LARGEST_SIZE else I64
