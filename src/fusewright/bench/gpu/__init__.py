@@ -1,1 +1,1 @@
-"""Benchmarks on an NVIDIA GPU, beside the kernels that torch users have."""
+"""Benchmarks on an NVIDIA or AMD GPU, beside the kernels that torch users have."""

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from fusewright.bench.gpu.timing import against, read_rate, replayed, verify
+from fusewright.bench.gpu.timing import ON_AMD, against, read_rate, replayed, verify
 from fusewright.bench.timing import Result, in_turn
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
@@ -76,15 +77,15 @@ def prefill(target: str) -> Iterator[Result]:
             1, 2
         )
 
-    def cudnn() -> torch.Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+    def alone() -> torch.Tensor:
+        with nullcontext() if ON_AMD else sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return _sdpa(turned, keys, values, is_causal=True).transpose(1, 2)
 
     name = f"causal attention, {BATCH} x {TOKENS} tokens"
     calls: dict[str, Callable[[], torch.Tensor]] = {
         "fusewright": partial(compile_prefill(arguments, target), *arguments),
         "RoPE + FlexAttention": partial(torch.compile(flex), turn, q),
-        "cuDNN alone": cudnn,
+        "SDPA alone" if ON_AMD else "cuDNN alone": alone,
     }
     want = _sdpa(turned.float(), keys.float(), values.float(), is_causal=True).transpose(1, 2)
     for peer, call in calls.items():

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from fusewright.bench.gpu.timing import against, read_rate, replayed, verify
+from fusewright.bench.gpu.timing import BLAS, against, read_rate, replayed, verify
 from fusewright.bench.timing import Result, in_turn
 from fusewright.driver.compile import compile
 from fusewright.formats.define import dequantize
@@ -76,7 +76,7 @@ def timed(layer: Layer) -> Iterator[Result]:
     (time,) = in_turn(7, replayed([partial(layer.ours, x[i : i + 1]) for i in range(8)]))
     rate = sum(part.nbytes for part in layer.parts) * CHOSEN / EXPERTS / time
     yield Result("experts, 1 token", "GB/s", rate / 1e9, "read rate", read_rate() / 1e9)
-    peers = {"a loop of cuBLAS": replayed([layer.loop(x)])}
+    peers = {f"a loop of {BLAS}": replayed([layer.loop(x)])}
     yield from against(f"experts, {TOKENS} tokens", replayed([partial(layer.ours, x)]), peers)
 
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import torch
 
-from fusewright.bench.gpu.timing import ROTATED_BYTES, against, replayed, verify
+from fusewright.bench.gpu.timing import BLAS, ON_AMD, ROTATED_BYTES, against, replayed, verify
 from fusewright.bench.matmul import COLUMNS, DEPTH, Problem
 from fusewright.bench.timing import Result, in_turn, seconds
 from fusewright.bench.weights import random_packed
@@ -46,9 +46,9 @@ def compared(problem: Problem, counts: Sequence[int]) -> Iterator[Result]:
     linear = torch.nn.functional.linear
     peers: dict[str, Sequence[Layer]] = {
         "fusewright": ours,
-        "cuBLAS": [partial(linear, weight=x, bias=bias) for x in dense],
+        BLAS: [partial(linear, weight=x, bias=bias) for x in dense],
     }
-    if problem.weight.format.name == "q4f16_0":
+    if problem.weight.format.name == "q4f16_0" and not ON_AMD:
         words, scales = parts
         peers["torch int4"] = [_torch_int4(*packed_for_torch(words, scales)) for _ in range(count)]
         if find_spec("gemlite"):

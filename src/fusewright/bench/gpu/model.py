@@ -85,7 +85,7 @@ def prefill(checkpoint: Shaped, ours: Executable) -> Iterator[Result]:
 
 
 def decode(checkpoint: Shaped, ours: Executable) -> Iterator[Result]:
-    step = torch_llama.int4_step(checkpoint, CACHED)
+    step = torch_llama.compiled_step(checkpoint, CACHED)
     token, place = torch.zeros(2, 1, dtype=torch.int64, device="cuda").unbind()
     token, place = token.clone(), place.clone()
     with torch.inference_mode():
@@ -95,7 +95,7 @@ def decode(checkpoint: Shaped, ours: Executable) -> Iterator[Result]:
     timers = [decode_timer(ours, 1, sampling) for sampling in SAMPLINGS]
     *times, together, theirs = in_turn(5, *timers, decode_timer(ours, LANES, "greedy"), peer)
     for sampling, time in zip(SAMPLINGS, times, strict=True):
-        yield Result(f"decode, {sampling}", "tokens/s", 1 / time, "torch.compile int4", 1 / theirs)
+        yield Result(f"decode, {sampling}", "tokens/s", 1 / time, torch_llama.COMPILED, 1 / theirs)
     yield Result(f"decode, {LANES} sequences", "tokens/s", LANES / together, "one", 1 / times[0])
 
 

@@ -14,6 +14,9 @@ from fusewright.ir.arrays import to_numpy, to_torch
 from fusewright.ir.dtypes import Array
 
 ROTATED_BYTES = 300 << 20
+ON_AMD = torch.version.hip is not None
+"""Then peers that need an NVIDIA GPU are left out, or replaced."""
+BLAS = "hipBLAS" if ON_AMD else "cuBLAS"
 
 
 def replayed(calls: Sequence[Callable[[], object]]) -> Timer:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from fusewright.bench.gpu.matmul import codes_of, packed_for_torch
 from fusewright.bench.gpu.shaped import SETTINGS, Shaped
+from fusewright.bench.gpu.timing import ON_AMD
 from fusewright.ir.arrays import to_torch
 
 WIDTH, HIDDEN, VOCABULARY, HEADS, KEY_HEADS, SIZE = 4096, 14336, 128256, 32, 8, 128
@@ -23,6 +24,8 @@ _MATRICES = (
     {"mlp.down_proj": (WIDTH, HIDDEN)},
 )
 """Those that read the same input are joined."""
+COMPILED = f"torch.compile {'bf16' if ON_AMD else 'int4'}"
+"""Not every AMD GPU has torch's int4 kernel."""
 
 
 def _parts(checkpoint: Shaped, name: str, shape: tuple[int, ...]) -> list[Tensor]:
@@ -54,7 +57,9 @@ def _norm(x: Tensor, gain: Tensor) -> Tensor:
     ).bfloat16()
 
 
-def _linear(x: Tensor, weight: tuple[Tensor, Tensor]) -> Tensor:
+def _linear(x: Tensor, weight: tuple[Tensor, ...]) -> Tensor:
+    if ON_AMD:
+        return functional.linear(x, weight[0])
     return torch._weight_int4pack_mm(x, weight[0], 32, weight[1])
 
 
@@ -78,13 +83,15 @@ def _layer(
     return x, _linear(functional.silu(gate) * up, weights[3])
 
 
-def int4_step(checkpoint: Shaped, slots: int) -> Callable[[Tensor, Tensor], Tensor]:
+def compiled_step(checkpoint: Shaped, slots: int) -> Callable[[Tensor, Tensor], Tensor]:
     """Gives logits, and leaves the next token and position in place of these."""
 
-    def matrix(prefix: str, shapes: dict[str, tuple[int, int]]) -> tuple[Tensor, Tensor]:
+    def matrix(prefix: str, shapes: dict[str, tuple[int, int]]) -> tuple[Tensor, ...]:
         found = (_parts(checkpoint, f"{prefix}{name}.weight", x) for name, x in shapes.items())
         parts = zip(*found, strict=True)
         words, scales = (torch.cat([x.view(torch.uint8) for x in each], 1) for each in parts)
+        if ON_AMD:
+            return (_floats(words, scales.view(torch.float16)).bfloat16(),)
         return packed_for_torch(words, scales.view(torch.float16))
 
     def gain(name: str) -> Tensor:
@@ -93,7 +100,7 @@ def int4_step(checkpoint: Shaped, slots: int) -> Callable[[Tensor, Tensor], Tens
     def new_layer() -> tuple[Any, ...]:
         shape = 1, KEY_HEADS, slots, SIZE
         cache = [torch.zeros(shape, dtype=torch.bfloat16, device="cuda") for _ in "kv"]
-        return cache, gains, [(words.clone(), terms.clone()) for words, terms in first]
+        return cache, gains, [tuple(x.clone() for x in parts) for parts in first]
 
     first = [matrix("model.layers.0.", each) for each in _MATRICES]
     gains = [gain(f"model.layers.0.{x}_layernorm") for x in ("input", "post_attention")]
