@@ -342,3 +342,17 @@ def test_weights_are_no_narrower_than_written(weights, divides):
     want = softmax(wide(q) @ wide(k).T * 0.2) @ wide(v)
     assert_close(executable(*args), want, TOLERANCE[np.dtype(weights).name])
     assert ("rounded bfloat16" in executable.explain().kernels[0].spec) == (weights is BF16)
+
+
+@pytest.mark.parametrize("dtype", ["float16", BF16], ids=str)
+@pytest.mark.parametrize(("rows", "keys"), [(1, 700), (70, 150)])
+def test_a_float32_softmax_stays_so_beside_16_bit_values(dtype, rows, keys, target):
+    """One key takes nearly all the weight and has no value, so the smallest weights count."""
+    q, k, v = (random((n, 16), dtype, seed) for seed, n in enumerate([rows, keys, keys]))
+    q[:, 0], k[:, 0], k[0], k[0, 0], v[0] = 4, 0, 0, 12, 0
+
+    def attend(q, k, v):
+        return fw.softmax(fw.matmul(q, k.T, dtype="float32") / 4) @ v.astype("float32")
+
+    want = softmax(wide(q) @ wide(k).T / 4) @ wide(v)
+    assert_close(run(attend, q, k, v, target=target), want, 4e-6)

@@ -16,7 +16,7 @@ from fusewright.backends.triton import tiling
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.key_range import KeyRange, key_range
 from fusewright.backends.triton.tiling import Attending
-from fusewright.backends.triton.values import element, full, register
+from fusewright.backends.triton.values import full, register
 from fusewright.ir import build, dtypes
 from fusewright.ir.expr import Expr, find, walk
 from fusewright.ir.index import ONE, ZERO, Index, Mod, Var, as_index, ceil_div, clamp, product
@@ -26,6 +26,8 @@ from fusewright.ir.spec import Attention
 MOST_SHARES, MERGED_ROWS, SPELLED = 32, 4, 8
 HEADER = 16
 """In scratch, a row's top and total lie before its sums, which stay aligned."""
+_PIECES = {dtypes.F16: (2, 1 << 15), dtypes.BF16: (3, 1)}
+"""How many of a type hold a float32 weight, and a factor that keeps small ones from underflow."""
 
 
 def emit_attention(k: KernelBuilder, part: Attention) -> None:
@@ -90,7 +92,7 @@ class _Softmax:
         """Masks on loads take registers, so a ragged tile is left to the careful loop."""
         self._kind = register(part.accumulator)
         self._score, self._unmasked = part.score, part.unmasked
-        scale = _only_scaled(part.unmasked) if dtypes.is_half(part.operands) else None
+        scale = _only_scaled(part.unmasked) if tiling.rounds_weights(part) else None
         self._gain, self._small = (scale or 1) * math.log2(math.e), scale is not None
         lowest = float(np.finfo(part.accumulator).min)
         if part.unmasked and scale:
@@ -171,15 +173,17 @@ class _Softmax:
             k.line(f"{dots} = dot({left}, {right}, {dots})")
         scores = self._scores(dots, key, step, keys, careful)
         weights, state = k.name("v"), f"{self._top}, {self._total}, {self._sums}"
-        k.line(f"{weights}, {state} = soften({scores}, {state}, {self._gain}, {self._small})")
+        pieces, unit = _PIECES.get(part.operands, (1, 1))
+        pieces, unit = (1, 1) if tiling.rounds_weights(part) else (pieces, unit)
+        softened = f"soften({scores}, {state}, {self._gain}, {self._small}, {unit})"
+        k.line(f"{weights}, {state} = {softened}")
         value = substitute(part.values, {**at, part.key: key_down})
         values = k.operand(value, part.operands, (count, tile.columns), key_down)
         if careful:
             # A slot that no row sees may never have been written, and 0 times NaN is NaN.
             seen = f"(tl.max({weights}, 0) > 0)[:, None]"
             values = f"tl.where({seen}, {values}, tl.zeros_like({values}))"
-        narrowed = f"narrow({weights}, {element(part.operands)})"
-        k.line(f"{self._sums} = dot({narrowed}, {values}, {self._sums})")
+        k.line(f"{self._sums} = dot_in_pieces({weights}, {values}, {self._sums}, {pieces})")
 
     def _scores(self, dots: str, key: Index, step: Index, keys: KeyRange, careful: bool) -> str:
         k, part, row = self._k, self._part, self._at[self._part.row]

@@ -8,6 +8,7 @@ tile's depth, and the last to finish adds their sums.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from fusewright.backends.triton import tiling
@@ -19,9 +20,9 @@ from fusewright.backends.triton.prefetch import prefetch
 from fusewright.backends.triton.tiling import Tiling, dots, stacked
 from fusewright.backends.triton.values import full, register
 from fusewright.ir import build, dtypes
-from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, clamp, product, total
-from fusewright.ir.rewrite import substitute
-from fusewright.ir.spec import Contraction, Section, Weight
+from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, clamp, product, total, var
+from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.spec import Contraction, Section, Weight, rewritten
 
 
 class _Share(NamedTuple):
@@ -35,6 +36,21 @@ class _Share(NamedTuple):
 
 def emit_tiled(k: KernelBuilder, part: Contraction, tile: Tiling) -> None:
     k.warps, k.stages = tile.warps, tile.stages
+    if not tile.tail:
+        _emit_rows(k, part, tile)
+        return
+    # The short programs start last, on processors that the tall ones leave idle.
+    k.alone, whole = False, part.row.extent // tile.rows * tile.rows
+    _emit_rows(k, _some_rows(part, ZERO, whole), tile._replace(crowd=0))
+    _emit_rows(k, _some_rows(part, whole, part.row.extent % tile.rows), tile.tail)
+
+
+def _some_rows(part: Contraction, first: Index, count: Index) -> Contraction:
+    row = var("some_row", count)
+    return replace(rewritten(part, Rewriter({part.row: first + row})), row=row)
+
+
+def _emit_rows(k: KernelBuilder, part: Contraction, tile: Tiling) -> None:
     widths = [tile.columns // stacked(part, section) for section in part.sections]
     counts = [ceil_div(x.column.extent, n) for x, n in zip(part.sections, widths, strict=True)]
     row_blocks = ceil_div(part.row.extent, tile.rows)

@@ -74,6 +74,8 @@ class Tiling(NamedTuple):
     stages: int = 3
     crowd: int = 0
     """The depth is shared among programs until each processor has so many."""
+    tail: Tiling | None = None
+    """For the rows that are left over from whole tiles."""
 
 
 # By the most rows that each is for.
@@ -243,10 +245,16 @@ _MANY_QUERIES = Attending(128, 64, 128, 128, 8, 2, 0, 128)
 _BULKY_QUERIES = Attending(64, 64, 128, 128, 4, 3, 0)
 
 
+def rounds_weights(part: Attention) -> bool:
+    """Only where the program does so itself."""
+    return part.rounded is not None and part.rounded == part.operands
+
+
 def attending(part: Attention, gpu: Gpu) -> Attending:
     # Whatever else is read for each key, or computed from it, needs registers too.
     plain = all(without_float_casts(x).op == "load" for x in (part.keys, part.values))
     lean = plain and part.unmasked and part.depth.extent.high <= _MANY_QUERIES.depth
+    lean = lean and rounds_weights(part)
     tall = lean and gpu.has_async_dots and part.row.extent.high > _BULKY_QUERIES.rows
     tile = _FEW_QUERIES if part.regime != "many" else _MANY_QUERIES if tall else _BULKY_QUERIES
     if not dtypes.is_half(part.operands):

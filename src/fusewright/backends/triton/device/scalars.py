@@ -36,6 +36,8 @@ def small_to_float(x):
 
 @triton.jit
 def store(pointer, value, mask):
+    if mask is not None:
+        pointer, mask = tl.broadcast(pointer, mask)
     pointer, value = tl.broadcast(pointer, value)
     tl.store(pointer, value, mask)
 

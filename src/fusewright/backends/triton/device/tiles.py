@@ -4,7 +4,7 @@
 import triton
 import triton.language as tl
 
-from fusewright.backends.triton.device.scalars import INTERPRETED, widen
+from fusewright.backends.triton.device.scalars import INTERPRETED, narrow, widen
 
 AT_ONCE = tl.constexpr(8)
 """So many shares are loaded before any is used."""
@@ -18,6 +18,17 @@ def dot(a, b, sums):
         return tl.dot(a, b, sums, input_precision="ieee")
     else:
         return sums + tl.sum(a[:, :, None] * b[None, :, :], 1)
+
+
+@triton.jit
+def dot_in_pieces(a, b, sums, COUNT: tl.constexpr):
+    """`a` is taken as a sum of so many tiles of `b`'s type."""
+    for _ in tl.static_range(COUNT):
+        piece = narrow(a, b.dtype)
+        sums = dot(piece, b, sums)
+        if COUNT > 1:
+            a -= widen(piece)
+    return sums
 
 
 @triton.jit
@@ -94,12 +105,13 @@ def merge_shares(tops, places, stride, count, GAIN: tl.constexpr):
 
 
 @triton.jit
-def soften(scores, top, total, sums, GAIN: tl.constexpr, SMALL: tl.constexpr):
+def soften(scores, top, total, sums, GAIN: tl.constexpr, SMALL: tl.constexpr, UNIT: tl.constexpr):
     """One step of an online softmax of `2 ** (scores * GAIN)`: the weights, and the rows' state.
 
-    Scores that are `SMALL` cannot overflow, and so take one multiply-add.
+    Scores that are `SMALL` cannot overflow, and so take one multiply-add. The greatest weight
+    is `UNIT`, which cancels in the end.
     """
     now = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
-    weights = tl.exp2(scores * GAIN - now * GAIN if SMALL else (scores - now) * GAIN)
+    weights = tl.exp2(scores * GAIN - now * GAIN if SMALL else (scores - now) * GAIN) * UNIT
     kept = tl.exp2((top - now) * GAIN)
     return weights, now, total * kept + tl.sum(weights, 1, keep_dims=True), sums * kept

@@ -81,6 +81,11 @@ class _Attention:
             return op("add", score, self.real(self.mask))
         return build.select(op("ne", mask.raw, 0), score, const(-math.inf, self.wide))
 
+    def weighted(self, weights: Expr) -> Expr:
+        """IREE rounds the weights to the values' type."""
+        values, dtype = self.real(2), self.number(2).real.dtype
+        return op("mul", cast(cast(weights, dtype), self.wide), values)
+
     def result(self, number: int, value: Expr) -> Datum:
         operand = self.first_out + number
         axes = [self.kept[i] for i in loops_of(self.maps[operand])]
@@ -93,7 +98,7 @@ def attention(step: Step) -> Datum:
     score = parts.score()
     axes = [*(axis for axis in parts.kept.values() if axis in score.free), parts.key]
     weights = folds.softmax(step, step.over(axes, score), len(axes) - 1)[axes]
-    return parts.result(0, step.fold("sum", parts.key, op("mul", weights, parts.real(2))))
+    return parts.result(0, step.fold("sum", parts.key, parts.weighted(weights)))
 
 
 @ops.op("online_attention", structured.form)
@@ -119,7 +124,7 @@ def online_attention(step: Step) -> list[Datum]:
         )
 
     values = (
-        added(sums, op("mul", weights, parts.real(2))),
+        added(sums, parts.weighted(weights)),
         op("mul", now, unit),
         added(total, weights),
     )
