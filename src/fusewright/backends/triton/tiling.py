@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fusewright.backends.triton.gpus import Gpu
 from fusewright.backends.triton.layouts import RUN, TERM_COLUMNS
 from fusewright.backends.triton.planes import FLOAT_CHUNK
-from fusewright.backends.triton.values import fitted, power_of_two
+from fusewright.backends.triton.values import WARP, fitted, power_of_two
 from fusewright.ir import dtypes
 from fusewright.ir.access import period, runs_along
 from fusewright.ir.build import without_float_casts
@@ -89,6 +89,22 @@ _TALL_TILES, TALL_ROWS = {Tiling(128, 128, 128, 8, 3, 1): 5, Tiling(256, 128, 12
 SHARING_COST = 0.3
 """As a part of a tile's time."""
 _SORTED_TILE = Tiling(SORTED_ROWS, 128, 128, 4, 3)
+# AMD's loads wait in registers, and decoded weights pass through its 64 KiB of shared memory.
+# By the threads in a wave, and then by the least rows that each is for.
+_AMD_TILES = {
+    64: {
+        0: Tiling(16, 64, 128, 4, 2, 2),
+        17: Tiling(32, 64, 128, 4, 2, 2),
+        33: Tiling(64, 64, 64, 4, 2, 2),
+    },
+    32: {
+        0: Tiling(16, 64, 64, 4, 2, 4),
+        17: Tiling(32, 64, 64, 4, 2, 4),
+        33: Tiling(64, 128, 32, 8, 2, 2),
+    },
+}
+_AMD_TALL = Tiling(128, 128, 64, 4, 2)
+"""For waves of 64, once such tiles fill the GPU. Sharing their depth would spill registers."""
 MOST_SHARES, TALL_SHARES, LEAST_SHARE, FETCHED_DEPTH = 8, 4, 512, 1024
 ACCUMULATORS = 128
 """In each thread, at most."""
@@ -101,6 +117,10 @@ def tilings(part: Contraction, gpu: Gpu) -> list[tuple[int, Tiling]]:
     if not dtypes.is_half(part.operands):
         side = 32 if part.operands == dtypes.F32 else SMALLEST_DOT
         wanted = {0: Tiling(side if part.regime == "many" else SMALLEST_DOT, side, 32)}
+        if gpu.is_amd:
+            wanted[0] = wanted[0]._replace(warps=4 if gpu.warp == 64 else 8, stages=1)
+    elif gpu.is_amd:
+        wanted = _on_amd(part, gpu)
     elif part.filled:
         wanted = {0: _SORTED_TILE}
     elif part.regime != "many":
@@ -120,6 +140,19 @@ def tilings(part: Contraction, gpu: Gpu) -> list[tuple[int, Tiling]]:
         (low, _fitted(x, part, gpu)) for low, x in wanted.items() if first <= low <= rows.high
     ]
     return [next(run) for _, run in groupby(possible, lambda pair: pair[1])]
+
+
+def _on_amd(part: Contraction, gpu: Gpu) -> dict[int, Tiling]:
+    tiles = _AMD_TILES[gpu.warp]
+    if part.filled:
+        return {0: next(x for x in tiles.values() if x.rows == SORTED_ROWS)._replace(crowd=0)}
+    if part.regime != "many":
+        return {0: tiles[0]}
+    wanted = {low: tile for low, tile in tiles.items() if low}
+    if gpu.warp == 64:
+        across = part.batch.extent.typical * -(-part.typical_columns // _AMD_TALL.columns)
+        wanted[max(gpu.processors // max(across, 1) * _AMD_TALL.rows, 64) + 1] = _AMD_TALL
+    return wanted
 
 
 def _tall(part: Contraction, rows: int, gpu: Gpu) -> Tiling:
@@ -157,7 +190,7 @@ def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
         rows=rows,
         columns=columns,
         depth=tile.depth if decodes else min(tile.depth, 64),
-        warps=tile.warps if columns >= 16 * tile.warps else 4,
+        warps=tile.warps if columns >= 16 * tile.warps or gpu.is_amd else 4,
         crowd=0 if part.owner else tile.crowd,
     )
     room, length = gpu.shared_bytes - SPARE_BYTES // 4, part.depth.extent
@@ -243,6 +276,11 @@ _FEW_QUERIES = Attending(SMALLEST_DOT, 128, 128, 128, 4, 3, 1)
 # Two programs on a processor hide each other's softmax, which is worth a few spilled registers.
 _MANY_QUERIES = Attending(128, 64, 128, 128, 8, 2, 0, 128)
 _BULKY_QUERIES = Attending(64, 64, 128, 128, 4, 3, 0)
+_AMD_QUERIES = {
+    64: (Attending(SMALLEST_DOT, 32, 128, 128, 4, 1, 1), Attending(64, 16, 128, 128, 4, 1, 0)),
+    32: (Attending(SMALLEST_DOT, 16, 128, 128, 8, 1, 2), Attending(64, 16, 128, 64, 4, 1, 0)),
+}
+"""By the threads in a wave: for few rows, and for many."""
 
 
 def rounds_weights(part: Attention) -> bool:
@@ -257,10 +295,14 @@ def attending(part: Attention, gpu: Gpu) -> Attending:
     lean = lean and rounds_weights(part)
     tall = lean and gpu.has_async_dots and part.row.extent.high > _BULKY_QUERIES.rows
     tile = _FEW_QUERIES if part.regime != "many" else _MANY_QUERIES if tall else _BULKY_QUERIES
+    if gpu.is_amd:
+        tile = _AMD_QUERIES[gpu.warp][part.regime == "many"]
     if not dtypes.is_half(part.operands):
         side, widest = (32, 64) if part.operands == dtypes.F32 else (SMALLEST_DOT, SMALLEST_DOT)
         crowd = tile.crowd if part.operands == dtypes.F32 else 0
         tile = Attending(min(tile.rows, side), side, widest, widest, 4, 1, crowd)
+        if gpu.is_amd and gpu.warp == WARP:  # No matrix core takes these, and registers are few.
+            tile = tile._replace(keys=SMALLEST_DOT, depth=min(widest, 32), warps=8)
     loops = part.row, part.key, part.depth, part.column
     rows, keys, depth, columns = (
         fitted(size, x.extent, SMALLEST_DOT) for size, x in zip(tile[:4], loops, strict=True)
