@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import gc
 import mmap
 import pickle
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +13,7 @@ import numpy as np
 
 from fusewright import cache
 from fusewright.backends.interface import Backend, Memory
+from fusewright.collector import collector_paused
 from fusewright.driver.executable import Built, Executable
 from fusewright.errors import Error
 from fusewright.ir.arrays import to_numpy
@@ -21,21 +21,6 @@ from fusewright.ir.arrays import to_numpy
 ALIGNMENT = 256
 TRAILER = 8
 HUGE_PAGE = 2 << 20
-
-
-@contextmanager
-def collector_paused() -> Iterator[None]:
-    """Compiling makes millions of objects and few cycles. Looking for those takes a sixth of it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if not gc.get_freeze_count():  # This makes them all old, so that no search is due.
-            gc.freeze()
-            gc.unfreeze()
-        if was_enabled:
-            gc.enable()
 
 
 def _contents(built: Built, weights: Iterable[Memory]) -> Iterator[memoryview]:

@@ -22,6 +22,7 @@ from fusewright import cache
 from fusewright.backends.interface import Kernel
 from fusewright.backends.triton.gpus import Gpu
 from fusewright.backends.triton.values import LINE, rounded
+from fusewright.collector import collector_paused
 from fusewright.ir.dtypes import BF16, BOOL, F32, I32, I64, U8, DType
 
 ALIGNMENT = 16
@@ -101,7 +102,8 @@ def missing(kernels: Iterable[Kernel], gpu: Gpu) -> list[Variant]:
 def compile_all(variants: Collection[Variant]) -> None:
     for variant in variants:
         function_from(variant.source)
-    with ThreadPoolExecutor() as workers:
+    # Python 3.11's parser fails if a finalizer lets another thread parse in the meantime.
+    with collector_paused(), ThreadPoolExecutor() as workers:
         list(workers.map(Variant.files, variants))
 
 
