@@ -37,10 +37,12 @@ def executable(name, target):
 def facts(kernel, gpu):
     built = Variant.of(kernel, gpu).compile()
     text = built.asm["amdgcn"]
+    spills = re.findall(r"\.([sv]gpr)_spill_count:\s+(\d+)", text)
     return {
+        "spec": kernel.spec.partition("\n")[0],
         "has dots": bool(re.search(r"\bdot\(", kernel.source)),
         "matrix instructions": sorted(set(re.findall(r"v_(?:mfma|wmma)\w+", text))),
-        "spilled": sum(map(int, re.findall(r"\.[sv]gpr_spill_count:\s+(\d+)", text))),
+        "spilled": {kind: int(count) for kind, count in spills},
         "shared bytes": built.metadata.shared,
     }
 

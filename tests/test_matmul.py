@@ -1,5 +1,7 @@
 """Matmuls in every regime, for ragged sizes, bound and unbound weights, and users' own formats."""
 
+import re
+
 import numpy as np
 import pytest
 from support import BF16, EVERY_TARGET, assert_close, packed, random, run, unpacked, wide
@@ -242,3 +244,22 @@ def test_the_last_wave_of_tall_tiles_is_shared(generate_for):
     assert executable.explain().temp_bytes == 2 * 100 * 128 * 4
     for _ in range(2):
         assert_close(executable(x), wide(x) @ unpacked(*parts))
+
+
+@pytest.mark.parametrize(("rows", "counts"), [("rows", (257, 1089)), (320, (320,))])
+def test_rows_that_are_left_over_get_shorter_tiles(rows, counts, generate_for, monkeypatch):
+    generate_for(lambda gpu: gpu._replace(processors=4))
+    monkeypatch.setattr("fusewright.backends.triton.tiling.LARGE_WEIGHT", 0)
+    parts = packed(64, 130)
+
+    def layer(x, added, *w):
+        return x @ fw.dequantize(w, "q4f16_0") + added
+
+    specs = (fw.spec((rows, n), "float16") for n in (64, 130))
+    program = fw.trace(layer, *specs, *parts)
+    executable = fw.compile(program, target="cuda", bind=dict(enumerate(parts, 2)))
+    for count in counts:
+        x, added = (random((count, n), "float16") for n in (64, 130))
+        assert_close(executable(x, added), wide(x) @ unpacked(*parts) + added)
+        (kernel,) = executable.explain(x, added).kernels
+        assert re.findall(r"tl.full\(\(128, (\d+)\), 0", kernel.code) == ["256", "32"]

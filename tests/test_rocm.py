@@ -41,7 +41,7 @@ def test_dots_use_matrix_cores_and_spill_nothing(architecture, program, instruct
     assert any(x["has dots"] for x in kernels)
     for kernel in kernels:
         assert kernel["has dots"] == (instruction in str(kernel["matrix instructions"]))
-        assert kernel["spilled"] == 0
+        assert kernel["spilled"] == {"sgpr": 0, "vgpr": 0}
         assert kernel["shared bytes"] <= 64 << 10
 
 

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import logging
 import mmap
 import pickle
+import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -21,6 +23,7 @@ from fusewright.ir.arrays import to_numpy
 ALIGNMENT = 256
 TRAILER = 8
 HUGE_PAGE = 2 << 20
+log = logging.getLogger(__name__)
 
 
 def _contents(built: Built, weights: Iterable[Memory]) -> Iterator[memoryview]:
@@ -73,6 +76,8 @@ def cached(
         arrays = [np.ndarray(shape, dtype, data, start) for shape, dtype, start in places]
     except (OSError, ValueError, TypeError, EOFError, pickle.UnpicklingError) as error:
         raise Error(f"{path} is damaged: {error}", hint="delete it, and it is made again") from None
+    before = time.perf_counter()
     with backend.active():
         weights = [backend.copy(x) if backend.view(x) is None else x for x in arrays]
+    log.debug("read the weights in %.3f s", time.perf_counter() - before)
     return Executable(backend, built, weights)

@@ -40,9 +40,10 @@ def emit_tiled(k: KernelBuilder, part: Contraction, tile: Tiling) -> None:
         _emit_rows(k, part, tile)
         return
     # The short programs start last, on processors that the tall ones leave idle.
-    k.alone, whole = False, part.row.extent // tile.rows * tile.rows
-    _emit_rows(k, _some_rows(part, ZERO, whole), tile._replace(crowd=0))
-    _emit_rows(k, _some_rows(part, whole, part.row.extent % tile.rows), tile.tail)
+    k.alone, left = False, tiling.left_over(part.row.extent, tile)
+    whole = clamp(part.row.extent - left)
+    _emit_rows(k, _some_rows(part, ZERO, whole), tile)
+    _emit_rows(k, _some_rows(part, whole, left), tile.tail)
 
 
 def _some_rows(part: Contraction, first: Index, count: Index) -> Contraction:

@@ -13,7 +13,7 @@ from fusewright.ir import dtypes
 from fusewright.ir.access import period, runs_along
 from fusewright.ir.build import without_float_casts
 from fusewright.ir.expr import Expr, find
-from fusewright.ir.index import ONE, ZERO, Index, Var, clamp, total
+from fusewright.ir.index import ONE, ZERO, Index, Var, as_index, clamp, total
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import Attention, Contraction, Section, Weight
 
@@ -75,7 +75,7 @@ class Tiling(NamedTuple):
     crowd: int = 0
     """The depth is shared among programs until each processor has so many."""
     tail: Tiling | None = None
-    """For the rows that are left over from whole tiles."""
+    """For the rows that are left over from whole tiles, if they are at most `TAIL_ROWS`."""
 
 
 # By the most rows that each is for.
@@ -84,8 +84,10 @@ _SHORT_TILES = {
     32: Tiling(32, 64, 256, 4, 3, 3),
     64: Tiling(64, 64, 128, 4, 4, 2),
 }
+_TAIL, TAIL_ROWS, TAIL_TIME = Tiling(32, 128, 256, 8, 3), 64, 2.6
 # With the relative time of one. Beyond so many rows, the last always wins.
-_TALL_TILES, TALL_ROWS = {Tiling(128, 128, 128, 8, 3, 1): 5, Tiling(256, 128, 128, 8, 3): 8}, 1024
+_TALL_TILES = {Tiling(128, 128, 128, 8, 3, 1): 5, Tiling(256, 128, 128, 8, 3, 0, _TAIL): 8}
+TALL_ROWS = 1024
 SHARING_COST = 0.3
 """As a part of a tile's time."""
 _SORTED_TILE = Tiling(SORTED_ROWS, 128, 128, 4, 3)
@@ -133,7 +135,8 @@ def tilings(part: Contraction, gpu: Gpu) -> list[tuple[int, Tiling]]:
     else:
         *lows, last = (top + 1 for top in _SHORT_TILES)
         wanted = dict(zip(lows, [*_SHORT_TILES.values()][1:], strict=True))
-        wanted |= {max(x + 1, last): _tall(part, x + 128, gpu) for x in range(0, TALL_ROWS, 128)}
+        for low in range(last, TALL_ROWS, _TAIL.rows):
+            wanted[low] = _tall(part, low - 1 + _TAIL.rows, gpu)
         wanted[TALL_ROWS + 1] = max(_TALL_TILES)
     first = max((low for low in wanted if low <= rows.low), default=0)
     possible = [
@@ -157,15 +160,26 @@ def _on_amd(part: Contraction, gpu: Gpu) -> dict[int, Tiling]:
 
 def _tall(part: Contraction, rows: int, gpu: Gpu) -> Tiling:
     """The tile whose waves of programs end first."""
-    columns = part.typical_columns
+
+    def programs(tile: Tiling, rows: int) -> int:
+        across = -(-part.typical_columns // tile.columns)
+        return part.batch.extent.typical * -(-rows // tile.rows) * across
 
     def time(tile: Tiling) -> float:
-        programs = part.batch.extent.typical * -(-rows // tile.rows) * -(-columns // tile.columns)
-        waves, rest = divmod(programs, gpu.processors)
+        left = left_over(as_index(rows), tile).offset if tile.tail else 0
+        waves, rest = divmod(programs(tile, rows - left), gpu.processors)
         among = min(tile.crowd * gpu.processors // max(rest, 1), TALL_SHARES) or 1
-        return _TALL_TILES[tile] * (waves + (rest and min(1 / among + SHARING_COST, 1)))
+        tall = _TALL_TILES[tile] * (waves + (rest and min(1 / among + SHARING_COST, 1)))
+        # Processors that the last wave leaves idle take short programs.
+        hidden = -rest % gpu.processors * int(_TALL_TILES[tile] / TAIL_TIME)
+        return tall + TAIL_TIME * -(-max(programs(_TAIL, left) - hidden, 0) // gpu.processors)
 
     return min(_TALL_TILES, key=time)
+
+
+def left_over(rows: Index, tile: Tiling) -> Index:
+    """The rows that go to its tail."""
+    return clamp(rows - (rows + tile.rows - 1 - TAIL_ROWS) // tile.rows * tile.rows, TAIL_ROWS)
 
 
 def stacked(part: Contraction, section: Section) -> int:
@@ -186,7 +200,10 @@ def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
         rows, columns = (rows, columns // 2) if columns > 16 * tile.warps else (rows // 2, columns)
     columns = fitted(columns, _columns(part) * _together(part), SMALLEST_DOT)
     decodes = all(weight.affine for section in part.sections for weight in section.weights)
+    tail = tile.tail and _fitted(tile.tail, part, gpu)
+    needs_tail = rows == tile.rows and left_over(part.row.extent, tile) is not ZERO
     tile = tile._replace(
+        tail=tail if needs_tail and rows < part.row.extent.high and not part.owner else None,
         rows=rows,
         columns=columns,
         depth=tile.depth if decodes else min(tile.depth, 64),

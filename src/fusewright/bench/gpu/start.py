@@ -2,51 +2,56 @@
 
 from __future__ import annotations
 
+import logging
+import re
+import statistics
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from typing import Any
 
 from fusewright.bench.commands import output_of
-from fusewright.bench.timing import Result, seconds
+from fusewright.bench.gpu.shaped import Shaped
+from fusewright.bench.timing import Result
+from fusewright.driver import store
+from fusewright.driver.targets import backend_for
+from fusewright.engine.batch import Batch
+from fusewright.engine.load import DEFAULT_SEQ_LEN, executable_for
+from fusewright.models import architecture
+
+ROUNDS = 3
+_PEER = "import time, torch; torch.ones(1, device='cuda').item(); print(time.time())"
 
 
 def start(target: str) -> Iterator[Result]:
-    command = [sys.executable, "-m", __name__, target]
-    imported = seconds(lambda: output_of([sys.executable, "-c", "import os, torch; os._exit(0)"]))
     with tempfile.TemporaryDirectory() as folder:
-        for name in ("an empty cache", "a warm cache, reading weights aside"):
-            launched = time.time()
-            said = output_of(command, FUSEWRIGHT_CACHE=folder, TRITON_CACHE_DIR=folder)
-            ended, reading = map(float, said.split())
-            waited = ended - launched - (reading if "warm" in name else 0)
-            yield Result(
-                f"8B, first token on {name}", "s", waited, "importing torch", imported, True
-            )
+
+        def launched(*arguments: str) -> list[float]:
+            """The seconds until the time that it prints last, and the numbers before that."""
+            caches, began = {"FUSEWRIGHT_CACHE": folder, "TRITON_CACHE_DIR": folder}, time.time()
+            said = output_of([sys.executable, *arguments], (), **caches)
+            *others, ended = map(float, re.findall(r"\d+\.\d+", said))
+            return [ended - began, *others]
+
+        cold, _ = launched("-m", __name__, target)
+        rounds = []
+        for _ in range(ROUNDS):
+            whole, reading = launched("-m", __name__, target)
+            rounds.append((whole, whole - reading, *launched("-c", _PEER)))
+    *warm, peer = map(statistics.median, zip(*rounds, strict=True))
+    names = "an empty cache", "a warm cache", "a warm cache, reading weights aside"
+    for name, waited in zip(names, (cold, *warm), strict=True):
+        yield Result(f"8B, first token on {name}", "s", waited, "torch's first result", peer, True)
 
 
 def _first_token(target: str) -> None:
-    """Prints when it came, and for how many seconds weights were being copied to the GPU."""
-    from fusewright.bench.gpu.shaped import Shaped
-    from fusewright.driver.targets import backend_for
-    from fusewright.engine.batch import Batch
-    from fusewright.engine.load import DEFAULT_SEQ_LEN, executable_for
-    from fusewright.models import architecture
-
-    backend: Any = backend_for(target)
-    checkpoint, copy, copying = Shaped(), backend.copy, list[float]()
-
-    def timed_copy(array: Any) -> Any:
-        before, memory = time.time(), copy(array)
-        copying.append(time.time() - before)
-        return memory
-
-    backend.copy = timed_copy
+    """Prints for how many seconds weights were being read, and when the token came."""
+    store.log.addHandler(logging.StreamHandler(sys.stdout))
+    store.log.setLevel(logging.DEBUG)
+    backend, checkpoint = backend_for(target), Shaped()
     executable = executable_for(checkpoint, architecture(checkpoint.config), None, backend, None)
-    reading = sum(copying)
     Batch(executable, 1, DEFAULT_SEQ_LEN).prefill(0, range(8)).best.tolist()
-    print(time.time(), reading)
+    print(time.time())
 
 
 if __name__ == "__main__":
