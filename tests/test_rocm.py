@@ -29,8 +29,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::fusewright.SourceWarning")
     ("architecture", "program", "instruction"),
     [
         ("gfx90a", "dequant_matmul_bias", "v_mfma"),
-        ("gfx942", "bfloat16", "v_mfma"),
-        ("gfx1100", "float16", "v_wmma"),
+        ("gfx942", "rtp_ck:bfloat16", "v_mfma"),
+        ("gfx1100", "rtp_plain:float16", "v_wmma"),
         ("gfx1100", "attention", "v_wmma"),
     ],
 )
@@ -41,7 +41,7 @@ def test_dots_use_matrix_cores_and_spill_nothing(architecture, program, instruct
     assert any(x["has dots"] for x in kernels)
     for kernel in kernels:
         assert kernel["has dots"] == (instruction in str(kernel["matrix instructions"]))
-        assert kernel["spilled"] == {"sgpr": 0, "vgpr": 0}
+        assert kernel["spilled"] == [0, 0]
         assert kernel["shared bytes"] <= 64 << 10
 
 

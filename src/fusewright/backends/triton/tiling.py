@@ -1,4 +1,8 @@
-"""Tile sizes, from rules that were measured on an H100. No kernel is tuned on the user's time."""
+"""Tile sizes, from rules. No kernel is tuned on the user's time.
+
+NVIDIA's were measured on an H100. AMD's never ran on such a card: they were chosen so that its
+compiler uses matrix instructions and spills no registers.
+"""
 
 from __future__ import annotations
 
@@ -51,7 +55,9 @@ def streaming(part: Contraction, gpu: Gpu) -> Streaming:
     section, columns = part.sections[0], _columns(part)
     chunks = part.depth.extent // chunk_of(section.weights[0])
     if runs_along(section.weights[0].value, section.column):
-        return Streaming(fitted(32, columns, 2), fitted(32, chunks, 2), 4, 1)
+        # AMD's compiler issues all of a step's loads at once, so each thread gets few.
+        warps = 512 // gpu.warp if gpu.is_amd else 4
+        return Streaming(fitted(32, columns, 2), fitted(32, chunks, 2), warps, 1)
     threads, width = fitted(128, chunks, gpu.warp), max(TERM_COLUMNS // _together(part), 2)
     prologue = find("fold", part.activation)
     if chunk_of(section.weights[0]) > RUN and not prologue:
@@ -101,12 +107,12 @@ _AMD_TILES = {
     },
     32: {
         0: Tiling(16, 64, 64, 4, 2, 4),
-        17: Tiling(32, 64, 64, 4, 2, 4),
-        33: Tiling(64, 128, 32, 8, 2, 2),
+        17: Tiling(32, 64, 64, 8, 2, 2),
+        33: Tiling(64, 64, 32, 8, 2, 2),
     },
 }
-_AMD_TALL = Tiling(128, 128, 64, 4, 2)
-"""For waves of 64, once such tiles fill the GPU. Sharing their depth would spill registers."""
+_AMD_TALL = {64: Tiling(128, 128, 64, 4, 2), 32: Tiling(64, 128, 32, 8, 2)}
+"""For when such tiles fill the GPU. Sharing their depth would spill registers."""
 MOST_SHARES, TALL_SHARES, LEAST_SHARE, FETCHED_DEPTH = 8, 4, 512, 1024
 ACCUMULATORS = 128
 """In each thread, at most."""
@@ -146,16 +152,14 @@ def tilings(part: Contraction, gpu: Gpu) -> list[tuple[int, Tiling]]:
 
 
 def _on_amd(part: Contraction, gpu: Gpu) -> dict[int, Tiling]:
-    tiles = _AMD_TILES[gpu.warp]
+    tiles, tall = _AMD_TILES[gpu.warp], _AMD_TALL[gpu.warp]
     if part.filled:
         return {0: next(x for x in tiles.values() if x.rows == SORTED_ROWS)._replace(crowd=0)}
     if part.regime != "many":
         return {0: tiles[0]}
-    wanted = {low: tile for low, tile in tiles.items() if low}
-    if gpu.warp == 64:
-        across = part.batch.extent.typical * -(-part.typical_columns // _AMD_TALL.columns)
-        wanted[max(gpu.processors // max(across, 1) * _AMD_TALL.rows, 64) + 1] = _AMD_TALL
-    return wanted
+    across = part.batch.extent.typical * -(-part.typical_columns // tall.columns)
+    filling = max(gpu.processors // max(across, 1) * tall.rows, SORTED_ROWS) + 1
+    return {low: tile for low, tile in tiles.items() if low} | {filling: tall}
 
 
 def _tall(part: Contraction, rows: int, gpu: Gpu) -> Tiling:
@@ -294,8 +298,8 @@ _FEW_QUERIES = Attending(SMALLEST_DOT, 128, 128, 128, 4, 3, 1)
 _MANY_QUERIES = Attending(128, 64, 128, 128, 8, 2, 0, 128)
 _BULKY_QUERIES = Attending(64, 64, 128, 128, 4, 3, 0)
 _AMD_QUERIES = {
-    64: (Attending(SMALLEST_DOT, 32, 128, 128, 4, 1, 1), Attending(64, 16, 128, 128, 4, 1, 0)),
-    32: (Attending(SMALLEST_DOT, 16, 128, 128, 8, 1, 2), Attending(64, 16, 128, 64, 4, 1, 0)),
+    64: (Attending(SMALLEST_DOT, 16, 128, 128, 4, 1, 2), Attending(64, 16, 128, 128, 4, 1, 0)),
+    32: (Attending(SMALLEST_DOT, 16, 128, 128, 8, 1, 2), Attending(64, 16, 32, 128, 4, 1, 0)),
 }
 """By the threads in a wave: for few rows, and for many."""
 
@@ -319,7 +323,7 @@ def attending(part: Attention, gpu: Gpu) -> Attending:
         crowd = tile.crowd if part.operands == dtypes.F32 else 0
         tile = Attending(min(tile.rows, side), side, widest, widest, 4, 1, crowd)
         if gpu.is_amd and gpu.warp == WARP:  # No matrix core takes these, and registers are few.
-            tile = tile._replace(keys=SMALLEST_DOT, depth=min(widest, 32), warps=8)
+            tile = tile._replace(keys=SMALLEST_DOT, depth=SMALLEST_DOT, warps=8)
     loops = part.row, part.key, part.depth, part.column
     rows, keys, depth, columns = (
         fitted(size, x.extent, SMALLEST_DOT) for size, x in zip(tile[:4], loops, strict=True)
