@@ -20,12 +20,13 @@ def main(path: str) -> None:
             times[result["peer_name"]][int(found[1])] = result["peer"]
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(7, 3.6), layout="constrained")
+    blas = next(name for name in times if name.endswith("BLAS"))
     for name, each in times.items():
-        speeds = [times["cuBLAS"][rows] / time for rows, time in each.items()]
+        speeds = [times[blas][rows] / time for rows, time in each.items()]
         axes.plot(list(each), speeds, marker=".", label=name)
     axes.set_xscale("log", base=2)
     axes.xaxis.set_major_formatter("{x:.0f}")
-    axes.set(xlabel="Rows", ylabel="Speed as a multiple of cuBLAS f16", title=report["device"])
+    axes.set(xlabel="Rows", ylabel=f"Speed as a multiple of {blas} f16", title=report["device"])
     axes.legend()
     figure.savefig(path, metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
 

@@ -162,7 +162,7 @@ def test_every_tile_gives_the_same_bits_twice(columns):
     """A race between steps or programs shows only at sizes that fill the GPU."""
     executable, matrix = quantized(4096, columns)
     matrix = torch.from_numpy(matrix).cuda()
-    for rows in (1, 2, 16, 17, 33, 65, 129, 257, 500, 1030):
+    for rows in (1, 2, 16, 17, 33, 65, 129, 257, 310, 500, 1030):
         x = torch.from_numpy(random((rows, len(matrix)), "float16")).cuda()
         got = executable(x)
         assert_close(got.cpu().numpy(), (x.double() @ matrix).cpu().numpy())

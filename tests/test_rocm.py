@@ -94,7 +94,8 @@ def test_cards_are_chosen_by_number_or_architecture(target, name, wave, monkeypa
 @pytest.fixture
 def as_amd(architecture, generate_for, monkeypatch):
     """Target "cuda" gets AMD's source. That has no guard against Hopper's asynchronous dots."""
-    generate_for(lambda _: AMD[architecture])
+    small = AMD[architecture]._replace(processors=2)  # So that few rows fill it.
+    generate_for(lambda _: AMD[architecture] if HAS_GPU else small)
     monkeypatch.setenv("DISABLE_MMA_V3", "1")
     gemm._compiled.cache_clear()
     yield
@@ -113,10 +114,13 @@ def test_triton_runs_every_tile_of_a_bound_matmul(as_amd):
     left = fw.spec(("rows", len(matrix)), "float16")
     program = fw.trace(lambda x, *w: x @ fw.dequantize(w, "q4f16_0"), left, *parts)
     executable = fw.compile(program, target="cuda", bind=dict(enumerate(parts, 1)))
-    for rows in (1, 3, 17, 33, 130):
+    ran = set()
+    for rows in (1, 3, 17, 33, 1200 if HAS_GPU else 260):
         x = random((rows, len(matrix)), "float16")
         assert_close(executable(x), wide(x) @ matrix)
-        assert "device.plain" in executable.explain(x).kernels[0].code
+        ran.add(executable.explain(x).kernels[0].code)
+    assert ran == {form.source for kernel in executable._built.kernels for form in kernel.forms}
+    assert all("device.plain" in code for code in ran)
 
 
 @on_each("gfx1100")
@@ -131,7 +135,7 @@ def test_triton_runs_attention(as_amd):
 @pytest.mark.parametrize("name", ["rtp_plain", "rtp_ck"])
 def test_gemm_with_zeros(name, dtype, as_amd):
     sample = oracles.rtp(name, 2048, 1030, group=64)
-    for rows in (1, 5, 40, 300):
+    for rows in (1, 5, 20, 40, 4300):
         a = random((rows, 2048), dtype)
         got = fw.gemm(a, fw.Quantized(sample.parts, name), target="cuda")
         assert_close(got, wide(a) @ sample.matrix)
@@ -142,6 +146,6 @@ def test_gemm_with_zeros(name, dtype, as_amd):
 def test_workloads(name, as_amd):
     work = WORKLOADS[name]
     executable = fw.compile(fw.load_mlir(work.path), target="cuda", strict=True)
-    for sizes in ({**work.small, "seq": 1}, work.small, {**work.small, "seq": 130}):
+    for sizes in ({**work.small, "seq": 1}, work.small, work.full):
         args = work.inputs(np.random.default_rng(0), **sizes)
         assert error(executable(*args), work.reference(*args)) <= work.tolerance

@@ -102,7 +102,7 @@ _SORTED_TILE = Tiling(SORTED_ROWS, 128, 128, 4, 3)
 _AMD_TILES = {
     64: {
         0: Tiling(16, 64, 128, 4, 2, 2),
-        17: Tiling(32, 64, 128, 4, 2, 2),
+        17: Tiling(32, 64, 64, 4, 2, 2),
         33: Tiling(64, 64, 64, 4, 2, 2),
     },
     32: {
@@ -111,7 +111,7 @@ _AMD_TILES = {
         33: Tiling(64, 64, 32, 8, 2, 2),
     },
 }
-_AMD_TALL = {64: Tiling(128, 128, 64, 4, 2), 32: Tiling(64, 128, 32, 8, 2)}
+_AMD_TALL = {64: Tiling(128, 128, 64, 8, 2), 32: Tiling(64, 128, 32, 8, 2)}
 """For when such tiles fill the GPU. Sharing their depth would spill registers."""
 MOST_SHARES, TALL_SHARES, LEAST_SHARE, FETCHED_DEPTH = 8, 4, 512, 1024
 ACCUMULATORS = 128

@@ -16,7 +16,7 @@ from fusewright.bench.weights import random_packed
 from fusewright.ir.arrays import to_torch
 from fusewright.ir.dtypes import BF16, F16
 
-ROWS = 1, 2, 4, 8, 16, 17, 32, 33, 64, 65, 128, 256, 257, 500, 1024, 2048
+ROWS = 1, 2, 4, 8, 16, 17, 32, 33, 64, 65, 128, 129, 256, 257, 289, 385, 500, 513, 1024, 2048
 SOME_ROWS = 1, 2, 16, 64, 500, 2048
 OTHER_SHAPES = (4096, 4096), (4096, 28672), (14336, 4096)
 OTHER_KINDS = ("gptq", F16), ("awq", F16), ("Q4_K", F16), ("q4bf16_0", BF16)
