@@ -10,13 +10,13 @@ from typing import Any
 
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.interface import Backend, Compiler, Kernel, Memory
+from fusewright.collector import collector_paused
 from fusewright.driver.absent import Absent, CpuCompiler
 from fusewright.driver.executable import Built, Executable
 from fusewright.driver.saved import container, cpu, encoding, folder
 from fusewright.driver.saved.atomic import replacing
 from fusewright.driver.saved.container import Container, Damaged, Json
 from fusewright.driver.saved.toolchains import toolchain_for
-from fusewright.driver.store import collector_paused
 from fusewright.driver.targets import backend_for, check_threads
 from fusewright.errors import Error, OutOfMemory
 
