@@ -60,8 +60,8 @@ static void take_part(void *whole, i64 seat) {
         if (mine.work.fault.happened &&
             atomic_compare_exchange_strong(&job->faulty_step, &(i64){-1}, i))
             job->fault = mine.work.fault;
-        if (mine.taken && (mine.progress->done += mine.taken) == step->tasks && job->clock)
-            job->clock[i + 1] = now();
+        i64 before = mine.taken ? atomic_fetch_add(&mine.progress->done, mine.taken) : -1;
+        if (before + mine.taken == step->tasks && job->clock) job->clock[i + 1] = now();
         for (i64 waited = 0; mine.progress->done < step->tasks; waited++) relax(waited);
     }
 }

@@ -73,7 +73,8 @@ static void hire(i64 workers) {
 static void forget_workers(void) {
     pthread_mutex_init(&pool.turn, 0);
     pthread_mutex_init(&pool.lock, 0);
-    pool.workers = pool.door = 0;
+    pool.workers = 0;
+    pool.door = 0;
 }
 
 __attribute__((constructor)) static void survive_forks(void) {
