@@ -23,7 +23,8 @@ MAY_IMPORT = {
     "driver": {"ir", "tensor", "formats", "passes", "backends"},
     "engine": {"ir", "tensor", "formats", "checkpoints", "models", "backends", "driver"},
     "bench": {"ir", "tensor", "formats", "checkpoints", "models", "backends", "driver", "engine"},
-    "cli": {"ir", "frontends", "driver", "engine", "bench"},
+    "deploy": {"ir", "backends", "driver", "engine"},
+    "cli": {"ir", "frontends", "driver", "engine", "bench", "deploy"},
 }
 
 

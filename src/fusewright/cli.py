@@ -17,9 +17,9 @@ import typer
 from fusewright import progress
 from fusewright.driver import files, samples
 from fusewright.driver.compile import compile
-from fusewright.engine.load import load_model
+from fusewright.engine.load import Options, load_model
 from fusewright.engine.model import MAX_REPLY, MAX_TOKENS, Model
-from fusewright.errors import Error
+from fusewright.errors import Error, human_bytes
 from fusewright.frontends.mlir.load import load_mlir
 from fusewright.ir.graph import Program
 from fusewright.ir.signature import format_type
@@ -31,7 +31,9 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 
-ModelName = Annotated[str, typer.Argument(help="A Hugging Face hub name, a folder or a GGUF file.")]
+ModelName = Annotated[
+    str, typer.Argument(help="A Hugging Face hub name, a folder, a GGUF file or a built folder.")
+]
 Quantization = Annotated[str | None, typer.Option(help="For float weights: q4f16_0, Q8_0...")]
 Target = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
 MaxSeqLen = Annotated[int | None, typer.Option(help="The most tokens in prompt and continuation.")]
@@ -57,6 +59,9 @@ Stop = Annotated[list[str] | None, typer.Option(help="End before this text. Repe
 Activations = Annotated[
     str | None, typer.Option(help="int8 or float. Quantized models on a CPU default to int8.")
 ]
+BUILD_TARGETS = (
+    "cpu, linux-aarch64, opencl, adreno, android-cpu, android-dylib, or rocm:gfx942 and the like."
+)
 BENCHMARKS = (
     "matmul, model, formats or attention; on a GPU also shapes, experts or start. Beside "
     "llama.cpp: prefill, decode, cached, batch, crowded, idle, start or memory. Join with commas."
@@ -239,6 +244,42 @@ def explain(
         )
     listings = dict.fromkeys(f"\n\n{x.spec}\n\n{x.code}" for x in report.kernels if code)
     _emit([json.dumps(report.as_dict())] if as_json else [str(report), *listings], output)
+
+
+@app.command()
+def build(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL_OR_FILE", help="A model, or an MLIR file.")
+    ],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    target: Annotated[str, typer.Option(help=BUILD_TARGETS)] = "cpu",
+    quantization: Quantization = None,
+    max_seq_len: MaxSeqLen = None,
+    activations: Activations = None,
+    entry: Entry = None,
+    bind: Annotated[
+        list[str] | None,
+        typer.Option(help="An input to fix and repack, as `run` takes it. Repeatable."),
+    ] = None,
+    strict: Strict = False,
+    as_json: Json = False,
+) -> None:
+    """Write a library, a C header and packed weights, which run with no Python."""
+    from fusewright.deploy.build import build_model, build_program
+
+    folder = output.expanduser()
+    if _is_mlir(model):
+        _refuse("a model", quantization=quantization, max_seq_len=max_seq_len)
+        program = load_mlir(model, entry=entry)
+        bound = files.read_arguments(program.parameters, bind or [])
+        about = build_program(program, folder, target, bound, strict, activations)
+    else:
+        _refuse("an MLIR file", bind=bind, entry=entry)
+        about = build_model(
+            model, folder, target, Options.checked(quantization, max_seq_len, activations)
+        )
+    lines = (f"{human_bytes(size):>10}  {folder / name}" for name, size in about["files"].items())
+    _emit([json.dumps(about) if as_json else "\n".join(lines)], None)
 
 
 def _is_mlir(name: str) -> bool:

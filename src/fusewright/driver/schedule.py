@@ -42,8 +42,7 @@ def schedule(
     holds = {when: when.holds(sizes) for when in {x.when for x in plan.launches} if when}
     launches = [x for x in plan.launches if (not x.when or holds[x.when]) and sized[x.kernel][1]]
     offsets, arena_bytes = _place_temporaries(plan, launches, sizes)
-    first_result = 1 + len(plan.signature.parameters)
-    first = {"argument": 1, "result": first_result, "weight": first_result + len(plan.results)}
+    first = first_memories(plan)
 
     def locate(operand: Operand) -> tuple[int, int]:
         (kind, number), offset = operand
@@ -57,6 +56,11 @@ def schedule(
     ]
     shapes = [result.shape_at(sizes) for result in plan.results]
     return Schedule(sizes, launches, backend.queue(steps), arena_bytes, shapes)
+
+
+def first_memories(plan: Plan) -> dict[str, int]:
+    first_result = 1 + len(plan.signature.parameters)
+    return {"argument": 1, "result": first_result, "weight": first_result + len(plan.results)}
 
 
 def padded(shape: Sequence[int]) -> tuple[int, ...]:

@@ -6,15 +6,17 @@ import os
 from collections.abc import Iterable, Iterator
 from functools import partial
 from numbers import Integral
+from typing import NamedTuple
 
 from fusewright import progress
-from fusewright.backends.interface import Backend, Memory
+from fusewright.backends.interface import Backend, Compiler, Memory
 from fusewright.checkpoints.checkpoint import Checkpoint
 from fusewright.checkpoints.find import find
 from fusewright.driver.compile import build, check_activations
 from fusewright.driver.executable import Built, Executable
 from fusewright.driver.store import cached
 from fusewright.driver.targets import backend_for
+from fusewright.engine import built
 from fusewright.engine.model import Model
 from fusewright.engine.program import Tracer
 from fusewright.errors import Error
@@ -37,29 +39,86 @@ def load_model(
     threads: int | None = None,
     activations: str | None = None,
 ) -> Model:
-    """Compile a model from the Hugging Face hub, a folder or a GGUF file.
+    """Compile a model from the Hugging Face hub, a folder or a GGUF file, or open a built one.
 
     `quantization=None` keeps the checkpoint's weights as they are. `max_seq_len` counts the prompt
     and its continuation; it defaults to the model's own limit, or 8192 if that is less.
     `activations` is "int8" for quantized weights on a CPU unless it is given, and else "float".
     """
-    format = None if quantization is None else format_named(quantization)
-    if format and not format.can_encode:
-        names = ", ".join(name for name, each in BUILT_IN.items() if each.can_encode)
-        raise Error(f"{format.name} can be read, but not made", hint=f"quantize to one of {names}")
-    activations = check_activations(activations)
-    if max_seq_len is not None and (not isinstance(max_seq_len, Integral) or max_seq_len < 1):
-        raise Error(f"max_seq_len must be a positive integer, but got {max_seq_len!r}")
-    backend, checkpoint = backend_for(target, threads), find(model)
-    if format and format.name in checkpoint.formats:
-        format = None
-    network = architecture(checkpoint.config)
-    if max_seq_len and max_seq_len > network.longest:
-        limit = f"the model's max_position_embeddings is {network.longest}"
-        raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
-    executable = executable_for(checkpoint, network, format, backend, activations)
-    length = int(max_seq_len or min(network.longest, DEFAULT_SEQ_LEN))
-    return Model(executable, checkpoint, network.vocabulary, length)
+    options = Options.checked(quantization, max_seq_len, activations)
+    if built.is_built(model):
+        return built.open_model(model, options, target, threads)
+    backend = backend_for(target, threads)
+    recipe = Recipe.of(model, options)
+    return Model(
+        recipe.executable(backend), recipe.checkpoint, recipe.network.vocabulary, recipe.length
+    )
+
+
+class Options(NamedTuple):
+    format: Format | None
+    max_seq_len: int | None
+    activations: str | None
+
+    @classmethod
+    def checked(
+        cls, quantization: str | Format | None, max_seq_len: int | None, activations: str | None
+    ) -> Options:
+        format = None if quantization is None else format_named(quantization)
+        if format and not format.can_encode:
+            names = ", ".join(name for name, each in BUILT_IN.items() if each.can_encode)
+            hint = f"quantize to one of {names}"
+            raise Error(f"{format.name} can be read, but not made", hint=hint)
+        activations = check_activations(activations)
+        if max_seq_len is not None and (not isinstance(max_seq_len, Integral) or max_seq_len < 1):
+            raise Error(f"max_seq_len must be a positive integer, but got {max_seq_len!r}")
+        return cls(format, max_seq_len and int(max_seq_len), activations)
+
+
+class Recipe(NamedTuple):
+    """All that a model's executable is made from, but for the target."""
+
+    checkpoint: Checkpoint
+    network: Transformer
+    format: Format | None
+    activations: str | None
+    length: int
+
+    @classmethod
+    def of(cls, model: str | os.PathLike[str], options: Options) -> Recipe:
+        checkpoint, (format, max_seq_len, activations) = find(model), options
+        if format and format.name in checkpoint.formats:
+            format = None
+        network = architecture(checkpoint.config)
+        if max_seq_len and max_seq_len > network.longest:
+            limit = f"the model's max_position_embeddings is {network.longest}"
+            raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
+        length = max_seq_len or min(network.longest, DEFAULT_SEQ_LEN)
+        return cls(checkpoint, network, format, activations, length)
+
+    def is_int8(self, compiler: Compiler) -> bool:
+        if self.activations:
+            return self.activations == "int8"
+        is_quantized = self.format is not None or self.checkpoint.is_quantized
+        return compiler.multiplies_bytes and is_quantized
+
+    def executable(self, backend: Backend) -> Executable:
+        format = self.format and _identity(self.format, self.network.width)
+        identity = self.checkpoint.identity, format, self.is_int8(backend)
+        return cached(identity, backend, partial(self.build, backend))
+
+    def build(self, backend: Backend) -> tuple[Built, Iterable[Memory]]:
+        tracer, int8 = Tracer(self.checkpoint, self.format), self.is_int8(backend)
+        with progress.stage(f"Compiling for {backend.name}"):
+            program = tracer.trace(self.network, backend.multiplies_halves)
+            made, weights = build(program, backend, tracer.bind, tracer.caches, True, int8)
+            backend.prepare(made.kernels)
+
+        def shown() -> Iterator[Memory]:
+            with progress.stage("Quantizing" if self.format else "Reading weights"):
+                yield from weights
+
+        return made, shown()
 
 
 def executable_for(
@@ -69,11 +128,7 @@ def executable_for(
     backend: Backend,
     activations: str | None,
 ) -> Executable:
-    suits = backend.multiplies_bytes and (format is not None or checkpoint.is_quantized)
-    int8 = activations == "int8" if activations else suits
-    make = partial(_build, checkpoint, network, format, backend, int8)
-    identity = checkpoint.identity, format and _identity(format, network.width), int8
-    return cached(identity, backend, make)
+    return Recipe(checkpoint, network, format, activations, DEFAULT_SEQ_LEN).executable(backend)
 
 
 def _identity(format: Format, width: int) -> object:
@@ -83,23 +138,3 @@ def _identity(format: Format, width: int) -> object:
     # An encoder need only take the model's own sizes, such as those that its groups divide.
     program = trace(lambda weight: format.decode(format.encode(weight)), spec((width, width)))
     return repr(program), [x.array.tobytes() for x in program.nodes if isinstance(x, Constant)]
-
-
-def _build(
-    checkpoint: Checkpoint,
-    network: Transformer,
-    format: Format | None,
-    backend: Backend,
-    int8: bool,
-) -> tuple[Built, Iterable[Memory]]:
-    tracer = Tracer(checkpoint, format)
-    with progress.stage(f"Compiling for {backend.name}"):
-        program = tracer.trace(network, backend.multiplies_halves)
-        built, weights = build(program, backend, tracer.bind, tracer.caches, True, int8)
-        backend.prepare(built.kernels)
-
-    def shown() -> Iterator[Memory]:
-        with progress.stage("Quantizing" if format else "Reading weights"):
-            yield from weights
-
-    return built, shown()

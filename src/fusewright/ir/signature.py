@@ -30,6 +30,11 @@ def symbols_in(*indices: Index) -> list[Symbol]:
     return list(dict.fromkeys(found))
 
 
+def is_linear(size: Index, symbol: Symbol) -> bool:
+    nested = any(symbol in x.every_atom for atom in size.atoms for x in atom.operands)
+    return not nested and size.stride(symbol) is not None
+
+
 def format_sizes(sizes: Mapping[Symbol, int]) -> str:
     return ", ".join(f"{symbol.name} = {value * symbol.step}" for symbol, value in sizes.items())
 
@@ -195,8 +200,7 @@ def _match(
             raise parameter.mismatch("argument", given + (known and f" with {known}"))
         return True
     symbol = unsolved[0]
-    nested = any(symbol in x.every_atom for atom in size.atoms for x in atom.operands)
-    if len(unsolved) > 1 or nested or size.stride(symbol) is None:
+    if len(unsolved) > 1 or not is_linear(size, symbol):
         return False
     start = size.evaluate({**sizes, symbol: 0})
     step = size.evaluate({**sizes, symbol: 1}) - start

@@ -80,13 +80,13 @@ def load(
     It runs on the kind of target that it was made for; `target` may pick a device of that kind.
     The file holds code, so load only what you would run.
     """
-    check_threads(threads)
     place = as_path(path)
     return opened(folder.read(place)[1] if place.is_dir() else Container(place), target, threads)
 
 
 @collector_paused()
 def opened(file: Container, target: str, threads: int | None) -> Executable:
+    check_threads(threads)
     try:
         built, backend = _parts(file.index, str(target).strip().lower(), threads)
         return Loaded(file, backend, built)

@@ -1,0 +1,1 @@
+"""`fusewright build`: folders that run with no Python and no compiler."""

@@ -1,0 +1,30 @@
+"""An AMD card's kernels as machine code, for a host of the user's own."""
+
+from __future__ import annotations
+
+import json
+from itertools import count
+from pathlib import Path
+
+from fusewright.backends.triton.compiler import TritonCompiler
+from fusewright.driver.executable import Built
+from fusewright.driver.saved import encoding
+from fusewright.driver.saved.container import Json, Place
+
+PLAN = "plan.json"
+
+
+def write_code_objects(
+    folder: Path, compiler: TritonCompiler, built: Built, weights: list[Place]
+) -> None:
+    """A file for each form of each kernel, and the plan that launches them."""
+    plan, numbers = encoding.encode(built), count()
+    for kernel, entry in zip(built.kernels, plan["kernels"], strict=True):
+        for form in kernel.forms:
+            name = f"kernel{next(numbers)}.hsaco"
+            (folder / name).write_bytes(compiler.binary(form))
+            del entry["source"], entry["spec"]
+            entry.update(file=name, launch=compiler.launch_settings(form))
+            entry = entry["beyond"] and entry["beyond"][1]
+    whole: Json = {**plan, "weights": [place._asdict() for place in weights]}
+    (folder / PLAN).write_text(json.dumps(whole) + "\n")

@@ -1,0 +1,73 @@
+/* What the runtime's files share. Only posix.c uses a C library. */
+#pragma once
+#include "plan.h"
+
+#define TRY(call) do { int status_ = (call); if (status_) return status_; } while (0)
+#define FORMAT_VERSION 1
+
+/* A launch at known sizes, whose temporaries have become places in the arena. */
+typedef struct { const form *form; int count; const place *places; } action;
+
+typedef struct { void *memory; i64 bytes; } buffer;
+typedef struct { const char *at; size_t bytes; } text;
+
+struct fw_handle {
+    fw_system system;
+    fw_options options;
+    void *owned; /* a chain of all that `own` has given */
+    text weights;
+    struct device *device;
+    void **memories; /* addresses on a CPU, and cl_mem for OpenCL */
+    buffer *buffers; /* those of the memories that the handle holds */
+    i64 *extents;    /* of the next call's arguments */
+    struct schedule *schedule;
+    i64 *sizes;
+    action *actions;
+    int action_count;
+    int32_t *positions;
+    i64 length; /* of a model's sequence */
+};
+
+static inline int argument_memory(int i) { return 1 + i; }
+static inline int result_memory(int i) { return argument_memory(fw_plan.arguments_count) + i; }
+static inline int weight_memory(int i) { return result_memory(fw_plan.results_count) + i; }
+static inline i64 larger(i64 a, i64 b) { return a > b ? a : b; }
+
+/* handle.c. A message takes %s for a string and %d for an i64. */
+int fail(const fw_handle *h, int status, const char *message, ...);
+/* Writes a number so that its closing zero lies at `end`, and gives its start. */
+enum { LONGEST_NUMBER = 24 };
+char *spelled(i64 number, char *end);
+int allocate(fw_handle *h, i64 bytes, void *address);
+/* Zeros, which last until fw_free. */
+int own(fw_handle *h, i64 count, i64 itemsize, void *address);
+/* Makes one of the memories the handle's own, and so large. It need not keep what it held. */
+int reserve(fw_handle *h, int memory, i64 bytes);
+void in_parallel(void *h, i64 threads, void (*work)(void *, i64), void *argument);
+
+/* folder.c. Checks the folder, and maps the weights. */
+int open_folder(fw_handle *h, const char *folder);
+
+/* schedule.c */
+int open_schedule(fw_handle *h);
+/* Settles `sizes` from `extents`, or refuses those. */
+int solve(fw_handle *h);
+/* The actions for those sizes, and their arena. */
+int schedule(fw_handle *h);
+/* With no axis shorter than `least`. It is INT64_MAX if it is no less. */
+i64 bytes_of(const fw_handle *h, const array *x, i64 least);
+
+/* cpu.c or opencl.c */
+extern const int device_is_host;
+int device_open(fw_handle *h);
+void device_close(fw_handle *h);
+int device_allocate(fw_handle *h, i64 bytes, void **memory);
+void device_release(fw_handle *h, void *memory);
+int device_write(fw_handle *h, void *memory, const void *from, i64 bytes);
+int device_read(fw_handle *h, void *memory, void *to, i64 bytes);
+/* Runs the actions to their end. */
+int device_run(fw_handle *h);
+
+static inline int out_of_range(const fw_handle *h, i64 value, i64 limit) {
+    return fail(h, FW_ERROR_INDEX, "index %d is out of range for size %d", value, limit);
+}

@@ -1,0 +1,47 @@
+"""From the name of a build's target to its compilers. None needs its device."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusewright.backends.cpu.backend import CpuBackend
+from fusewright.backends.cpu.toolchain import ARM_ISAS
+from fusewright.driver.absent import Absent, CpuCompiler
+from fusewright.driver.saved.toolchains import Toolchain, toolchain_for
+from fusewright.driver.targets import backend_for
+from fusewright.errors import Error, unknown
+
+TARGETS = "cpu", "linux-aarch64", "opencl", "adreno", "android-cpu", "android-dylib", "rocm"
+
+
+class Target(NamedTuple):
+    name: str
+    backend: Absent
+    tools: Toolchain | None
+    """For the library, which an AMD card's folder lacks."""
+
+
+def target_named(target: str) -> Target:
+    name = target.strip().lower()
+    family, colon, detail = name.partition(":")
+    if family not in TARGETS or (colon and (family not in ("cpu", "rocm") or not detail)):
+        raise unknown("target for a build", target, TARGETS)
+    if family == "rocm":
+        return Target(name, _amd(detail), None)
+    tools = toolchain_for(family)
+    if family == "cpu":
+        host = CpuBackend(detail or None, None)
+        return Target(host.name, Absent(CpuCompiler(host.name, [host.isa])), tools)
+    return Target(name, Absent(CpuCompiler(name, ARM_ISAS)), tools)
+
+
+def _amd(architecture: str) -> Absent:
+    if not architecture or architecture.isdecimal():
+        raise Error("a build for ROCm needs an architecture", hint="name it, as in 'rocm:gfx942'")
+    backend = backend_for(f"rocm:{architecture}")
+    if isinstance(backend, Absent):
+        return backend
+    from fusewright.backends.triton.compiler import TritonCompiler
+
+    assert isinstance(backend, TritonCompiler)
+    return Absent(TritonCompiler(f"rocm:{architecture}", backend.gpu))

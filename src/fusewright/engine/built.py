@@ -1,0 +1,72 @@
+"""What a built folder keeps of a model beside its executable, and the model that it opens as."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fusewright.backends.interface import Compiler
+from fusewright.checkpoints.checkpoint import Checkpoint, Template
+from fusewright.driver.saved import file, folder
+from fusewright.driver.saved.container import Json
+from fusewright.engine.model import Model
+from fusewright.errors import Error, SourceWarning
+
+if TYPE_CHECKING:
+    from fusewright.engine.load import Options, Recipe
+
+
+def is_built(model: object) -> bool:
+    named = isinstance(model, str | os.PathLike) and str(model).strip()
+    return bool(named) and folder.is_built(Path(os.path.expanduser(str(model))))
+
+
+def describe(place: Path, recipe: Recipe, compiler: Compiler) -> Json:
+    """Writes the tokenizer, and gives the rest for the manifest."""
+    checkpoint, template, ends = recipe.checkpoint, None, frozenset[int]()
+    try:
+        ends, template = checkpoint.end_tokens, checkpoint.template
+        (place / "tokenizer.json").write_text(checkpoint.tokenizer.to_str(), "utf-8")
+    except Error as error:
+        problem = f"the folder will take only token ids, because {error.problem}"
+        warnings.warn(SourceWarning(problem), stacklevel=1)
+    is_int8 = recipe.is_int8(compiler) and compiler.multiplies_bytes
+    return {
+        "vocabulary": recipe.network.vocabulary,
+        "max_seq_len": recipe.length,
+        "end_tokens": sorted(ends),
+        "formats": [recipe.format.name] if recipe.format else sorted(checkpoint.formats),
+        "activations": "int8" if is_int8 else "float",
+        "chat": template and [template.source, template.variables, template.stops],
+    }
+
+
+class _Kept(Checkpoint):
+    def __init__(self, path: Path, about: Json):
+        self.path, self.end_tokens, self.template = path, frozenset(about["end_tokens"]), None
+        if about["chat"]:
+            source, variables, stops = about["chat"]
+            self.template = Template(source, variables, path / folder.MANIFEST, stops)
+
+
+def open_model(model: object, options: Options, target: str, threads: int | None) -> Model:
+    manifest, contents = folder.read(path := file.as_path(model))
+    if not (about := manifest.get("model")):
+        raise Error(f"{path} was built from a program, not a model", hint="open it with fw.load")
+    if setting := _conflict(about, options):
+        hint = "leave that option out, or build it again"
+        raise Error(f"{path} was built with {setting}", hint=hint)
+    executable, length = file.opened(contents, target, threads), about["max_seq_len"]
+    return Model(executable, _Kept(path, about), about["vocabulary"], options.max_seq_len or length)
+
+
+def _conflict(about: Json, options: Options) -> str | None:
+    if options.format and options.format.name not in about["formats"]:
+        return f"weights in {', '.join(about['formats']) or 'floats'}"
+    if options.max_seq_len and options.max_seq_len > about["max_seq_len"]:
+        return f"max_seq_len {about['max_seq_len']}"
+    if options.activations not in (None, about["activations"]):
+        return f"{about['activations']} activations"
+    return None
