@@ -2,6 +2,7 @@ import os
 
 import pytest
 import torch
+from support import CHOSEN_TARGETS
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
@@ -31,7 +32,7 @@ def own_cache(tmp_path_factory):
     os.environ.setdefault("FUSEWRIGHT_CACHE", str(tmp_path_factory.mktemp("cache")))
 
 
-@pytest.fixture(params=["cpu", "cuda"])
+@pytest.fixture(params=CHOSEN_TARGETS or ["cpu", "cuda"])
 def target(request):
     """Without a GPU, "cuda" runs in Triton's interpreter."""
     return request.param

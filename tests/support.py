@@ -1,5 +1,6 @@
 """Data, oracles and comparisons that several test files share."""
 
+import os
 from typing import NamedTuple
 
 import ml_dtypes
@@ -9,7 +10,9 @@ import fusewright as fw
 from fusewright.backends.cpu.backend import host_isas
 
 ISAS = [f"cpu:{isa.name}" for isa in host_isas()]
-EVERY_TARGET = [*ISAS, "cuda"]
+CHOSEN_TARGETS = os.environ.get("FUSEWRIGHT_TARGETS", "").split()
+"""In place of the usual ones. OpenCL builds kernels too slowly to be among those."""
+EVERY_TARGET = CHOSEN_TARGETS or [*ISAS, "cuda"]
 BF16 = np.dtype(ml_dtypes.bfloat16)
 TOLERANCE = {"float64": 1e-12, "float32": 2e-5, "float16": 2e-3, "bfloat16": 1.6e-2}
 

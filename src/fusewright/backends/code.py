@@ -28,11 +28,6 @@ class Code:
     def lines(self) -> list[str]:
         return self._scopes[0].lines
 
-    @property
-    def last_line(self) -> str:
-        """Of the innermost block."""
-        return "".join(self._scopes[-1].lines[-1:])
-
     def line(self, text: str) -> None:
         self._scopes[-1].lines.append(text)
 

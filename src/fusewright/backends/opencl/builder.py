@@ -47,13 +47,11 @@ class KernelBuilder(Values):
 
     @contextmanager
     def block(self, header: str, *, barrier: bool = True) -> Iterator[None]:
-        """One that waits also ends by waiting. PoCL 3.1 takes a branch that leads out of such a
-        block for one that all items take alike."""
         before = self._syncs
         with super().block(header, barrier=barrier):
             yield
-            if header and self._syncs > before and not self.last_line.startswith("barrier"):
-                self.sync()
+            if header and self._syncs > before:
+                self.line("REJOIN;")
 
     def cases(self, number: Index, counts: Sequence[Index]) -> Iterator[Index]:
         """A block for each run of `counts` numbers, which yields the position in the run."""

@@ -45,9 +45,9 @@ class Programs:
             for wide in (False, True):
                 missing = (x for x in wanted if x[1] == wide and x not in self._built)
                 if sources := [source for source, _ in dict.fromkeys(missing)]:
-                    program = self._build(translation_unit(sources), wide)
+                    program = self._build(translation_unit(sources, "_"), wide)
                     for i, source in enumerate(sources):
-                        self._built[source, wide] = Entry(program, b"kernel%d" % i)
+                        self._built[source, wide] = Entry(program, b"kernel%d_" % i)
             return [self._built[x] for x in wanted]
 
     def _build(self, source: str, wide: bool) -> api.Handle:

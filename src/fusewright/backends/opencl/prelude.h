@@ -28,6 +28,15 @@ idx checked(long x, long limit, __global long *fault, int step) {
     return 0;
 }
 
+/* It ends each block that holds a barrier. PoCL 3.1 takes a branch that leads straight out of one
+   for a branch that all items take alike, so their paths must meet first, at something that no
+   optimizer moves. */
+#if defined(POCL_DEVICE_ADDRESS_BITS) && !defined(__SPIR__)
+#define REJOIN __asm__ volatile("")
+#else
+#define REJOIN
+#endif
+
 /* For floats, where a NaN wins. */
 #define LEAST(a, b) (((a) < (b)) | isnan(a) ? (a) : (b))
 #define GREATEST(a, b) (((a) > (b)) | isnan(a) ? (a) : (b))

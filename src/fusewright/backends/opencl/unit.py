@@ -8,8 +8,8 @@ from pathlib import Path
 BUILD_OPTIONS = "-cl-std=CL1.2 -w"
 
 
-def translation_unit(sources: Sequence[str]) -> str:
+def translation_unit(sources: Sequence[str], end: str = "") -> str:
     """A file in which the kernels are called `kernel0`, `kernel1` and so on."""
     prelude = Path(__file__).with_name("prelude.h").read_text(encoding="utf-8")
-    named = (source.replace("void kernel(", f"void kernel{i}(") for i, source in enumerate(sources))
+    named = (source.replace("void kernel(", f"void kernel{i}{end}(") for i, source in enumerate(sources))
     return "\n".join([prelude, *named])
