@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import NamedTuple
 
 from fusewright.backends.cpu.pool import CACHE_LINE
 from fusewright.backends.cpu.toolchain import Isa
 from fusewright.backends.cpu.values import Values, element
+from fusewright.backends.span import Span
 from fusewright.ir import build
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr
@@ -21,7 +21,6 @@ from fusewright.ir.index import (
     Var,
     as_index,
     ceil_div,
-    clamp,
     delinearize,
     product,
 )
@@ -31,26 +30,6 @@ from fusewright.ir.spec import ONCE, Buffer, KernelSpec, Store, filled, rewritte
 
 def round_up(x: IndexLike, multiple: int) -> Index:
     return ceil_div(x, multiple) * multiple
-
-
-@dataclass(frozen=True)
-class Span:
-    """`count` steps of a loop, from `start`."""
-
-    var: Var
-    start: Index
-    count: Index
-    end: Index
-    """Where the last span of its kind ends. If that fills a vector, all do."""
-
-    @classmethod
-    def block(cls, over: Var, number: Index, size: int, end: Index | None = None) -> Span:
-        end = end or over.extent
-        return cls(over, number * size, clamp(end - number * size, size), end)
-
-    @classmethod
-    def whole(cls, over: Var) -> Span:
-        return cls(over, ZERO, over.extent, over.extent)
 
 
 class Tile(NamedTuple):

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from fusewright.backends.cpu.builder import KernelBuilder, Span
+from fusewright.backends.cpu.builder import KernelBuilder
+from fusewright.backends.span import Span
 from fusewright.ir.expr import find
 from fusewright.ir.index import ONE, Index, ceil_div, total
 from fusewright.ir.rewrite import Rewriter, substitute
