@@ -7,12 +7,14 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
+import numpy as np
+
 from fusewright.ir import build, dtypes
 from fusewright.ir.index import Arithmetic, as_index, ceil_div, clamp
 from fusewright.tensor import arithmetic, indexing, views
 from fusewright.tensor.core import Axes, Dim, Tensor
 from fusewright.tensor.nodes import Op
-from fusewright.tensor.pointwise import astype, where
+from fusewright.tensor.pointwise import where
 
 
 def asarray(value: Any, /, dtype: Any = None) -> Tensor:
@@ -60,8 +62,9 @@ def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None) ->
     if not isinstance(step, int | float) or step == 0:
         raise tracing.error(f"the step must be a nonzero number, but got {step!r}")
     if any(isinstance(x, float) for x in (start, stop, step)):
-        steps = arange(max(math.ceil((stop - start) / step), 0), dtype=dtypes.F64)
-        return astype(steps * step + start, dtypes.F32 if dtype is None else dtype)
+        # A table, because it takes float64 to round each step once, and a device may have none.
+        steps = np.arange(max(math.ceil((stop - start) / step), 0)) * float(step) + start
+        return asarray(steps.astype(dtypes.F32 if dtype is None else tracing.dtype(dtype)))
     first, span = tracing.size(start), tracing.size(stop) - tracing.size(start)
     length = ceil_div(clamp(span if step > 0 else -span), abs(int(step)))
     values = Tensor(tracing.compute([length], lambda at: build.index(first + at[0] * int(step))))

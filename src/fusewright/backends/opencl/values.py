@@ -14,7 +14,7 @@ from fusewright.backends.code import Code
 from fusewright.backends.opencl import spelling
 from fusewright.backends.opencl.spelling import component, constant, element, register
 from fusewright.ir import build, dtypes, scalar_ops
-from fusewright.ir.dtypes import BOOL, F64, I32, I64, DType
+from fusewright.ir.dtypes import BOOL, F32, F64, I32, I64, DType
 from fusewright.ir.expr import Expr, find, loaded_atoms, postorder
 from fusewright.ir.index import (
     LARGEST_SIZE,
@@ -67,6 +67,22 @@ def contiguous_width(exprs: Sequence[Expr], along: Var, most: int) -> int:
 
 def _is_contiguous(x: Index) -> bool:
     return x.stride(lane(width_of(x)).atoms[0]) is ONE
+
+
+def _without_doubles(e: Expr) -> Expr | None:
+    """A remainder is widened for other targets. OpenCL's is exact as it is."""
+    if e.op != "cast" or e.dtype == F64 or (rest := e.args[0]).op != "rem" or rest.dtype != F64:
+        return None
+    if not all(map(_is_single, rest.args)):
+        return None
+    return build.cast(build.op("rem", *(build.cast(x, F32) for x in rest.args)), e.dtype)
+
+
+def _is_single(e: Expr) -> bool:
+    """Whether float32 holds this float64."""
+    if e.op == "const":
+        return bool(build.cast(e, F32).value == e.value)
+    return e.op == "cast" and dtypes.is_float(e.args[0].dtype)
 
 
 class Values(Code):
@@ -134,7 +150,9 @@ class Values(Code):
         """A scalar is repeated to `width`."""
 
         def pending(e: Expr) -> Sequence[Expr]:
-            return () if e.op == "fold" or self.lookup(e) else e.args
+            if e.op == "fold" or self.lookup(e):
+                return ()
+            return [narrow] if (narrow := _without_doubles(e)) else e.args
 
         for e in postorder([root], pending):
             text = self.define(e, e.free, partial(self._emit, e))
@@ -247,6 +265,8 @@ class Values(Code):
             return constant(e.value, e.dtype)
         if e.op == "hole":
             return str(e.attr)
+        if narrow := _without_doubles(e):
+            return self.value(narrow)
         if e.op == "fold":
             total, where = self.partial_fold(e)
             place = f"convert_{register(I64, width)}({where})"
