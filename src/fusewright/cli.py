@@ -35,7 +35,9 @@ ModelName = Annotated[
     str, typer.Argument(help="A Hugging Face hub name, a folder, a GGUF file or a built folder.")
 ]
 Quantization = Annotated[str | None, typer.Option(help="For float weights: q4f16_0, Q8_0...")]
-Target = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Target = Annotated[
+    str, typer.Option(help="auto, cpu, cuda, rocm, opencl or adreno; cuda:N or opencl:NAME.")
+]
 MaxSeqLen = Annotated[int | None, typer.Option(help="The most tokens in prompt and continuation.")]
 Threads = Annotated[int | None, typer.Option(help="CPU threads. Default: one for each core.")]
 Output = Annotated[Path | None, typer.Option("--output", "-o", help="Write to this file.")]
@@ -63,8 +65,9 @@ BUILD_TARGETS = (
     "cpu, linux-aarch64, opencl, adreno, android-cpu, android-dylib, or rocm:gfx942 and the like."
 )
 BENCHMARKS = (
-    "matmul, model, formats or attention; on a GPU also shapes, experts or start. Beside "
-    "llama.cpp: prefill, decode, cached, batch, crowded, idle, start or memory. Join with commas."
+    "matmul, model, formats or attention; on a GPU also shapes, experts or start; on OpenCL, "
+    "block. Beside llama.cpp: prefill, decode, cached, batch, crowded, idle, start or memory. "
+    "Join with commas."
 )
 
 

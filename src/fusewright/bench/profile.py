@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusewright.backends.cpu.backend import CpuBackend
-from fusewright.bench import ceilings
+from fusewright.backends.opencl.backend import OpenClBackend
+from fusewright.bench import ceilings, opencl
 from fusewright.bench.timing import in_turn, seconds
 from fusewright.driver.executable import Executable
 from fusewright.driver.report import KernelReport
@@ -102,11 +103,15 @@ def of_model(model: Model, tokens: int | None, lanes: int) -> Profile:
 def _profile(executable: Executable, plans: Mapping[str, Sequence[Any]]) -> Profile:
     timed = {name: _timed(executable, args) for name, args in plans.items()}
     backend = executable._backend
-    assert isinstance(backend, CpuBackend)
     kinds = sorted({kernel.products for each in timed.values() for kernel in each})
-    read, *rates = in_turn(
-        3, ceilings.read_rate(backend), *(ceilings.peak(backend, x) for x in kinds)
-    )
+    if isinstance(backend, OpenClBackend):
+        device = backend.name
+        measures = [opencl.read_rate(backend), *[opencl.peak(backend)] * len(kinds)]
+    else:
+        assert isinstance(backend, CpuBackend)
+        device = f"{backend.name}, {backend.threads} threads"
+        measures = [ceilings.read_rate(backend), *(ceilings.peak(backend, x) for x in kinds)]
+    read, *rates = in_turn(3, *measures)
     peaks = dict(zip(kinds, rates, strict=True))
 
     def row(kernel: KernelReport, times: list[float]) -> Row:
@@ -118,7 +123,7 @@ def _profile(executable: Executable, plans: Mapping[str, Sequence[Any]]) -> Prof
         return Row(kernel.kind, place, len(times), mean, size, kernel.flops, kind, *bound)
 
     rows = {name: [row(*x) for x in each.items()] for name, each in timed.items()}
-    return Profile(f"{backend.name}, {backend.threads} threads", read, peaks, rows)
+    return Profile(device, read, peaks, rows)
 
 
 def _timed(executable: Executable, args: Sequence[Any]) -> dict[KernelReport, list[float]]:

@@ -12,7 +12,8 @@ from fusewright import progress
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.cpu.cores import usable_cores
 from fusewright.backends.interface import Backend
-from fusewright.bench import cpu, decode, formats
+from fusewright.backends.opencl.backend import OpenClBackend
+from fusewright.bench import cpu, decode, formats, opencl
 from fusewright.bench.attention import causal
 from fusewright.bench.ceilings import UNCACHED_BYTES
 from fusewright.bench.llama_cpp.comparison import Comparison
@@ -61,6 +62,11 @@ def run(
         loaded = load_model(name, quantization=quantization, target=backend.name, threads=threads)
         return [decode.decode(loaded, f"{Path(name).name} {quantization}", place, threads)]
 
+    if isinstance(backend, OpenClBackend):
+        parts = _on_opencl(backend, model or DEFAULT_MODEL, quantization)
+        return _run(
+            backend.name, parts, only, ("matmul", "block", *["model"] * bool(model)), backend
+        )
     if isinstance(backend, CpuBackend):
         device, parts = _cpu_name(backend), _on_cpu(backend)
     else:
@@ -112,6 +118,20 @@ def _on_cpu(backend: CpuBackend) -> Parts:
         "matmul": partial(cpu.matmuls, backend),
         "formats": rates,
         "attention": partial(causal, backend),
+    }
+
+
+def _on_opencl(backend: OpenClBackend, model: str, quantization: str) -> Parts:
+    def decoding() -> Iterable[Result]:
+        loaded = load_model(model, quantization=quantization, target=backend.name)
+        return opencl.decode(backend, loaded, f"{Path(model).name} {quantization}")
+
+    timer_for = partial(opencl.each_on, backend)
+    return {
+        "matmul": partial(opencl.matmuls, backend),
+        "block": partial(opencl.block, backend),
+        "formats": partial(formats.rates, backend.name, None, opencl.ROTATED_BYTES, timer_for),
+        "model": decoding,
     }
 
 

@@ -147,7 +147,7 @@ class Executable:
         arrays = self._plan.signature.accept(args)
         planned = self._for_shapes(*self._plan.signature.measure(arrays))
         if not isinstance(planned.queue, TimedQueue):
-            hint = "profile with target 'cpu'"
+            hint = "profile with target 'cpu' or 'opencl'"
             raise Error(f"target {self.target!r} cannot time its kernels one by one", hint=hint)
         with self._backend.active():
             inputs = self._inputs(arrays)
