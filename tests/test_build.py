@@ -110,7 +110,7 @@ def under_qemu(processor):
     return "qemu-aarch64", "-L", "/usr/aarch64-linux-gnu", "-cpu", processor
 
 
-@pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
 def test_the_example_gives_the_greedy_tokens(built, target, greedy, tmp_path):
     assert [*map(int, output(*example(built(target), tmp_path, "cc")).split())] == greedy
 
@@ -126,7 +126,7 @@ def test_on_arm_too_with_and_without_dot_products(built, target, greedy, tmp_pat
         assert any(int(x, 16) & mask == bits for x in words for mask, bits in DOTS) == has_dots
 
 
-@pytest.mark.parametrize("target", ["android-cpu"])
+@pytest.mark.parametrize("target", ["android-cpu", "android-dylib"])
 def test_an_android_library_stands_alone(built, target):
     folder = built(target)
     files = {"libfusewright.so", "fusewright.h", "weights.fw", "manifest.json", "tokenizer.json"}
@@ -160,7 +160,7 @@ def test_the_ndk_is_used_where_there_is_one(negate, tmp_path, monkeypatch):
         build(negate, out, "--target=android-cpu")
 
 
-@pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
 def test_the_c_interface_of_a_model(built, target, oracle):
     ids = checkpoints.IDS
     want, limit = checkpoints.logits(oracle, ids), 2e-3 if target == "cpu" else 2e-5
@@ -181,7 +181,7 @@ def test_the_c_interface_of_a_model(built, target, oracle):
         assert checkpoints.divergence(want[2], model.prefill(ids[:3])[1]) < limit
 
 
-@pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
 def test_generate_runs_a_folder_with_no_compiler(built, target, greedy, tmp_path):
     moved, tokenizer = (
         shutil.copytree(built(target), tmp_path / "moved"),
@@ -261,7 +261,7 @@ def test_a_later_version_is_refused(module, negate, tmp_path, monkeypatch):
             load(out)
 
 
-@pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
 def test_no_memory_is_lost_whichever_allocation_fails(built, target):
     library, held, left = Library(built(target)), set(), 0
     system, posix = library.c.fw_posix(), library.c.fw_posix()
@@ -302,7 +302,7 @@ def layer(ids, table, words, scales, both):
     return fw.softmax(y.astype("float32")), both[2:] * 2
 
 
-@pytest.mark.parametrize("target", ["cpu"])
+@pytest.mark.parametrize("target", ["cpu", "opencl"])
 def test_the_c_interface_of_a_program(target, tmp_path):
     name = '*/ "%s\\ ??/ é\n'  # It reaches C only as text.
     rows, table = fw.dim(name, max=64), random((10, 64), "float16")

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from fusewright.backends.cpu import toolchain
+from fusewright.backends.opencl.unit import BUILD_OPTIONS, translation_unit
 from fusewright.deploy.tables import Tables, braced, listed, quoted, signature_text
 from fusewright.driver.absent import Absent, CpuCompiler
 from fusewright.driver.executable import Built
@@ -22,6 +23,7 @@ _COMMON = "handle.c", "folder.c", "schedule.c", "model.c", "program.c"
 _FLAGS = "-fvisibility=hidden", f"-I{RUNTIME}"
 # Android may have pages of 16 KiB. The pool's threads outlive a dlclose, so their code must stay.
 _ELF = f"-Wl,-soname,{LIBRARY},--no-undefined,-Bsymbolic,-z,max-page-size=16384,-z,nodelete"
+_MACH_O = f"-Wl,-install_name,@rpath/{LIBRARY}"
 _INCLUDE = re.compile(r'^#include "(\w+\.h)"\n', re.MULTILINE)
 
 
@@ -42,13 +44,15 @@ def write_library(
         device, units, code = "cpu.c", cpu.kernel_units(built.kernels, compiler.isas), {}
     else:
         device, units, code = "opencl.c", [], code_of(compiler, built.kernels)
-        members |= {name: quoted(code[name]) for name in ("source", "options")}
+        source = translation_unit([form.source for x in built.kernels for form in x.forms])
+        needs = code["group"], code["local_bytes"], int(code["doubles"])
+        members["opencl"] = braced(quoted(source), f"ROUNDING {quoted(BUILD_OPTIONS)}", *needs)
     tables = Tables(built).source(weights, {**members, "build": "BUILD"})
     build = hashlib.sha256(repr((tables, [x.source for x in units])).encode()).hexdigest()[:32]
     names = *_COMMON, device, "posix.c" if tools.is_hosted else "freestanding.c"
     units += (Unit(f'#include "{name}"', _FLAGS) for name in names)
     units.append(Unit(f'#define BUILD "{build}"\n{tables}', _FLAGS))
-    library = tools.library(units, [] if tools.host.startswith("darwin") else [_ELF])
+    library = tools.library(units, [_MACH_O if tools.host.startswith("darwin") else _ELF])
     (folder / LIBRARY).write_bytes(library.read_bytes())
     (folder / HEADER).write_bytes((RUNTIME / HEADER).read_bytes())
     if not tools.is_hosted:
@@ -62,10 +66,10 @@ def _about(built: Built, about: Json) -> str:
     target, plan = quoted(about["target"]), built.plan
     if not (model := about.get("model")):
         counts = len(plan.signature.parameters), len(plan.results)
-        return braced(target, quoted(signature_text(plan)), *counts)
+        return braced("FW_VERSION", target, quoted(signature_text(plan)), *counts)
     ends = [x for x in model["end_tokens"] if 0 <= x < model["vocabulary"]]
     sizes = model["vocabulary"], model["max_seq_len"], len(ends)
-    return braced(target, '""', 0, 0, *sizes, listed("int32_t", ends))
+    return braced("FW_VERSION", target, '""', 0, 0, *sizes, listed("int32_t", ends))
 
 
 def _flattened(path: Path) -> str:

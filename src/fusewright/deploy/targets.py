@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from fusewright.backends.cpu.backend import CpuBackend
-from fusewright.backends.cpu.toolchain import ARM_ISAS
-from fusewright.driver.absent import Absent, CpuCompiler
+from fusewright.backends.opencl.compiler import adreno, portable
+from fusewright.driver.absent import CROSS_TARGETS, Absent, CpuCompiler, cross_compiler
 from fusewright.driver.saved.toolchains import Toolchain, toolchain_for
 from fusewright.driver.targets import backend_for
 from fusewright.errors import Error, unknown
 
-TARGETS = "cpu", "linux-aarch64", "opencl", "adreno", "android-cpu", "android-dylib", "rocm"
+TARGETS = "cpu", "opencl", "adreno", *CROSS_TARGETS, "rocm"
 
 
 class Target(NamedTuple):
@@ -32,7 +32,9 @@ def target_named(target: str) -> Target:
     if family == "cpu":
         host = CpuBackend(detail or None, None)
         return Target(host.name, Absent(CpuCompiler(host.name, [host.isa])), tools)
-    return Target(name, Absent(CpuCompiler(name, ARM_ISAS)), tools)
+    if family in CROSS_TARGETS:
+        return Target(name, Absent(cross_compiler(name)), tools)
+    return Target(name, Absent(adreno() if family == "adreno" else portable()), tools)
 
 
 def _amd(architecture: str) -> Absent:

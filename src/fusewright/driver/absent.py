@@ -8,11 +8,13 @@ from typing import NoReturn
 
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.cpu.pool import PoolQueue
-from fusewright.backends.cpu.toolchain import Isa
+from fusewright.backends.cpu.toolchain import ARM_ISAS, Isa
 from fusewright.backends.interface import CrossCompiler, Kernel, Memory, Queue, Step
 from fusewright.errors import Error
 from fusewright.ir.layout import Preferences
 from fusewright.ir.spec import KernelSpec
+
+CROSS_TARGETS = "linux-aarch64", "android-cpu", "android-dylib"
 
 
 @dataclass
@@ -53,6 +55,17 @@ class CpuCompiler:
     def scratch_bytes(self, steps: Sequence[Step]) -> int:
         """With one thread, as the processor's cores are not known."""
         return PoolQueue([step._replace(code=0) for step in steps], 1).scratch_bytes
+
+
+def cross_compiler(target: str) -> CrossCompiler:
+    """For one of `CROSS_TARGETS`."""
+    if target != "android-dylib":
+        return CpuCompiler(target, ARM_ISAS)
+    from fusewright.backends.opencl.compiler import adreno
+
+    compiler = adreno()
+    compiler.name = target
+    return compiler
 
 
 class Absent:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.interface import Backend
-from fusewright.driver.absent import Absent
+from fusewright.driver.absent import CROSS_TARGETS, Absent, cross_compiler
 from fusewright.errors import Error, unknown
 
 TARGETS = ("auto", "cpu", "cuda", "rocm", "opencl", "adreno")
@@ -27,6 +27,8 @@ def backend_for(target: str, threads: int | None = None) -> Backend:
     family, colon, detail = (
         str(target).strip().lower().removesuffix(" (interpreted)").partition(":")
     )
+    if family in CROSS_TARGETS and not colon:
+        return Absent(cross_compiler(family))
     if family not in TARGETS or (colon and (family == "auto" or not detail)):
         raise unknown("target", target, TARGETS)
     if family == "cpu" or (family == "auto" and not _gpu_is_usable()):

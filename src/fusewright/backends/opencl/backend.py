@@ -12,12 +12,15 @@ from fusewright.backends.opencl.devices import Device, name_of
 from fusewright.backends.opencl.launch import OpenClQueue
 from fusewright.backends.opencl.memory import DeviceArray, context_of
 from fusewright.backends.opencl.schedule import Schedule
+from fusewright.backends.opencl.unit import PRELUDE
 from fusewright.backends.opencl.values import ALIGNMENT
 from fusewright.ir.arrays import is_torch, to_numpy, to_torch
 from fusewright.ir.dtypes import DType
 
 
 class OpenClBackend(OpenClCompiler):
+    prelude = PRELUDE
+
     def __init__(self, device: Device, schedule: Schedule):
         super().__init__(device.limits, schedule, f"{schedule.name}:{name_of(device)}")
         self.device, self.context = device, context_of(device)
@@ -26,7 +29,7 @@ class OpenClBackend(OpenClCompiler):
         return [None] * len(kernels)
 
     def queue(self, steps: Sequence[Step]) -> OpenClQueue:
-        return OpenClQueue(steps, self.context)
+        return OpenClQueue(steps, self.context, self.prelude)
 
     def active(self) -> AbstractContextManager[Any]:
         return nullcontext()

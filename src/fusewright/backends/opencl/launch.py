@@ -13,7 +13,7 @@ import numpy as np
 from fusewright.backends.interface import Fault, Step
 from fusewright.backends.opencl import api
 from fusewright.backends.opencl.memory import Context, DeviceArray
-from fusewright.backends.opencl.unit import BUILD_OPTIONS, translation_unit
+from fusewright.backends.opencl.unit import BUILD_OPTIONS, kernel_name, translation_unit
 from fusewright.errors import Error
 from fusewright.ir.dtypes import I64
 from fusewright.ir.index import LARGEST_SIZE
@@ -35,8 +35,8 @@ class Entry(NamedTuple):
 class Programs:
     """What has been built for a device. Drivers keep their own caches on disk."""
 
-    def __init__(self, context: Context):
-        self._context = context
+    def __init__(self, context: Context, prelude: str):
+        self._context, self._prelude = context, prelude
         self._built: dict[tuple[str, bool], Entry] = {}
 
     def entries(self, wanted: Sequence[tuple[str, bool]]) -> list[Entry]:
@@ -45,9 +45,9 @@ class Programs:
             for wide in (False, True):
                 missing = (x for x in wanted if x[1] == wide and x not in self._built)
                 if sources := [source for source, _ in dict.fromkeys(missing)]:
-                    program = self._build(translation_unit(sources, "_"), wide)
+                    program = self._build(translation_unit(sources, self._prelude), wide)
                     for i, source in enumerate(sources):
-                        self._built[source, wide] = Entry(program, b"kernel%d_" % i)
+                        self._built[source, wide] = Entry(program, kernel_name(i).encode())
             return [self._built[x] for x in wanted]
 
     def _build(self, source: str, wide: bool) -> api.Handle:
@@ -75,8 +75,8 @@ def _is_wide(step: Step) -> bool:
 class OpenClQueue:
     scratch_bytes = 0
 
-    def __init__(self, steps: Sequence[Step], context: Context):
-        self._steps, self._context = steps, context
+    def __init__(self, steps: Sequence[Step], context: Context, prelude: str):
+        self._steps, self._context, self._programs = steps, context, programs_of(context, prelude)
         self._checks = any(step.kernel.checks_indices for step in steps)
         self._fault = context.empty((3,), I64).fill(np.zeros(3, I64))
         self._kernels: list[api.Handle] = []
@@ -113,7 +113,7 @@ class OpenClQueue:
         kinds = {(id(step.kernel), step.sizes): step for step in self._steps}
         wide = {kind: _is_wide(step) for kind, step in kinds.items()}
         wanted = [(x.kernel.source, wide[id(x.kernel), x.sizes]) for x in self._steps]
-        return [entry.instance() for entry in programs_of(self._context).entries(wanted)]
+        return [entry.instance() for entry in self._programs.entries(wanted)]
 
     def _set(self, kernels: list[api.Handle], memories: Sequence[DeviceArray]) -> list[api.Handle]:
         for number, (step, kernel) in enumerate(zip(self._steps, kernels, strict=True)):

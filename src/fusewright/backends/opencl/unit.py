@@ -6,10 +6,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 BUILD_OPTIONS = "-cl-std=CL1.2 -w"
+PRELUDE = Path(__file__).with_name("prelude.h").read_text(encoding="utf-8")
 
 
-def translation_unit(sources: Sequence[str], end: str = "") -> str:
-    """A file in which the kernels are called `kernel0`, `kernel1` and so on."""
-    prelude = Path(__file__).with_name("prelude.h").read_text(encoding="utf-8")
-    named = (source.replace("void kernel(", f"void kernel{i}{end}(") for i, source in enumerate(sources))
+def kernel_name(number: int) -> str:
+    """None is the start of another. Oclgrind would count the local memory of both."""
+    return f"kernel{number}_"
+
+
+def translation_unit(sources: Sequence[str], prelude: str = PRELUDE) -> str:
+    named = (x.replace("void kernel(", f"void {kernel_name(i)}(") for i, x in enumerate(sources))
     return "\n".join([prelude, *named])

@@ -11,6 +11,10 @@ extern "C" {
 #endif
 #define FW_API __attribute__((visibility("default")))
 
+/* A later version may add functions, codes and a struct's last members, and changes nothing else.
+ * So compile with the header that came with the library, and start each struct as zeros. */
+#define FW_VERSION 1
+
 enum {
     FW_OK = 0,
     FW_ERROR_ARGUMENT = 1,    /* a null pointer, a wrong count, or a call for the other kind */
@@ -60,6 +64,7 @@ typedef struct fw_options {
 } fw_options;
 
 typedef struct fw_about {
+    int version; /* the library's FW_VERSION, for a caller that loads it at run time */
     const char *target;
     const char *signature; /* the names, types and shapes of a program's arguments and results */
     int arguments, results; /* these three are empty for a model */

@@ -47,19 +47,23 @@ static int contains(const char *whole, const char *part) {
     }
 }
 
+/* 0 if the device does not say. */
+static uint64_t asked(fw_handle *h, cl device, uint32_t what) {
+    uint64_t number = 0;
+    h->device->api.GetDeviceInfo(device, what, sizeof number, &number, 0);
+    return number;
+}
+
 /* 0 if it will not do. */
 static int merit(fw_handle *h, cl device) {
-    const opencl_api *api = &h->device->api;
     char name[LONGEST_NAME] = {0};
-    uint64_t type = 0;
-    size_t group = 0;
-    api->GetDeviceInfo(device, CL_DEVICE_NAME, sizeof name - 1, name, 0);
-    api->GetDeviceInfo(device, CL_DEVICE_TYPE, sizeof type, &type, 0);
-    api->GetDeviceInfo(device, CL_DEVICE_MAX_WORK_GROUP_SIZE, sizeof group, &group, 0);
-    if (h->options.device && !contains(name, h->options.device)) return 0;
-    for (int i = 0; i < fw_plan.forms_count; i++)
-        if (group < (size_t)fw_plan.forms[i].group) return 0;
-    return type & CL_DEVICE_TYPE_GPU ? 2 : 1;
+    h->device->api.GetDeviceInfo(device, CL_DEVICE_NAME, sizeof name - 1, name, 0);
+    if ((h->options.device && !contains(name, h->options.device)) ||
+        asked(h, device, CL_DEVICE_MAX_WORK_GROUP_SIZE) < fw_plan.opencl.group ||
+        asked(h, device, CL_DEVICE_LOCAL_MEM_SIZE) < fw_plan.opencl.local_bytes ||
+        (fw_plan.opencl.doubles && !asked(h, device, CL_DEVICE_DOUBLE_FP_CONFIG)))
+        return 0;
+    return asked(h, device, CL_DEVICE_TYPE) & CL_DEVICE_TYPE_GPU ? 2 : 1;
 }
 
 static int choose_device(fw_handle *h) {
@@ -78,9 +82,11 @@ static int choose_device(fw_handle *h) {
         }
     }
     if (best) return FW_OK;
-    return fail(h, FW_ERROR_DEVICE, "found no OpenCL device with large enough work-groups%s%s",
-                h->options.device ? " whose name holds " : "",
-                h->options.device ? h->options.device : "");
+    const char *name = h->options.device;
+    return fail(h, FW_ERROR_DEVICE,
+                "found no OpenCL device%s%s with work-groups of %d and %d bytes of local memory%s",
+                name ? " called " : "", name ? name : "", (i64)fw_plan.opencl.group,
+                (i64)fw_plan.opencl.local_bytes, fw_plan.opencl.doubles ? ", and float64" : "");
 }
 
 static int report_log(fw_handle *h, cl program, int code) {
@@ -95,10 +101,13 @@ static int report_log(fw_handle *h, cl program, int code) {
 
 static int build_program(fw_handle *h, int width) {
     struct device *d = h->device;
-    const char *parts[] = {width == WIDE ? "#define WIDE 1\n" : "\n", fw_plan.source};
+    const char *parts[] = {width == WIDE ? "#define WIDE 1\n" : "\n", fw_plan.opencl.source};
+    const char *options = fw_plan.opencl.options;
+    int rounds = asked(h, d->id, CL_DEVICE_SINGLE_FP_CONFIG) & CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT;
+    if (!rounds) options += sizeof ROUNDING - 1;
     cl program;
     CREATE(program, CreateProgramWithSource, d->context, 2, parts, 0);
-    int code = d->api.BuildProgram(program, 1, &d->id, fw_plan.options, 0, 0);
+    int code = d->api.BuildProgram(program, 1, &d->id, options, 0, 0);
     int status = code ? report_log(h, program, code) : FW_OK;
     if (status) d->api.ReleaseProgram(program);
     else d->programs[width] = program;
@@ -156,9 +165,13 @@ static int find_kernel(fw_handle *h, const form *f, cl *kernel) {
     int width = NARROW, number = f - fw_plan.forms;
     for (int i = 0; i < f->reach.count; i++)
         if (h->sizes[f->reach.at[i]] > INT32_MAX) width = WIDE;
+    for (int i = 0; i < f->symbols.count; i++)
+        if (h->sizes[f->symbols.at[i]] > INT32_MAX) width = WIDE;
     if (!d->programs[width]) TRY(build_program(h, width));
     if (!d->kernels[width][number]) {
-        char name[LONGEST_NUMBER + 8], *digits = spelled(number, name + sizeof name - 1);
+        /* As `kernel_name` in backends/opencl/unit.py. */
+        char name[LONGEST_NUMBER + 8] = {0}, *digits = spelled(number, name + sizeof name - 2);
+        name[sizeof name - 2] = '_';
         CREATE(d->kernels[width][number], CreateKernel, d->programs[width],
                __builtin_memcpy(digits - 6, "kernel", 6));
     }

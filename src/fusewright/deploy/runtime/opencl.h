@@ -7,10 +7,14 @@ typedef void *cl; /* a platform, device, context, queue, program, kernel or buff
 
 enum {
     CL_DEVICE_TYPE_GPU = 1 << 2,
+    CL_FP_CORRECTLY_ROUNDED_DIVIDE_SQRT = 1 << 7,
     CL_MEM_READ_WRITE = 1 << 0,
     CL_DEVICE_TYPE = 0x1000,
     CL_DEVICE_MAX_WORK_GROUP_SIZE = 0x1004,
+    CL_DEVICE_SINGLE_FP_CONFIG = 0x101B,
+    CL_DEVICE_LOCAL_MEM_SIZE = 0x1023,
     CL_DEVICE_NAME = 0x102B,
+    CL_DEVICE_DOUBLE_FP_CONFIG = 0x1032,
     CL_PROGRAM_BUILD_LOG = 0x1183,
     CL_MEM_OBJECT_ALLOCATION_FAILURE = -4,
     CL_OUT_OF_HOST_MEMORY = -6,

@@ -20,7 +20,11 @@ from fusewright.driver.saved.toolchains import toolchain_for
 from fusewright.driver.targets import backend_for, check_threads
 from fusewright.errors import Error, OutOfMemory
 
-_KINDS = {"cpu": "cpu", "cuda": "triton", "rocm": "triton", "opencl": "opencl", "adreno": "opencl"}
+_KINDS = {
+    "cpu": "cpu",
+    **dict.fromkeys(["cuda", "rocm"], "triton"),
+    **dict.fromkeys(["opencl", "adreno", "android-dylib"], "opencl"),
+}
 
 
 def as_path(path: object) -> Path:
@@ -48,6 +52,10 @@ def code_of(compiler: Compiler, kernels: Sequence[Kernel]) -> Json:
             problem = f"there is no C library here for {tools.host}, which Python would need there"
             raise Error(problem, hint="fusewright build makes a library that needs none")
         return cpu.describe(tools, isas, tools.library(cpu.kernel_units(kernels, isas)))
+    if _KINDS[family(specific.name)] == "opencl":
+        from fusewright.driver.saved import opencl
+
+        return opencl.describe(specific, kernels)
     from fusewright.driver.saved import triton
 
     return triton.describe(specific, kernels)
@@ -108,6 +116,10 @@ def _parts(saved: Json, target: str, threads: int | None) -> tuple[Built, Backen
         if target not in ("auto", "cpu", backend.name):
             raise other
         return built, backend
+    if code["kind"] == "opencl":
+        from fusewright.driver.saved.opencl import SavedOpenCl
+
+        return built, SavedOpenCl(code, target.partition(":")[2])
     # A card's number belongs to the machine that saved it, so AMD's is found by its architecture.
     own = f"rocm:{code['gpu']}" if made_for.startswith("rocm:") else family(made_for)
     try:
