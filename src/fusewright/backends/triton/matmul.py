@@ -70,6 +70,8 @@ def _emit_rows(k: KernelBuilder, part: Contraction, tile: Tiling) -> None:
             at = {part.batch: batch, part.row: k.block_of(rows, row_block, tile.rows, 1, 2)}
             for block, section in zip(k.cases(task["c"], counts), part.sections, strict=True):
                 _emit_section(k, part, section, tile, at, block, share)
+        if tile.tail:
+            k.line("return")  # Or what the tail needs would hold registers all along.
 
 
 def _emit_section(
