@@ -39,7 +39,7 @@ def arguments(name, sizes, **changes):
 
 def on_each_target(names):
     for name in names:
-        yield name, "cpu"
+        yield from ((name, target) for target in ("cpu", "opencl", "adreno"))
         yield pytest.param(name, "cuda", marks=[pytest.mark.gpu] * (name in TOO_LARGE_TO_INTERPRET))
 
 
