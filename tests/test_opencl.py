@@ -17,7 +17,7 @@ import fusewright as fw
 from fusewright.backends.opencl import devices, launch
 from fusewright.backends.opencl.schedule import Limits
 from fusewright.backends.opencl.unit import translation_unit
-from fusewright.bench import opencl, profile
+from fusewright.bench import opencl, profile, suite
 from fusewright.driver import targets
 
 pytestmark = pytest.mark.filterwarnings("ignore::fusewright.SourceWarning")
@@ -142,3 +142,12 @@ def test_a_profile_times_each_launch(monkeypatch):
     executable = fw.compile(fw.trace(lambda x: fw.materialize(x + 1).sum(0), x), target="opencl")
     (rows,) = profile.of_program(executable, [x]).as_dict()["plans"].values()
     assert len(rows) == 2 and all(0 < x["seconds"] < 60 for x in rows)
+
+
+def test_the_benchmarks_check_what_they_time(monkeypatch):
+    small = {"DEPTH": 64, "COLUMNS": 32, "ROWS": 2, "ROTATED_BYTES": 1 << 16, "TASKS_A_UNIT": 1}
+    for name, value in small.items():
+        monkeypatch.setattr(opencl, name, value)
+    results = suite.run(None, None, None, "opencl", None).results
+    assert [x.peer_name for x in results] == ["read rate", "float32 peak", "materialized"]
+    assert all(0 < x.ratio < np.inf for x in results)
