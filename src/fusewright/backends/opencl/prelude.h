@@ -28,11 +28,11 @@ idx checked(long x, long limit, __global long *fault, int step) {
     return 0;
 }
 
-/* It ends each block that holds a barrier. PoCL 3.1 takes a branch that leads straight out of one
-   for a branch that all items take alike, so their paths must meet first, at something that no
-   optimizer moves. */
+/* It ends each block that holds a barrier. PoCL 3 and 5 take a branch that leads straight out
+   of one for a branch that all items take alike, so their paths must meet first, at something that
+   no optimizer moves. An empty `asm` would crash PoCL 5. */
 #if defined(POCL_DEVICE_ADDRESS_BITS) && !defined(__SPIR__)
-#define REJOIN __asm__ volatile("")
+#define REJOIN { volatile char rejoined = 0; }
 #else
 #define REJOIN
 #endif
