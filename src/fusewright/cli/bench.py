@@ -1,0 +1,100 @@
+"""`bench`."""
+
+import json
+import runpy
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusewright import progress
+from fusewright.cli.common import emit, is_mlir, loaded_model, refuse, size_requests
+from fusewright.cli.options import Activations, Entry, Json, Output, Size, Target, Threads
+from fusewright.driver import samples
+from fusewright.driver.compile import compile
+from fusewright.errors import Error
+from fusewright.frontends.mlir.load import load_mlir
+
+BENCHMARKS = (
+    "matmul, model, formats or attention; on a GPU also shapes, experts or start; on OpenCL, "
+    "block. Beside llama.cpp: prefill, decode, cached, batch, crowded, idle, start or memory. "
+    "Join with commas."
+)
+
+
+def bench(
+    model: Annotated[
+        str | None,
+        typer.Argument(help="Default: SmolLM2-135M on a CPU. --profile also takes an MLIR file."),
+    ] = None,
+    only: Annotated[str | None, typer.Option(help=BENCHMARKS)] = None,
+    define: Annotated[
+        Path | None,
+        typer.Option(exists=True, dir_okay=False, help="Python that defines more formats to time."),
+    ] = None,
+    llama_bench: Annotated[
+        str | None, typer.Option(help="llama.cpp's llama-bench, to compare with on a GGUF file.")
+    ] = None,
+    rounds: Annotated[int, typer.Option(min=1, help="Turns beside llama.cpp.")] = 3,
+    write_random: Annotated[
+        bool,
+        typer.Option(
+            "--write-random", help="Only write the GGUF file: Llama-3-8B's shape, in random Q4_0."
+        ),
+    ] = False,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Time each kernel, beside its bound.")
+    ] = False,
+    tokens: Annotated[int | None, typer.Option(help="A profile's prompt. Default: 512.")] = None,
+    batch: Annotated[int | None, typer.Option(help="Sequences in a profile's decode step.")] = None,
+    size: Size = None,
+    entry: Entry = None,
+    quantization: Annotated[
+        str | None, typer.Option(help="Default: q4f16_0, but none for a model that is profiled.")
+    ] = None,
+    target: Target = "auto",
+    threads: Threads = None,
+    activations: Activations = None,
+    output: Output = None,
+    as_json: Json = False,
+) -> None:
+    """Time generated kernels beside their peers, in turn, or each beside its bound."""
+    from fusewright.bench import profile as profiles
+    from fusewright.bench import suite
+    from fusewright.bench.llama_cpp import random_file
+
+    if write_random:
+        if not model:
+            raise Error("--write-random needs the name of the file to write")
+        random_file.write(Path(model))
+        return
+    if define:
+        runpy.run_path(str(define))
+    results: suite.Results | profiles.Profile
+    if not profile:
+        refuse("--profile", tokens=tokens, batch=batch, size=size, entry=entry)
+    if profile and (only or llama_bench):
+        raise Error("--profile goes with neither --only nor --llama-bench")
+    if llama_bench:
+        refuse("a float checkpoint, which llama.cpp does not read", quantization=quantization)
+        options = only, rounds, target, threads, activations
+        results = suite.beside_llama_cpp(model, llama_bench, *options)
+    elif not profile:
+        refuse("--profile and --llama-bench", activations=activations)
+        results = suite.run(model, only, quantization, target, threads)
+    elif model and is_mlir(model):
+        refuse("a model", quantization=quantization, batch=batch)
+        program = load_mlir(model, entry=entry)
+        sizes = samples.choose_sizes(program, {}, size_requests(tokens, size))
+        with progress.stage("Compiling"):
+            executable = compile(program, target=target, threads=threads, activations=activations)
+        count = len(program.parameters)
+        args = [samples.random_argument(program, i, sizes, 0) for i in range(count)]
+        results = profiles.of_program(executable, args)
+    else:
+        refuse("an MLIR file", size=size, entry=entry)
+        quantization = quantization or (None if model else suite.DEFAULT_FORMAT)
+        name = model or suite.DEFAULT_MODEL
+        loaded = loaded_model(name, quantization, target, None, threads, activations)
+        results = profiles.of_model(loaded, tokens, 1 if batch is None else batch)
+    emit([json.dumps(results.as_dict()) if as_json else str(results)], output)

@@ -1,0 +1,109 @@
+"""`generate` and `chat`."""
+
+import io
+import json
+import sys
+from collections.abc import Iterator
+from itertools import tee
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fusewright.cli.common import emit, loaded_model
+from fusewright.cli.options import (
+    Activations,
+    Json,
+    MaxSeqLen,
+    MaxTokens,
+    ModelName,
+    Output,
+    Quantization,
+    Seed,
+    Stop,
+    Target,
+    Temperature,
+    Threads,
+    TopK,
+    TopP,
+)
+from fusewright.engine.model import MAX_REPLY, MAX_TOKENS
+
+
+def generate(
+    model: ModelName,
+    prompts: Annotated[
+        list[str], typer.Argument(help="The text to continue. Several are one batch.")
+    ],
+    quantization: Quantization = None,
+    target: Target = "auto",
+    max_seq_len: MaxSeqLen = None,
+    max_tokens: MaxTokens = MAX_TOKENS,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Stop = None,
+    threads: Threads = None,
+    activations: Activations = None,
+    output: Output = None,
+    as_json: Json = False,
+) -> None:
+    """Stream the continuation of a prompt."""
+    loaded = loaded_model(model, quantization, target, max_seq_len, threads, activations)
+    options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
+    if len(prompts) > 1:
+        texts = loaded.generate(prompts, **options)
+        emit([json.dumps({"texts": texts}) if as_json else "\n\n".join(texts)], output)
+        return
+    pieces = loaded.stream(prompts[0], **options)
+    emit([json.dumps({"text": "".join(pieces)})] if as_json else pieces, output)
+
+
+def chat(
+    model: ModelName,
+    system: Annotated[str | None, typer.Option(help="A first message that sets the scene.")] = None,
+    quantization: Quantization = None,
+    target: Target = "auto",
+    max_seq_len: MaxSeqLen = None,
+    max_tokens: MaxTokens = MAX_REPLY,
+    temperature: Temperature = 0.0,
+    top_k: TopK = None,
+    top_p: TopP = None,
+    seed: Seed = None,
+    stop: Stop = None,
+    threads: Threads = None,
+    activations: Activations = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Keep the messages here, as JSON.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Reply to each line of stdin, as one conversation. End it with Ctrl-D."""
+    loaded = loaded_model(model, quantization, target, max_seq_len, threads, activations)
+    options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    for line in _lines():
+        messages.append({"role": "user", "content": line})
+        pieces, kept = tee(loaded.stream_chat(messages, **options))
+        emit([json.dumps({"text": "".join(pieces)})] if as_json else pieces, None)
+        messages.append({"role": "assistant", "content": "".join(kept)})
+        if output:
+            emit([json.dumps(messages, ensure_ascii=False, indent=1)], output)
+
+
+def _lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(errors="surrogateescape")  # Stray bytes get the model's own error.
+    while True:
+        if sys.stdin.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := sys.stdin.readline()):
+            return
+        if line := line.removeprefix("\ufeff").strip():
+            yield line
+
+
+def _sampling(*options: Any) -> dict[str, Any]:
+    names = "max_tokens", "temperature", "top_k", "top_p", "seed", "stop"
+    return dict(zip(names, options, strict=True))

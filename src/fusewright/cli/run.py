@@ -1,0 +1,64 @@
+"""`run`."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fusewright import progress
+from fusewright.cli.common import accepted, emit
+from fusewright.cli.options import Activations, Entry, Inputs, Json, Size, Strict, Target, Threads
+from fusewright.driver import files, samples
+from fusewright.driver.compile import compile
+from fusewright.errors import Error
+from fusewright.frontends.mlir.load import load_mlir
+from fusewright.ir.signature import format_type
+
+
+def run(
+    file: Annotated[Path, typer.Argument(help="A file of linalg MLIR.")],
+    inputs: Inputs = None,
+    size: Size = None,
+    random: Annotated[bool, typer.Option("--random", help="Make up the inputs not given.")] = False,
+    seed: Annotated[int, typer.Option(min=0, help="For random inputs.")] = 0,
+    entry: Entry = None,
+    target: Target = "auto",
+    strict: Strict = False,
+    threads: Threads = None,
+    activations: Activations = None,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="A .npy, .npz or .safetensors file.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Run an MLIR program. Given no inputs, it gets random ones."""
+    program = load_mlir(file, entry=entry)
+    if output and not as_json:
+        files.check_destination(output, len(program.results))
+    given = files.read_arguments(program.parameters, inputs or [])
+    missing = [x.name for x in program.parameters if x.name not in given and x.size is None]
+    if missing and inputs and not random:
+        raise Error(f"no input is given for {', '.join(missing)}", hint="add them, or --random")
+    sizes = samples.choose_sizes(program, accepted(program, given), size or [])
+    with progress.stage("Compiling"):
+        executable = compile(
+            program, target=target, strict=strict, threads=threads, activations=activations
+        )
+    args = [
+        given[x.name] if x.name in given else samples.random_argument(program, i, sizes, seed)
+        for i, x in enumerate(program.parameters)
+    ]
+    returned = executable(*args)
+    results = {
+        f"result{i}": x for i, x in enumerate(returned if program.returns_tuple else [returned])
+    }
+    if as_json:
+        emit([json.dumps({name: files.as_json(x) for name, x in results.items()})], output)
+    elif output:
+        files.write_results(output, results)
+    else:
+        emit(
+            ["\n".join(f"{n}: {format_type(x.shape, x.dtype)}\n{x}" for n, x in results.items())],
+            None,
+        )
