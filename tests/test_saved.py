@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,6 +19,7 @@ from fusewright.driver.saved.checksum import BLOCK, checksum
 from fusewright.ir.plan import Plan
 from fusewright.ir.signature import Signature
 
+STORED = Path(__file__).with_name("stored")
 WORDS, SCALES = packed(64, 48)
 TABLE = random((10, 64), "float16")
 
@@ -62,6 +64,14 @@ def test_a_loaded_executable_is_the_one_that_was_saved(target, tmp_path):
     assert (repr(loaded), str(loaded.explain(*args))) == (repr(exe), str(exe.explain(*args)))
     assert encoding.decode(json.loads(json.dumps(encoding.encode(exe._built)))) == exe._built
     assert sorted(os.listdir(tmp_path)) == ["first", "second"]
+
+
+@pytest.mark.parametrize(
+    "path", sorted(STORED.glob("*/*")), ids=lambda x: f"{x.parent.name}/{x.name}"
+)
+def test_what_each_release_stored_still_opens(path):
+    """Never make these files again. They hold `compiled`, and the CPU's is for x86-64 Linux."""
+    check(fw.load(path), [1, 3])
 
 
 def test_a_new_field_is_not_left_out_unnoticed():
