@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,10 +50,13 @@ class Stored:
     shape: Shape
     dtype: DType
     read: Callable[[], Array]
+    """The array as it lies, perhaps in a narrower type. If it is mapped, nothing is read yet."""
+    members: Sequence[Stored] = ()
+    """The arrays that it stacks, if they lie apart."""
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Array:
         try:
-            return self.read()
+            return self.read().astype(self.dtype, copy=False)
         except (OSError, ValueError) as error:
             raise self.error(f"cannot be read: {error}") from None
 
@@ -79,6 +82,13 @@ def mapped(file: Path, name: str, shape: Shape, dtype: DType, start: int) -> Sto
     return stored
 
 
+def stacked(members: Sequence[Stored]) -> Stored:
+    def read() -> Array:
+        return np.stack([*map(np.asarray, members)])
+
+    return replace(members[0], shape=(len(members), *members[0].shape), read=read, members=members)
+
+
 @dataclass(frozen=True)
 class Weight:
     """The arrays that hold a tensor of `shape`. A matrix is [..., outputs, inputs]."""
@@ -90,7 +100,13 @@ class Weight:
     padding: int = 0
     """So many more inputs may be stored."""
     view: Callable[[Tensor], Tensor] = lambda whole: whole
-    """From that tensor to the one that was asked for."""
+    """From that tensor to the one that was asked for, or from a rank's share to its share."""
+    sections: Sequence[int] = ()
+    """The outputs of each, if it joins several tensors."""
+    grain: tuple[int, int] = (1, 1)
+    """Its arrays can be cut at multiples of so many outputs, and of so many inputs."""
+    common: Collection[str] = ()
+    """The arrays that any run of inputs needs whole."""
 
     def mismatch(self, cause: str = "") -> Error:
         first = next(iter(self.parts.values()))
@@ -187,11 +203,22 @@ def integers_in(value: Any) -> frozenset[int]:
     return frozenset(x for x in values if isinstance(x, int))
 
 
-def rows(start: int, count: int) -> Callable[[Tensor], Tensor]:
-    """A view of some outputs of a matrix, or of a stack of them."""
-    return lambda whole: whole[..., start : start + count, :]
+def section(joined: Weight, sections: Sequence[int], number: int) -> Weight:
+    """One of the tensors that lie one after another along the outputs."""
+
+    def view(held: Tensor) -> Tensor:
+        outputs = held.shape[-2:][0]
+        start, stop = (sum(sections[:x]) * outputs // sum(sections) for x in (number, number + 1))
+        return held[..., start:stop, :] if held.ndim > 1 else held[start:stop]
+
+    return replace(joined, view=view, sections=sections)
 
 
 def regrouped(*sizes: int) -> Callable[[Tensor], Tensor]:
-    """A view that counts outputs [outer, a, b, inner] as [outer, b, a, inner]."""
-    return lambda whole: whole.reshape(*sizes, *whole.shape[1:]).swapaxes(1, 2).reshape(whole.shape)
+    """A view that counts outputs [outer, a, b, inner] as [outer, b, a, inner]. One may be -1."""
+    return lambda held: held.reshape(*sizes, *held.shape[1:]).swapaxes(1, 2).reshape(held.shape)
+
+
+def by_heads(joined: Weight, head_size: int) -> Weight:
+    """Queries, keys and values that lie apart, with those of each head together."""
+    return replace(joined, view=regrouped(1, 3, -1, head_size), sections=[joined.shape[0] // 3] * 3)

@@ -16,6 +16,7 @@ from fusewright.checkpoints.checkpoint import (
     Shape,
     Template,
     Weight,
+    by_heads,
     integers_in,
     mapped,
     missing_shard,
@@ -170,7 +171,8 @@ class Gguf(Checkpoint):
         if rest or len(shape) < 2:
             raise Error(f"{described}, which is no matrix of {format.name} blocks")
         held = *shape[:-1], blocks * format.block_bytes
-        return Weight({"blocks": mapped(file, name, held, dtypes.U8, start)}, shape, format)
+        parts = {"blocks": mapped(file, name, held, dtypes.U8, start)}
+        return Weight(parts, shape, format, grain=(1, format.values_per_block or 1))
 
     def weight(self, name: str, shape: Shape) -> Weight:
         found = _WEIGHT_NAME.fullmatch(name)
@@ -179,9 +181,9 @@ class Gguf(Checkpoint):
         size = self.config.count("head_dim")
         weight = self._own(f"{layer}{role}.{found[3]}", shape)
         if role == "attn_qkv":
-            return replace(weight, view=regrouped(1, 3, shape[0] // 3 // size, size))
+            return by_heads(weight, size)
         if role in ("attn_q", "attn_k") and self._architecture in _PAIRS_NEIGHBOURS:
-            return replace(weight, view=regrouped(shape[0] // size, size // 2, 2, 1))
+            return replace(weight, view=regrouped(-1, size // 2, 2, 1))
         return weight
 
     def finish(self) -> None:

@@ -8,8 +8,6 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
 from fusewright.checkpoints import quantized, tensor_files
 from fusewright.checkpoints.checkpoint import (
     Checkpoint,
@@ -18,7 +16,8 @@ from fusewright.checkpoints.checkpoint import (
     Weight,
     missing_shard,
     read_json,
-    rows,
+    section,
+    stacked,
 )
 from fusewright.checkpoints.config import Settings
 from fusewright.errors import Error, SourceWarning
@@ -136,7 +135,7 @@ class Folder(Checkpoint):
                 if role == "down":
                     return self.weight(layer + down, shape)
                 whole = self.weight(layer + both, (count, 2 * outputs, inputs))
-                return replace(whole, view=rows(outputs * (role == "up"), outputs))
+                return section(whole, [outputs, outputs], role == "up")
         pattern = f"{layer}block_sparse_moe.experts.{{}}.{_EACH_EXPERT[role]}.weight"
         if self.holds((other := f"{layer}mlp.experts.{{}}.{role}_proj.weight").format(0)):
             pattern = other
@@ -149,12 +148,7 @@ def _stacked(weights: list[Weight]) -> Weight:
     def kinds(weight: Weight) -> object:
         return weight.options, {name: (x.shape, x.dtype) for name, x in weight.parts.items()}
 
-    def stack(name: str, like: Stored) -> Stored:
-        arrays = [weight.parts[name] for weight in weights]
-        shape = len(arrays), *like.shape
-        return replace(like, shape=shape, read=lambda: np.stack([*map(np.asarray, arrays)]))
-
     if odd := next((x for x in weights if kinds(x) != kinds(first)), None):
         raise odd.mismatch(", stored like the first expert")
-    parts = {name: stack(name, like) for name, like in first.parts.items()}
+    parts = {name: stacked([weight.parts[name] for weight in weights]) for name in first.parts}
     return replace(first, parts=parts, shape=(len(weights), *first.shape))

@@ -8,20 +8,18 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fusewright.checkpoints.checkpoint import (
     Checkpoint,
     Shape,
     Stored,
     Template,
     Weight,
+    by_heads,
     integers_in,
     mapped,
     missing_shard,
     read_json,
-    regrouped,
-    rows,
+    section,
 )
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.tensor_files import Tensors, unknown_type
@@ -105,7 +103,7 @@ class MlcFolder(Checkpoint):
         if dtype != dtypes.F32 or record["format"] == "raw":
             return mapped(shard, name, tuple(shape), dtype, record["byteOffset"])
         halves = mapped(shard, name, tuple(shape), dtypes.BF16, record["byteOffset"])
-        return replace(halves, dtype=dtype, read=lambda: np.asarray(halves).astype(dtype))
+        return replace(halves, dtype=dtype)
 
     def _find(self, name: str) -> Stored:
         if name not in self._tensors:
@@ -122,24 +120,25 @@ class MlcFolder(Checkpoint):
         # Embeddings and experts are never transposed.
         straight = len(shape) > 2 or re.search("embed_(tokens|in)", name)
         format = format_named(re.sub("_0$", "_1" if straight else "_0", self._quantization))
-        return Weight(parts, shape, format, padding=mlc.group_of(format.name) - 1)
+        group = mlc.group_of(format.name)
+        return Weight(parts, shape, format, padding=group - 1, grain=(1, group))
 
     def weight(self, name: str, shape: Shape) -> Weight:
         heads = self.config.count("num_attention_heads")
         size = self.config.count("head_dim", self.config.count("hidden_size") // heads)
         if "query_key_value" in name:
-            return replace(self._own(name, shape), view=regrouped(1, 3, heads, size))
+            return by_heads(self._own(name, shape), size)
         if found := re.fullmatch(r"(.*\.self_attn\.)([qkv])_proj\.(\w+)", name):
             keys = self.config.count("num_key_value_heads", heads)
-            start = {"q": 0, "k": heads, "v": heads + keys}[found[2]] * size
+            sections = [heads * size, keys * size, keys * size]
             is_qwen = "qwen" in self.config.values["model_type"]
             fused = found[1] + ("c_attn" if is_qwen else "qkv_proj")
-            whole = self._own(f"{fused}.{found[3]}", ((heads + 2 * keys) * size, *shape[1:]))
-            return replace(whole, view=lambda x: x[start : start + shape[0]])
+            whole = self._own(f"{fused}.{found[3]}", (sum(sections), *shape[1:]))
+            return section(whole, sections, "qkv".index(found[2]))
         if found := re.fullmatch(r"(.*\.)mlp\.(experts\.)?(gate|up)_proj\.weight", name):
             fused, count = "moe.e1_e3" if found[2] else "mlp.gate_up_proj", shape[-2]
             whole = self._own(f"{found[1]}{fused}.weight", (*shape[:-2], 2 * count, shape[-1]))
-            return replace(whole, view=rows(count * (found[3] == "up"), count))
+            return section(whole, [count, count], found[3] == "up")
         own = name.replace("mlp.experts.down_proj", "moe.e2").replace("mlp.gate.", "moe.gate.")
         return self._own(own, shape)
 

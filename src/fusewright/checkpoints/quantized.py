@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
@@ -31,6 +32,10 @@ class Method:
     def options(self, parts: Parts, shape: Shape) -> dict[str, Any]:
         return {}
 
+    def packing(self, parts: Parts, shape: Shape) -> tuple[int, int]:
+        """The fewest outputs, and inputs, that fill whole words."""
+        raise NotImplementedError
+
     def weight(self, find: Callable[[str, bool], Stored | None], shape: Shape) -> Weight:
         """`find` takes a field's name, and whether it must be there."""
         found = {name: find(name, field.required) for name, field in self.format.fields.items()}
@@ -41,7 +46,16 @@ class Method:
         size = next((x for x in stated if -(-depth // x) == count), depth // (count or 1) or 1)
         if self.groups in parts and np.array_equal(parts[self.groups], np.arange(depth) // size):
             del parts[self.groups]
-        return Weight(parts, shape, self.format, {"group_size": size, **self.options(parts, shape)})
+        options = {"group_size": size, **self.options(parts, shape)}
+        (outputs, inputs), common = self.packing(parts, shape), []
+        if count == 1 or self.groups in parts:
+            common = [name for name in parts if "groups" in self.format.fields[name].shape]
+        grain = outputs, inputs if common else math.lcm(inputs, size)
+        return Weight(parts, shape, self.format, options, grain=grain, common=common)
+
+
+def _filling(bits: int) -> int:
+    return 32 // math.gcd(32, bits)
 
 
 class Gptq(Method):
@@ -60,7 +74,7 @@ class Gptq(Method):
         self._doubts = self._version == 1 and not self._borrows
 
     def options(self, parts: Parts, shape: Shape) -> dict[str, Any]:
-        zeros, bits = parts["qzeros"], 32 * (*parts["qzeros"].shape, 0, 0)[1] // shape[0]
+        zeros, bits = parts["qzeros"], self._bits(parts, shape)
         if self._doubts and bits in (2, 3, 4, 8):
             ones = np.unpackbits(np.ascontiguousarray(zeros).view(np.uint8), bitorder="little")
             if ones[: ones.size // bits * bits].reshape(-1, bits).all(axis=1).any():
@@ -69,6 +83,13 @@ class Gptq(Method):
                 hint = "prefer a gptq_v2 checkpoint"
                 warnings.warn(SourceWarning(problem, hint=hint), stacklevel=1)
         return {"version": self._version, "borrows": self._borrows}
+
+    def packing(self, parts: Parts, shape: Shape) -> tuple[int, int]:
+        return (_filling(self._bits(parts, shape)),) * 2
+
+    @staticmethod
+    def _bits(parts: Parts, shape: Shape) -> int:
+        return 32 * (*parts["qzeros"].shape, 0, 0)[1] // shape[0]
 
 
 class Awq(Method):
@@ -79,6 +100,9 @@ class Awq(Method):
         config.choice("version", ["gemm"], config.choice("format", ["gemm"], "gemm"))
         config.choice("bits", ["4"], config.choice("w_bit", ["4"], "4"))
         config.refuse("zero_point", True)
+
+    def packing(self, parts: Parts, shape: Shape) -> tuple[int, int]:
+        return 8, 1
 
 
 class CompressedTensors(Method):
@@ -113,6 +137,13 @@ class CompressedTensors(Method):
         if (bits := next(filter(fits, self._bits), None)) is None:
             raise Weight(parts, shape).mismatch()
         return {"bits": bits, "depth": depth}
+
+    def packing(self, parts: Parts, shape: Shape) -> tuple[int, int]:
+        bits = self.options(parts, shape)["bits"]
+        crosses = parts["weight_packed"].shape[-1] == -(-shape[-1] * bits // 32)
+        # A share must be long enough for its size to tell the older packing from the newer.
+        run = _filling(bits) if crosses else math.lcm(32, 32 // bits)
+        return 1 if self._symmetric else run, run
 
     def weight(self, find: Callable[[str, bool], Stored | None], shape: Shape) -> Weight:
         weight, zeros = super().weight(find, shape), "weight_zero_point"

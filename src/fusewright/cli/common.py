@@ -13,7 +13,7 @@ from fusewright.ir.graph import Program
 
 
 def loaded_model(model: str, *options: Any) -> Model:
-    names = "quantization", "target", "max_seq_len", "threads", "activations"
+    names = "quantization", "target", "max_seq_len", "threads", "activations", "tensor_parallel"
     return load_model(model, **dict(zip(names, options, strict=False)))
 
 

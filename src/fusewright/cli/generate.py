@@ -1,16 +1,13 @@
 """`generate` and `chat`."""
 
-import io
 import json
-import sys
-from collections.abc import Iterator
 from itertools import tee
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from fusewright.cli.common import emit, loaded_model
+from fusewright.cli.common import loaded_model
 from fusewright.cli.options import (
     Activations,
     Json,
@@ -27,7 +24,13 @@ from fusewright.cli.options import (
     TopK,
     TopP,
 )
+from fusewright.cli.terminal import opened
 from fusewright.engine.model import MAX_REPLY, MAX_TOKENS
+
+TensorParallel = Annotated[
+    bool,
+    typer.Option("--tensor-parallel", help="Split the model over the ranks that torchrun starts."),
+]
 
 
 def generate(
@@ -48,16 +51,19 @@ def generate(
     activations: Activations = None,
     output: Output = None,
     as_json: Json = False,
+    tensor_parallel: TensorParallel = False,
 ) -> None:
     """Stream the continuation of a prompt."""
-    loaded = loaded_model(model, quantization, target, max_seq_len, threads, activations)
-    options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
-    if len(prompts) > 1:
-        texts = loaded.generate(prompts, **options)
-        emit([json.dumps({"texts": texts}) if as_json else "\n\n".join(texts)], output)
-        return
-    pieces = loaded.stream(prompts[0], **options)
-    emit([json.dumps({"text": "".join(pieces)})] if as_json else pieces, output)
+    loading = quantization, target, max_seq_len, threads, activations, tensor_parallel
+    with opened(tensor_parallel) as terminal:
+        loaded = loaded_model(model, *loading)
+        options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
+        if len(prompts) > 1:
+            texts = loaded.generate(prompts, **options)
+            terminal.emit([json.dumps({"texts": texts}) if as_json else "\n\n".join(texts)], output)
+            return
+        pieces = loaded.stream(prompts[0], **options)
+        terminal.emit([json.dumps({"text": "".join(pieces)})] if as_json else pieces, output)
 
 
 def chat(
@@ -78,30 +84,21 @@ def chat(
         Path | None, typer.Option("--output", "-o", help="Keep the messages here, as JSON.")
     ] = None,
     as_json: Json = False,
+    tensor_parallel: TensorParallel = False,
 ) -> None:
     """Reply to each line of stdin, as one conversation. End it with Ctrl-D."""
-    loaded = loaded_model(model, quantization, target, max_seq_len, threads, activations)
-    options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    for line in _lines():
-        messages.append({"role": "user", "content": line})
-        pieces, kept = tee(loaded.stream_chat(messages, **options))
-        emit([json.dumps({"text": "".join(pieces)})] if as_json else pieces, None)
-        messages.append({"role": "assistant", "content": "".join(kept)})
-        if output:
-            emit([json.dumps(messages, ensure_ascii=False, indent=1)], output)
-
-
-def _lines() -> Iterator[str]:
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        sys.stdin.reconfigure(errors="surrogateescape")  # Stray bytes get the model's own error.
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        if not (line := sys.stdin.readline()):
-            return
-        if line := line.removeprefix("\ufeff").strip():
-            yield line
+    loading = quantization, target, max_seq_len, threads, activations, tensor_parallel
+    with opened(tensor_parallel) as terminal:
+        loaded = loaded_model(model, *loading)
+        options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
+        messages = [] if system is None else [{"role": "system", "content": system}]
+        for line in terminal.lines():
+            messages.append({"role": "user", "content": line})
+            pieces, kept = tee(loaded.stream_chat(messages, **options))
+            terminal.emit([json.dumps({"text": "".join(pieces)})] if as_json else pieces, None)
+            messages.append({"role": "assistant", "content": "".join(kept)})
+            if output:
+                terminal.emit([json.dumps(messages, ensure_ascii=False, indent=1)], output)
 
 
 def _sampling(*options: Any) -> dict[str, Any]:

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from contextlib import AbstractContextManager, nullcontext
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusewright.backends.interface import Memory
 from fusewright.driver.executable import Executable
 from fusewright.driver.report import Report
+from fusewright.engine.parallel.stages import Stages
 from fusewright.engine.program import INPUTS
 from fusewright.errors import Error, human_bytes
 from fusewright.ir.arrays import to_numpy
 from fusewright.ir.dtypes import I32, Array, DType
 from fusewright.tensor.trace import spec
+
+Runner: TypeAlias = Executable | Stages
+"""What runs a step: in one process, or as one of several ranks."""
 
 
 class Prediction(NamedTuple):
@@ -25,20 +30,23 @@ class Prediction(NamedTuple):
     best: Memory
 
 
-def _caches(executable: Executable, lanes: int, slots: int) -> list[tuple[list[int], DType]]:
-    layers = executable._plan.signature.parameters[INPUTS:]
+def _caches(runner: Runner, lanes: int, slots: int) -> list[tuple[list[int], DType]]:
+    layers = (
+        runner.caches if isinstance(runner, Stages) else runner._plan.signature.parameters[INPUTS:]
+    )
     return [([lanes, x.shape[1].offset, slots, x.shape[3].offset], x.dtype) for x in layers]
 
 
-def explain(executable: Executable, slots: int, count: int) -> Report:
+def explain(executable: Runner, slots: int, count: int) -> Report:
     rows, one = spec([1, min(count, executable._backend.ample_rows)], I32), spec([1], I32)
     caches = (spec(*x) for x in _caches(executable, 1, slots))
     return executable.explain(rows, rows, one, one, *caches)
 
 
 class Batch:
-    def __init__(self, executable: Executable, lanes: int, slots: int):
+    def __init__(self, executable: Runner, lanes: int, slots: int):
         self._executable, self.backend, self.slots = executable, executable._backend, slots
+        self._link = executable.link if isinstance(executable, Stages) else None
         try:
             self._cache = [self.backend.reserve(*x) for x in _caches(executable, lanes, slots)]
         except MemoryError:
@@ -81,6 +89,8 @@ class Batch:
         columns = tokens.values(), positions, tokens, range(count)
         inputs = np.array([[*x, *padding] for x in columns], I32)
         if count not in self._recorded:
+            if self._link:  # A recording holds memory for every stage, and batches only shrink.
+                self._recorded.clear()
             # Recording may run the step, which then writes the same slots twice.
             placed = self.backend.copy(inputs)
             rows = [placed[i, :count, None] if i < 2 else placed[i, :count] for i in range(INPUTS)]
@@ -90,8 +100,26 @@ class Batch:
         self.backend.assign(placed, inputs)
         if unread is not None:
             self.backend.assign(placed[0, :count], unread)
-        replay()
+        with self._together("decode", [*tokens.items()], positions):
+            replay()
         return prediction
+
+    def agreed(self, tokens: list[int]) -> list[int]:
+        """The tokens that rank 0 drew."""
+        if not self._link:
+            return tokens
+        placed = self.backend.copy(np.array(tokens, I32))
+        return list(to_numpy(self.agreed_unread(placed)).tolist())
+
+    def agreed_unread(self, tokens: Memory) -> Memory:
+        """The same for tokens that lie on the target."""
+        if self._link:
+            with self._together("draw", tokens.shape[0]):
+                self._link.follow_leader(tokens)
+        return tokens
+
+    def _together(self, *purpose: object) -> AbstractContextManager[None]:
+        return self._link.ranks.together(*purpose) if self._link else nullcontext()
 
     def chunks(self, tokens: Sequence[int]) -> list[Sequence[int]]:
         """A long prompt runs a piece at a time, which bounds the temporaries."""
@@ -107,6 +135,7 @@ class Batch:
         return [*(self.backend.copy(np.array(x, I32)) for x in inputs), *self._cache]
 
     def _extend(self, lane: int, tokens: Sequence[int], each: bool = False) -> Prediction:
-        logits, best, *_ = self._executable(*self.arguments({lane: tokens}, each))
+        with self._together("extend", lane, len(self.tokens[lane]), tokens, each):
+            logits, best, *_ = self._executable(*self.arguments({lane: tokens}, each))
         self.tokens[lane] += tokens
         return Prediction(logits, best)

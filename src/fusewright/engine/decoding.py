@@ -55,7 +55,7 @@ class Decoding:
                     self._advance_ahead(self._device)
                 else:
                     lanes = [*self._live]
-                    self._accept(lanes, self._sampler(lanes, self._batch.decode(self._live)))
+                    self._accept(lanes, self._chosen(lanes, self._batch.decode(self._live)))
         finally:
             self.retire(lane)
 
@@ -67,11 +67,12 @@ class Decoding:
 
     def _chosen(self, lanes: list[int], prediction: Prediction) -> list[int]:
         if not self._device:
-            return self._sampler(lanes, prediction)
+            return self._batch.agreed(self._sampler(lanes, prediction))
         return require_drawn(self._draw(self._device, lanes, prediction).fetch.read())
 
     def _draw(self, device: Asynchronous, lanes: list[int], prediction: Prediction) -> _Draw:
         tokens = self._sampler.on_target(lanes, prediction, self._batch.backend.name)
+        tokens = self._batch.agreed_unread(tokens)
         return _Draw(lanes, tokens, device.fetch(tokens))
 
     def _advance_ahead(self, device: Asynchronous) -> None:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from functools import partial
 from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from fusewright import progress
 from fusewright.backends.interface import Backend, Compiler, Memory
@@ -18,6 +18,7 @@ from fusewright.driver.store import cached
 from fusewright.driver.targets import backend_for
 from fusewright.engine import built
 from fusewright.engine.model import Model
+from fusewright.engine.parallel.load import load_share
 from fusewright.engine.program import Tracer
 from fusewright.errors import Error
 from fusewright.formats import BUILT_IN
@@ -38,13 +39,24 @@ def load_model(
     max_seq_len: int | None = None,
     threads: int | None = None,
     activations: str | None = None,
+    tensor_parallel: bool = False,
 ) -> Model:
     """Compile a model from the Hugging Face hub, a folder or a GGUF file, or open a built one.
 
     `quantization=None` keeps the checkpoint's weights as they are. `max_seq_len` counts the prompt
     and its continuation; it defaults to the model's own limit, or 8192 if that is less.
     `activations` is "int8" for quantized weights on a CPU unless it is given, and else "float".
+    `tensor_parallel` splits the layers over the ranks of `torch.distributed`, as `torchrun` starts
+    them. Every rank then makes the same calls, and gets the same results.
     """
+    if not isinstance(tensor_parallel, bool):
+        hint = "torchrun sets the number of ranks"
+        raise Error(
+            f"tensor_parallel must be True or False, but got {tensor_parallel!r}", hint=hint
+        )
+    if tensor_parallel:
+        find_recipe = partial(_splittable, model, quantization, max_seq_len, activations)
+        return load_share(find_recipe, target, threads)
     options = Options.checked(quantization, max_seq_len, activations)
     if built.is_built(model):
         return built.open_model(model, options, target, threads)
@@ -53,6 +65,13 @@ def load_model(
     return Model(
         recipe.executable(backend), recipe.checkpoint, recipe.network.vocabulary, recipe.length
     )
+
+
+def _splittable(model: str | os.PathLike[str], *options: Any) -> Recipe:
+    if built.is_built(model):
+        hint = "load the checkpoint that it was built from"
+        raise Error(f"{model} was built for one process, and cannot be split", hint=hint)
+    return Recipe.of(model, Options.checked(*options))
 
 
 class Options(NamedTuple):
@@ -102,10 +121,12 @@ class Recipe(NamedTuple):
         is_quantized = self.format is not None or self.checkpoint.is_quantized
         return compiler.multiplies_bytes and is_quantized
 
-    def executable(self, backend: Backend) -> Executable:
+    def identity(self, compiler: Compiler) -> object:
         format = self.format and _identity(self.format, self.network.width)
-        identity = self.checkpoint.identity, format, self.is_int8(backend)
-        return cached(identity, backend, partial(self.build, backend))
+        return self.checkpoint.identity, format, self.is_int8(compiler)
+
+    def executable(self, backend: Backend) -> Executable:
+        return cached(self.identity(backend), backend, partial(self.build, backend))
 
     def build(self, backend: Backend) -> tuple[Built, Iterable[Memory]]:
         tracer, int8 = Tracer(self.checkpoint, self.format), self.is_int8(backend)

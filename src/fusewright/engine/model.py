@@ -45,15 +45,15 @@ def _request(limit: int, stop: Any, *sampling: Any) -> _Request:
 class Model:
     """A compiled language model. Calls may overlap: each gets a KV cache of its own."""
 
-    def __init__(self, executable: Executable, checkpoint: Checkpoint, vocabulary: int, slots: int):
-        self._executable, self._checkpoint = executable, checkpoint
+    def __init__(self, runner: batch.Runner, checkpoint: Checkpoint, vocabulary: int, slots: int):
+        self._runner, self._checkpoint = runner, checkpoint
         self._vocabulary, self._slots = vocabulary, slots
         self._idle: list[batch.Batch] = []
         self._lock = threading.Lock()
 
     @property
     def target(self) -> str:
-        return self._executable.target
+        return self._runner.target
 
     @property
     def max_seq_len(self) -> int:
@@ -145,10 +145,16 @@ class Model:
     def explain(self, tokens: int = 1) -> Report:
         """The plan of one step over so many tokens: 1 is a decode step."""
         require("tokens", tokens, Integral, 1, self._slots)
-        return batch.explain(self._executable, self._slots, tokens)
+        return batch.explain(self._runner, self._slots, tokens)
 
     def __repr__(self) -> str:
         return f"<Model {self._checkpoint.path} on {self.target}>"
+
+    @property
+    def _executable(self) -> Executable:
+        if not isinstance(self._runner, Executable):
+            raise Error("this needs a whole model", hint="load it without tensor_parallel")
+        return self._runner
 
     @cached_property
     def _chat(self) -> Chat:
@@ -188,7 +194,7 @@ class Model:
     def _together(self, prompts: list[list[int]], request: _Request) -> list[str]:
         slots = min(self._slots, max(map(len, prompts)) + request.limit)
         state, ends = (
-            batch.Batch(self._executable, len(prompts), slots),
+            batch.Batch(self._runner, len(prompts), slots),
             self._checkpoint.end_tokens,
         )
         decoding = Decoding(state, prompts, request.limit, request.sampler, ends)
@@ -231,7 +237,7 @@ class Model:
         with self._lock:
             if idle := max(self._idle, key=shared, default=None):
                 self._idle.remove(idle)
-        state = idle or batch.Batch(self._executable, 1, self._slots)
+        state = idle or batch.Batch(self._runner, 1, self._slots)
         del state.tokens[0][shared(state) :]
         try:
             yield state

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
 
@@ -45,10 +46,13 @@ class Tracer:
             self._argument("wanted", spec([dim("wanted", min=1)], I32)),
         )
         step = Step(self._weight, self._checkpoint.holds, self._cache, multiplies_halves, *inputs)
-        logits = network(step)
+        logits = self._logits(network, step)
         self._checkpoint.finish()
         results = tuple(x.node for x in (logits, logits.argmax(axis=-1), *step.filled))
         return Program(type(network).__name__, tuple(self._parameters), results, True)
+
+    def _logits(self, network: Transformer, step: Step) -> Tensor:
+        return network(step)
 
     def _argument(self, name: str, described: Spec) -> Tensor:
         position = len(self._parameters)
@@ -60,11 +64,14 @@ class Tracer:
         shape = dim("lanes", min=1), heads, dim("slots", min=1), size
         return self._argument(f"cache{len(self.caches)}", spec(shape, dtype))
 
-    def _weight(self, name: str, *shape: int, role: str = "linear") -> Tensor:
+    def _weight(self, name: str, *shape: int, role: str = "") -> Tensor:
         weight = self._checkpoint.weight(name, shape)
         if (key := tuple(stored.name for stored in weight.parts.values())) not in self._decoded:
-            self._decoded[key] = self._decode(self._converted(weight, role))
+            self._decoded[key] = self._held(weight, role)
         return weight.view(self._decoded[key])
+
+    def _held(self, weight: Weight, role: str) -> Tensor:
+        return self._decode(self._converted(weight, role))
 
     def _converted(self, weight: Weight, role: str) -> Weight:
         wanted, first = self._quantization, next(iter(weight.parts.values()))
@@ -78,13 +85,13 @@ class Tracer:
         if weight.format:
             hint = "leave `quantization` out to run it as it is, or load a float checkpoint"
             raise first.error(f"is {weight.format.name} already", hint)
-        source = Tensor(Input(shape=spec_of(first).shape, dtype=first.dtype, position=0))
+        source = stand_in(first.shape, first.dtype)
 
         def part(number: int) -> Array:
             return self._quantized(first)[number]
 
         parts = (
-            replace(first, shape=x.shape, dtype=x.dtype, read=partial(part, i))
+            replace(first, shape=x.shape, dtype=x.dtype, read=partial(part, i), members=())
             for i, x in enumerate(wanted.encode(source.mT))
         )
         named = dict(zip(wanted.arrays, parts, strict=False))
@@ -99,16 +106,25 @@ class Tracer:
         for name, stored in weight.parts.items():
             self.bind[len(self._parameters)] = stored
             parts[name] = self._argument(f"{stored.name}:{name}", spec_of(stored))
-        if weight.format is None:
-            return parts["values"]
-        try:
-            matrix = weight.format.decode(parts, **weight.options).mT
-        except Error as error:
-            raise weight.mismatch(f" ({error.problem})") from None
-        shape: Shape = matrix.shape
-        spare = shape[-1] - weight.shape[-1]
-        if shape[:-1] != weight.shape[:-1] or not 0 <= spare <= weight.padding:
-            raise weight.mismatch()
-        # Blocks name no type for the model's arithmetic, and tensor cores want halves.
-        dtype = F16 if weight.format.values_per_block else matrix.dtype
-        return matrix[..., : weight.shape[-1]].astype(dtype)
+        return decoded(weight, parts)
+
+
+def stand_in(shape: Shape, dtype: DType) -> Tensor:
+    """For finding the shapes that tensor code makes."""
+    return Tensor(Input(shape=spec(shape, dtype).shape, dtype=dtype, position=0))
+
+
+def decoded(weight: Weight, parts: Mapping[str, Tensor]) -> Tensor:
+    if weight.format is None:
+        return parts["values"]
+    try:
+        matrix = weight.format.decode(parts, **weight.options).mT
+    except Error as error:
+        raise weight.mismatch(f" ({error.problem})") from None
+    shape: Shape = matrix.shape
+    spare = shape[-1] - weight.shape[-1]
+    if shape[:-1] != weight.shape[:-1] or not 0 <= spare <= weight.padding:
+        raise weight.mismatch()
+    # Blocks name no type for the model's arithmetic, and tensor cores want halves.
+    dtype = F16 if weight.format.values_per_block else matrix.dtype
+    return matrix[..., : weight.shape[-1]].astype(dtype)

@@ -28,6 +28,7 @@ class Llama(Transformer):
         self.key_heads = config.count("num_key_value_heads", self.heads)
         if self.heads % self.key_heads:
             raise config.error("num_key_value_heads", "must divide num_attention_heads")
+        self.divisible["num_key_value_heads"] = self.key_heads
         self.epsilon, self.scale = config.number("rms_norm_eps", 1e-6), self.head_size**-0.5
         self.input_bias = self.output_bias = config.flag("attention_bias")
         self.mlp_bias = config.flag("mlp_bias")
@@ -39,9 +40,10 @@ class Llama(Transformer):
         for i, window in enumerate(self.windows):
             layer = f"model.layers.{i}"
             h = step.rms_norm(x, f"{layer}.input_layernorm", self.epsilon)
-            x += self.attention(step, h, f"{layer}.self_attn", rotate, window) * self.residual_gain
+            attended = self.attention(step, h, f"{layer}.self_attn", rotate, window)
+            x = step.residual(x, attended * self.residual_gain)
             h = step.rms_norm(x, f"{layer}.post_attention_layernorm", self.epsilon)
-            x += self.mlp(step, h, f"{layer}.mlp") * self.residual_gain
+            x = step.residual(x, self.mlp(step, h, f"{layer}.mlp") * self.residual_gain)
         x = step.rms_norm(step.last(x), "model.norm", self.epsilon)
         head = EMBEDDING if self.tied else "lm_head"
         return step.linear(x, head, self.vocabulary, role="end") / self.logit_divisor
@@ -55,7 +57,7 @@ class Llama(Transformer):
         window: int | None,
     ) -> Tensor:
         def project(role: str, heads: int) -> Tensor:
-            y = step.linear(x, f"{name}.{role}_proj", heads * self.head_size, self.input_bias)
+            y = step.up(x, f"{name}.{role}_proj", heads * self.head_size, self.input_bias)
             y = in_heads(y, self.head_size)
             if self.normalizes_heads and role != "v":
                 return step.rms_norm(y, f"{name}.{role}_norm", self.epsilon)
@@ -64,12 +66,12 @@ class Llama(Transformer):
         q = project("q", self.heads)
         k, v = project("k", self.key_heads), project("v", self.key_heads)
         mixed = step.attend(rotate(q), rotate(k), v, self.scale, window)
-        return step.linear(mixed, f"{name}.o_proj", self.width, self.output_bias)
+        return step.down(mixed, f"{name}.o_proj", self.width, self.output_bias)
 
     def mlp(self, step: Step, x: Tensor, name: str) -> Tensor:
-        gate = step.linear(x, f"{name}.gate_proj", self.hidden, self.mlp_bias)
-        up = step.linear(x, f"{name}.up_proj", self.hidden, self.mlp_bias)
-        return step.linear(silu(gate) * up, f"{name}.down_proj", self.width, self.mlp_bias)
+        gate = step.up(x, f"{name}.gate_proj", self.hidden, self.mlp_bias)
+        up = step.up(x, f"{name}.up_proj", self.hidden, self.mlp_bias)
+        return step.down(silu(gate) * up, f"{name}.down_proj", self.width, self.mlp_bias)
 
 
 class Mistral(Llama):

@@ -26,12 +26,12 @@ class _Experts(Llama):
         router = step.weight(f"{name}.gate.weight", self.experts, self.width, role="router")
         logits, ids = topk(matmul(x, router.T, dtype=F32), self.chosen)
 
-        def expert(x: Tensor, role: str, outputs: int) -> Tensor:
-            shape = self.experts, outputs, x.shape[-1]
-            weights = step.weight(f"{name}.experts.{role}_proj.weight", *shape)
+        def expert(x: Tensor, kind: str, outputs: int) -> Tensor:
+            shape, role = (self.experts, outputs, x.shape[-1]), "down" if kind == "down" else "up"
+            weights = step.weight(f"{name}.experts.{kind}_proj.weight", *shape, role=role)
             return matmul(step.operand(x, weights), weights[ids].mT, dtype=F32)
 
-        gate, up = (expert(x[..., None, None, :], role, self.hidden) for role in ("gate", "up"))
+        gate, up = (expert(x[..., None, None, :], kind, self.hidden) for kind in ("gate", "up"))
         results = expert(silu(gate) * up, "down", self.width)[..., 0, :]
         return (results * softmax(logits)[..., None]).sum(axis=-2)
 

@@ -40,10 +40,10 @@ class NeoX(Transformer):
         x = step.embed(EMBEDDING, self.vocabulary, self.width)
         for layer in (f"gpt_neox.layers.{i}" for i in range(self.layers)):
             h = step.layer_norm(x, f"{layer}.input_layernorm", self.epsilon)
-            attended = x + self.attention(step, h, f"{layer}.attention", rotate)
-            source = x if self.parallel else attended
-            h = step.layer_norm(source, f"{layer}.post_attention_layernorm", self.epsilon)
-            x = attended + self.mlp(step, h, f"{layer}.mlp")
+            attended = self.attention(step, h, f"{layer}.attention", rotate)
+            x, beside = (x, [attended]) if self.parallel else (step.residual(x, attended), [])
+            h = step.layer_norm(x, f"{layer}.post_attention_layernorm", self.epsilon)
+            x = step.residual(x, *beside, self.mlp(step, h, f"{layer}.mlp"))
         x = step.layer_norm(step.last(x), "gpt_neox.final_layer_norm", self.epsilon)
         return step.linear(x, EMBEDDING if self.tied else "embed_out", self.vocabulary, role="end")
 
@@ -51,15 +51,15 @@ class NeoX(Transformer):
         self, step: Step, x: Tensor, name: str, rotate: Callable[[Tensor], Tensor]
     ) -> Tensor:
         size = self.head_size
-        fused = step.linear(x, f"{name}.query_key_value", 3 * self.width, self.attention_bias)
+        fused = step.up(x, f"{name}.query_key_value", 3 * self.width, self.attention_bias)
         each = in_heads(fused, 3 * size)
         q, k, v = (each[..., start : start + size] for start in range(0, 3 * size, size))
         # Pythia's scores are small differences of huge products, which keys in f16 would blur.
         mixed = step.attend(rotate(q), rotate(k), v, size**-0.5, wide_keys=True)
-        return step.linear(mixed, f"{name}.dense", self.width, self.attention_bias)
+        return step.down(mixed, f"{name}.dense", self.width, self.attention_bias)
 
     def mlp(self, step: Step, x: Tensor, name: str) -> Tensor:
-        h = self.activation(step.linear(x, f"{name}.dense_h_to_4h", self.hidden, True))
+        h = self.activation(step.up(x, f"{name}.dense_h_to_4h", self.hidden, True))
         if step.holds(f"{name}.act.scales"):  # AWQ multiplies the next matrix's inputs by these.
-            h /= step.weight(f"{name}.act.scales", self.hidden)
-        return step.linear(h, f"{name}.dense_4h_to_h", self.width, True)
+            h /= step.weight(f"{name}.act.scales", self.hidden, role="up")
+        return step.down(h, f"{name}.dense_4h_to_h", self.width, True)

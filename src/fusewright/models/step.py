@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import reduce
+from operator import add
 from typing import Protocol
 
 from fusewright.ir import dtypes
@@ -16,8 +18,12 @@ from fusewright.tensor.reductions import matmul, softmax
 
 
 class Weights(Protocol):
-    def __call__(self, name: str, *shape: int, role: str = "linear") -> Tensor:
-        """A matrix is [..., outputs, inputs]. Its role is "linear", "end" or "router"."""
+    def __call__(self, name: str, *shape: int, role: str = "") -> Tensor:
+        """A matrix is [..., outputs, inputs]. Its role is "end", "router", "up" or "down".
+
+        A branch of the residual goes "up" into heads or hidden columns, and "down" from them.
+        A rank may get only its share of those, and then asks for "down" by the inputs that it has.
+        """
 
 
 @dataclass
@@ -36,6 +42,10 @@ class Step:
     """Which of the cache's lanes each sequence has."""
     wanted: Tensor
     """Which tokens, counted through all sequences, need logits."""
+    summed: Callable[[Tensor], Tensor] = lambda part: part
+    """From one rank's part of a sum to the whole."""
+    leads: bool = True
+    """Whether this rank adds the terms that must be counted once."""
     filled: list[Tensor] = field(default_factory=list)
     precision: DType = F32
     """That of the last weight."""
@@ -44,12 +54,24 @@ class Step:
         self.precision = weight.dtype
         return x.astype(weight.dtype if self.multiplies_halves else F32)
 
-    def linear(
-        self, x: Tensor, name: str, outputs: int, bias: bool = False, role: str = "linear"
-    ) -> Tensor:
+    def linear(self, x: Tensor, name: str, outputs: int, role: str) -> Tensor:
         weight = self.weight(f"{name}.weight", outputs, x.shape[-1], role=role)
-        y = matmul(self.operand(x, weight), weight.T, dtype=F32)
-        return y + self.weight(f"{name}.bias", outputs) if bias else y
+        return matmul(self.operand(x, weight), weight.T, dtype=F32)
+
+    def up(self, x: Tensor, name: str, outputs: int, bias: bool) -> Tensor:
+        """Into heads or hidden columns."""
+        y = self.linear(x, name, outputs, "up")
+        return y + self.weight(f"{name}.bias", outputs, role="up") if bias else y
+
+    def down(self, x: Tensor, name: str, outputs: int, bias: bool) -> Tensor:
+        """Back from them. The result may only be scaled on its way to `residual`."""
+        y = self.linear(x, name, outputs, "down")
+        offset = self.weight(f"{name}.bias", outputs) if bias else None
+        return y + offset if offset is not None and self.leads else y
+
+    def residual(self, x: Tensor, first: Tensor, *others: Tensor) -> Tensor:
+        """`x` plus its branches."""
+        return self.summed(reduce(add, others, x + first if self.leads else first))
 
     def embed(self, name: str, vocabulary: int, width: int, gain: float = 1) -> Tensor:
         table = self.weight(f"{name}.weight", vocabulary, width, role="end")

@@ -26,6 +26,8 @@ class Transformer:
         self.layers = config.count("num_hidden_layers", most=MOST_LAYERS)
         self.heads = config.count("num_attention_heads")
         self.head_size = config.count("head_dim", self.width // self.heads, most=LARGEST_HEAD)
+        self.divisible = {"num_attention_heads": self.heads, "intermediate_size": self.hidden}
+        """The settings that count what ranks share."""
         self.longest = config.count("max_position_embeddings", 2048)
         self.tied = config.flag("tie_word_embeddings")
         config.refuse("is_causal", True)

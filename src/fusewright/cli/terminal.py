@@ -1,0 +1,71 @@
+"""The input and output of `generate` and `chat`. Of several ranks, only the first has any."""
+
+from __future__ import annotations
+
+import io
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
+
+from fusewright.cli.common import emit
+from fusewright.engine.parallel.load import join
+from fusewright.errors import Error
+
+if TYPE_CHECKING:
+    from fusewright.engine.parallel.ranks import Ranks
+
+
+class Terminal:
+    def __init__(self, ranks: Ranks | None):
+        self._ranks, self.leads = ranks, not ranks or ranks.rank == 0
+
+    def emit(self, pieces: Iterable[str], output: Path | None) -> None:
+        if self.leads:
+            emit(pieces, output)
+        else:
+            deque(pieces, maxlen=0)  # Every rank has a part in making them.
+
+    def lines(self) -> Iterator[str]:
+        if not (ranks := self._ranks):
+            return _lines(sys.stdin)
+        lines = _lines_apart()
+        return iter(lambda: ranks.from_leader(lambda: next(lines, "")), "")
+
+
+@contextmanager
+def opened(tensor_parallel: bool) -> Iterator[Terminal]:
+    """An error that all ranks have is shown once."""
+    terminal = Terminal(ranks := join() if tensor_parallel else None)
+    try:
+        yield terminal
+    except Error as error:
+        if not ranks:
+            raise
+        # Before the others end, because torchrun then ends this rank too.
+        if terminal.leads:
+            print(f"error: {error}", file=sys.stderr, flush=True)
+        is_shown = terminal.leads
+        with suppress(Error), ranks.together("error", str(error)):
+            is_shown = True
+        sys.exit(1 if is_shown else f"error on rank {ranks.rank}: {error}")
+
+
+def _lines_apart() -> Iterator[str]:
+    """For a thread. Python aborts at its exit if one still waits in `sys.stdin` itself."""
+    with open(sys.stdin.fileno(), encoding=sys.stdin.encoding, closefd=False) as source:
+        yield from _lines(source)
+
+
+def _lines(source: TextIO) -> Iterator[str]:
+    if isinstance(source, io.TextIOWrapper):
+        source.reconfigure(errors="surrogateescape")  # Stray bytes get the model's own error.
+    while True:
+        if source.isatty():
+            print("> ", end="", file=sys.stderr, flush=True)
+        if not (line := source.readline()):
+            return
+        if line := line.removeprefix("\ufeff").strip():
+            yield line

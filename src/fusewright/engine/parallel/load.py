@@ -1,0 +1,97 @@
+"""From a checkpoint to one rank's part of a model."""
+
+from __future__ import annotations
+
+import copy
+import io
+import json
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack, nullcontext, redirect_stderr
+from functools import cache, partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from fusewright import progress
+from fusewright.backends.interface import Asynchronous, Backend, Memory
+from fusewright.cache import entry
+from fusewright.checkpoints.checkpoint import read_json
+from fusewright.collector import collector_paused
+from fusewright.driver.compile import build
+from fusewright.driver.executable import Built, Executable
+from fusewright.driver.store import cached
+from fusewright.engine.model import Model
+from fusewright.engine.parallel.stages import Stages
+from fusewright.engine.parallel.tracing import RankTracer, Stage
+from fusewright.errors import Error
+
+if TYPE_CHECKING:
+    from fusewright.engine.load import Recipe
+    from fusewright.engine.parallel.ranks import Ranks
+
+
+def join() -> Ranks:
+    if not find_spec("torch"):
+        raise Error("tensor parallelism needs torch", hint="pip install torch")
+    from fusewright.engine.parallel.ranks import joined
+
+    return joined()
+
+
+def load_share(find: Callable[[], Recipe], target: str, threads: int | None) -> Model:
+    ranks = join()
+    # Progress and warnings are alike on all ranks, so one shows them.
+    with redirect_stderr(io.StringIO()) if ranks.rank else nullcontext():
+        recipe, backend = ranks.each(lambda: (find(), ranks.backend(target, threads)))
+        _require_alike(ranks, recipe, backend)
+        executables = ranks.each(partial(_executables, recipe, backend, ranks))
+    stages = Stages(ranks.link(backend), executables)
+    return Model(stages, recipe.checkpoint, recipe.network.vocabulary, recipe.length)
+
+
+def _require_alike(ranks: Ranks, recipe: Recipe, backend: Backend) -> None:
+    checkpoint = recipe.checkpoint
+    own = {
+        "model": repr((checkpoint.config.values, [x.stat().st_size for x in checkpoint.files])),
+        "quantization": recipe.format and recipe.format.name,
+        "max_seq_len": recipe.length,
+        "kind of target": (backend.ample_rows, isinstance(backend, Asynchronous)),
+    }
+    first, *others = ranks.gathered(own)
+    for rank, theirs in enumerate(others, 1):
+        if odd := [name for name in own if theirs[name] != first[name]]:
+            hint = "load the same model with the same options on every rank"
+            raise Error(f"rank {rank} has another {odd[0]} than rank 0", hint=hint)
+
+
+def _executables(
+    recipe: Recipe, backend: Backend, ranks: Ranks
+) -> list[tuple[Executable, list[str]]]:
+    identity = recipe.identity(backend), ranks.rank, ranks.count
+    # Layers are alike, so each kind of kernel is generated once.
+    compiler = copy.copy(backend)
+    compiler.generate = cache(backend.generate)  # type: ignore[method-assign]
+
+    @cache
+    def stages() -> list[Stage]:
+        """Not called if all is in the cache."""
+        shown.enter_context(progress.stage(f"Compiling {ranks.count} shares for {backend.name}"))
+        shown.enter_context(collector_paused())
+        tracer = RankTracer(recipe.checkpoint, recipe.format, ranks.rank, ranks.count)
+        return tracer.stages(recipe.network, backend.multiplies_halves)
+
+    def write(path: Path) -> None:
+        path.write_text(json.dumps({"gives": [stage.gives for stage in stages()]}))
+
+    def make(number: int) -> tuple[Built, Iterable[Memory]]:
+        program, bind, caches, _ = stages()[number]
+        made, weights = build(program, compiler, bind, caches, True, recipe.is_int8(backend))
+        backend.prepare(made.kernels)
+        return made, weights
+
+    with ExitStack() as shown:
+        gives = read_json(entry("models", identity, ".json", write))["gives"]
+        return [
+            (cached((identity, number), backend, partial(make, number)), names)
+            for number, names in enumerate(gives)
+        ]

@@ -1,0 +1,209 @@
+"""The processes that hold one model between them. All traffic goes through `torch.distributed`."""
+
+from __future__ import annotations
+
+import atexit
+import hashlib
+import os
+import re
+import threading
+import traceback
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from datetime import timedelta
+from functools import cache, partial
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from fusewright.backends.cpu.cores import usable_cores
+from fusewright.backends.interface import Backend, Memory
+from fusewright.driver.targets import backend_for
+from fusewright.errors import Error
+from fusewright.ir.arrays import is_torch, to_numpy
+
+T = TypeVar("T")
+
+TIMEOUT = timedelta(minutes=5)
+"""For a rank that falls silent. One whose process ends is missed at once."""
+HEARTBEAT = 1.0
+"""Seconds between signs of life, during a wait that may take any time."""
+_LAUNCH = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+
+
+@cache
+def joined() -> Ranks:
+    """Every rank must call it. It starts the default process group, unless the caller has."""
+    if dist.is_initialized():
+        return Ranks("nccl" in dist.get_backend())
+    if missing := [name for name in _LAUNCH if name not in os.environ]:
+        hint = "start it with torchrun, as in `torchrun --nproc-per-node 2 -m fusewright ...`"
+        raise Error(f"tensor parallelism needs ranks, but {missing[0]} is not set", hint=hint)
+    try:
+        dist.init_process_group("gloo", timeout=TIMEOUT)
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        return Ranks(dist.is_nccl_available())
+    except (RuntimeError, ValueError) as error:
+        raise Error(f"cannot join the other ranks: {_cause(error)}") from None
+
+
+class Ranks:
+    """Its groups are its own, so that it can close them, and no other traffic gets between."""
+
+    def __init__(self, may_use_nccl: bool):
+        self.rank: int = dist.get_rank()
+        self.count: int = dist.get_world_size()
+        self._may_use_nccl, self._lock = may_use_nccl, threading.RLock()
+        self._groups = {"gloo": dist.new_group(backend="gloo", timeout=TIMEOUT)}
+        self._failure: str | None = None
+
+    def backend(self, target: str, threads: int | None) -> Backend:
+        """By default, the ranks of a machine take a GPU each, or share its cores."""
+        takes_any = str(target).strip().lower() in ("auto", "cuda", "rocm")
+        if takes_any and "LOCAL_RANK" in os.environ and torch.cuda.is_available():
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+        cores = max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+        return backend_for(target, cores if threads is None else threads)
+
+    def link(self, backend: Backend) -> Link:
+        """NCCL, if every rank has a GPU to itself, and else gloo."""
+        family, _, number = backend.name.partition(":")
+        has_card = self._may_use_nccl and family in ("cuda", "rocm") and number.isdecimal()
+        card = str(torch.cuda.get_device_properties(int(number)).uuid) if has_card else None
+        kind = "nccl" if len({*self.gathered(card)} - {None}) == self.count else "gloo"
+        if kind not in self._groups:
+            with self.together("link"), backend.active():
+                self._groups[kind] = _reaching(dist.new_group, backend=kind, timeout=TIMEOUT)
+        return Link(self, backend, kind)
+
+    @contextmanager
+    def together(self, *purpose: object) -> Iterator[None]:
+        """Around any traffic. Ranks that differ in `purpose` all get an error, and send nothing."""
+        digest = hashlib.sha256(repr(purpose).encode()).digest()
+        with self._lock:
+            with self._closed_on_failure():
+                digests = self._numbers(int.from_bytes(digest[:7]))
+            if odd := [rank for rank, x in enumerate(digests) if x != digests[0]]:
+                hint = "make the same calls on every rank, in the same order and from one thread"
+                raise Error(f"rank {odd[0]} is out of step with rank 0", hint=hint)
+            with self._closed_on_failure():
+                yield
+
+    def send(self, collective: Callable[..., Any], kind: str, *args: Any) -> None:
+        _reaching(collective, *args, group=self._groups[kind])
+
+    def gathered(self, value: T) -> list[T]:
+        values = [value] * self.count
+        with self.together("gather"):
+            self.send(dist.all_gather_object, "gloo", values, value)
+        return values
+
+    def each(self, work: Callable[[], T]) -> T:
+        """Every rank does its work, however long that takes. If one fails, all do."""
+        done = threading.Event()
+        waiting = _in_background(partial(self._wait_for_all, done))
+        try:
+            result = work()
+        except BaseException as error:
+            done.set()
+            with suppress(Error):
+                waiting.result()
+                self.gathered(str(error) or type(error).__name__)
+            raise
+        done.set()
+        waiting.result()
+        for rank, problem in enumerate(self.gathered("")):
+            if problem:
+                raise Error(f"rank {rank} failed: {problem}")
+        return result
+
+    def from_leader(self, read: Callable[[], T]) -> T:
+        """What `read` gives on rank 0, however long that takes. A lost rank ends the wait."""
+        done = threading.Event()
+        reading = _in_background(read if self.rank == 0 else lambda: None)
+        reading.add_done_callback(lambda _: done.set())
+        self._wait_for_all(done)
+        value: T = self.gathered(reading.result())[0]
+        return value
+
+    def _wait_for_all(self, done: threading.Event) -> None:
+        with self.together("wait"):
+            while not all(self._numbers(done.wait(HEARTBEAT))):
+                pass
+
+    def _numbers(self, own: int) -> list[int]:
+        numbers = torch.zeros(self.count, 1, dtype=torch.int64, device="cpu")
+        self.send(dist.all_gather, "gloo", list(numbers), numbers.new_full([1], own))
+        return list(numbers.flatten().tolist())
+
+    @contextmanager
+    def _closed_on_failure(self) -> Iterator[None]:
+        """A rank that drops out hangs up, or those that wait for it would go on waiting."""
+        if self._failure is not None:
+            raise Error(f"the ranks have parted: {self._failure}", hint="start them all again")
+        try:
+            yield
+        except BaseException as error:
+            self._failure = getattr(error, "problem", repr(error))
+            traceback.clear_frames(error.__traceback__)  # A group is open until nothing holds it.
+            while self._groups:
+                _close(self._groups.popitem()[1])
+            raise
+
+
+class Link:
+    """Collectives, in place, on a target's memory. They belong inside `Ranks.together`."""
+
+    def __init__(self, ranks: Ranks, backend: Backend, kind: str):
+        self.ranks, self._backend, self.kind = ranks, backend, kind
+
+    def add_up(self, memory: Memory) -> None:
+        self._in_place(dist.all_reduce, memory)
+
+    def follow_leader(self, memory: Memory) -> None:
+        self._in_place(dist.broadcast, memory, 0)
+
+    def _in_place(self, collective: Callable[..., Any], memory: Memory, *args: Any) -> None:
+        if is_torch(memory):
+            self.ranks.send(collective, self.kind, memory, *args)
+            return
+        on_host = to_numpy(memory)
+        self.ranks.send(collective, self.kind, torch.from_numpy(on_host), *args)
+        if on_host is not memory:
+            self._backend.assign(memory, on_host)
+
+
+def _reaching(call: Callable[..., T], *args: Any, **options: Any) -> T:
+    try:
+        return call(*args, **options)
+    except RuntimeError as error:
+        cause = _cause(error)
+    hint = "see that rank's own error, and start them all again"
+    raise Error(f"another rank has stopped, or cannot be reached: {cause}", hint=hint)
+
+
+def _cause(error: Exception) -> str:
+    """torch's first sentence, less the place in its source."""
+    return re.split(r"\n|\. ", re.sub(r"^\[.*?\] ", "", str(error)))[0]
+
+
+def _close(group: Any) -> None:
+    group.abort()
+    with suppress(ValueError, AssertionError):  # The caller may have destroyed every group.
+        dist.destroy_process_group(group)
+
+
+def _in_background(work: Callable[[], Any]) -> Future[Any]:
+    """Unlike an executor's thread, this one does not keep the process from ending."""
+    future: Future[Any] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future
