@@ -77,7 +77,7 @@ def test_what_each_release_stored_still_opens(path):
 def test_a_new_field_is_not_left_out_unnoticed():
     """Add it to encoding.py, with a default for the files that lack it, and then count it here."""
     counts = {x.__name__: len(dataclasses.fields(x)) for x in (Built, Plan, Signature, Kernel)}
-    assert counts == {"Built": 4, "Plan": 7, "Signature": 5, "Kernel": 15}
+    assert counts == {"Built": 5, "Plan": 7, "Signature": 5, "Kernel": 15}
 
 
 def test_loading_needs_no_compiler_no_cache_and_no_torch(saved):

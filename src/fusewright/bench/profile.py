@@ -15,7 +15,8 @@ from fusewright.backends.opencl.backend import OpenClBackend
 from fusewright.bench import ceilings, opencl
 from fusewright.bench.timing import in_turn, seconds
 from fusewright.driver.executable import Executable
-from fusewright.driver.report import KernelReport
+from fusewright.driver.page.contents import Timings
+from fusewright.driver.report import KernelReport, Report
 from fusewright.engine.batch import Batch
 from fusewright.engine.model import MOST_LANES, Model
 from fusewright.engine.sampling import require
@@ -100,10 +101,42 @@ def of_model(model: Model, tokens: int | None, lanes: int) -> Profile:
     return _profile(executable, plans)
 
 
+def last_step(model: Model, tokens: int, context: int | None) -> list[Any]:
+    """The arguments of a step of so many tokens, which fills a cache of `context`."""
+    require("tokens", tokens, Integral, 1, model.max_seq_len)
+    executable = model._executable
+    context = min(context or max(PROMPT, tokens), model.max_seq_len)
+    state = Batch(executable, 1, context)
+    ids = np.random.default_rng(0).integers(model._vocabulary, size=context).tolist()
+    count = len(state.chunks(ids[:tokens])[0])
+    executable._timer(*state.arguments({0: ids[:1]}))  # If it cannot, say so before a long prefill.
+    if count < context:
+        state.prefill(0, ids[:-count])
+    return state.arguments({0: ids[-count:]})
+
+
+def of_launches(executable: Executable, args: Sequence[Any]) -> tuple[Report, Timings]:
+    report, medians = executable.explain(*args), _medians(executable, args)
+    return report, Timings(*_ceilings(executable, report.kernels), medians)
+
+
+def summary(report: Report, timings: Timings) -> Profile:
+    device, read, peaks, medians = timings
+    return Profile(device, read, peaks, {report.name: _rows(report, medians, read, peaks)})
+
+
 def _profile(executable: Executable, plans: Mapping[str, Sequence[Any]]) -> Profile:
-    timed = {name: _timed(executable, args) for name, args in plans.items()}
+    timed = {name: (executable.explain(*x), _medians(executable, x)) for name, x in plans.items()}
+    kernels = [kernel for report, _ in timed.values() for kernel in report.kernels]
+    device, read, peaks = _ceilings(executable, kernels)
+    return Profile(device, read, peaks, {name: _rows(*x, read, peaks) for name, x in timed.items()})
+
+
+def _ceilings(
+    executable: Executable, kernels: Sequence[KernelReport]
+) -> tuple[str, float, dict[str, float]]:
     backend = executable._backend
-    kinds = sorted({kernel.products for each in timed.values() for kernel in each})
+    kinds = sorted({kernel.products for kernel in kernels})
     if isinstance(backend, OpenClBackend):
         device = backend.name
         measures = [opencl.read_rate(backend), *[opencl.peak(backend)] * len(kinds)]
@@ -112,8 +145,12 @@ def _profile(executable: Executable, plans: Mapping[str, Sequence[Any]]) -> Prof
         device = f"{backend.name}, {backend.threads} threads"
         measures = [ceilings.read_rate(backend), *(ceilings.peak(backend, x) for x in kinds)]
     read, *rates = in_turn(3, *measures)
-    peaks = dict(zip(kinds, rates, strict=True))
+    return device, read, dict(zip(kinds, rates, strict=True))
 
+
+def _rows(
+    report: Report, medians: Sequence[float], read: float, peaks: Mapping[str, float]
+) -> list[Row]:
     def row(kernel: KernelReport, times: list[float]) -> Row:
         size, kind = kernel.bytes_read + kernel.bytes_written, kernel.products
         bound = max((size / read, "memory"), (kernel.flops / peaks[kind], kind))
@@ -122,16 +159,14 @@ def _profile(executable: Executable, plans: Mapping[str, Sequence[Any]]) -> Prof
         mean = max(sum(times) / len(times), 1e-9)
         return Row(kernel.kind, place, len(times), mean, size, kernel.flops, kind, *bound)
 
-    rows = {name: [row(*x) for x in each.items()] for name, each in timed.items()}
-    return Profile(device, read, peaks, rows)
+    folded = defaultdict(list)
+    for kernel, median in zip(report.kernels, medians, strict=True):
+        folded[kernel].append(median)
+    return [row(*x) for x in folded.items()]
 
 
-def _timed(executable: Executable, args: Sequence[Any]) -> dict[KernelReport, list[float]]:
-    """For each kernel, the median time of each of its launches."""
+def _medians(executable: Executable, args: Sequence[Any]) -> list[float]:
+    """The median time of each launch."""
     timer = executable._timer(*args)
     runs = int(min(max(SECONDS / seconds(timer), FEWEST_RUNS), MOST_RUNS))
-    medians = np.median([timer() for _ in range(runs)], axis=0).tolist()
-    folded = defaultdict(list)
-    for kernel, median in zip(executable.explain(*args).kernels, medians, strict=True):
-        folded[kernel].append(median)
-    return folded
+    return [float(x) for x in np.median([timer() for _ in range(runs)], axis=0)]

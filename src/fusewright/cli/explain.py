@@ -1,6 +1,7 @@
 """`explain`."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -13,7 +14,6 @@ from fusewright.cli.options import (
     Inputs,
     Json,
     MaxSeqLen,
-    Output,
     Quantization,
     Size,
     Strict,
@@ -40,10 +40,19 @@ def explain(
     code: Annotated[bool, typer.Option("--code", help="Also show the generated code.")] = False,
     threads: Threads = None,
     activations: Activations = None,
-    output: Output = None,
+    profile: Annotated[
+        bool, typer.Option("--profile", help="Also run it, and time each kernel beside its bound.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", help="Write to this file; .html gives a page.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show the kernels of a program or a model's step: what each fuses, and why it ends."""
+    from fusewright.bench import profile as profiles
+    from fusewright.driver.page.document import document, write
+
+    timings = None
     if is_mlir(model):
         refuse("a model", quantization=quantization, max_seq_len=max_seq_len)
         program = load_mlir(model, entry=entry)
@@ -53,11 +62,31 @@ def explain(
             executable = compile(
                 program, target=target, strict=strict, threads=threads, activations=activations
             )
-        report = executable.explain(*(samples.placeholder(x, sizes) for x in program.parameters))
+        if profile:
+            args = [
+                given[x.name] if x.name in given else samples.random_argument(program, i, sizes, 0)
+                for i, x in enumerate(program.parameters)
+            ]
+        else:
+            args = [samples.placeholder(x, sizes) for x in program.parameters]
+            report = executable.explain(*args)
     else:
         refuse("an MLIR file", inputs=inputs, size=size, entry=entry)
-        report = loaded_model(
-            model, quantization, target, max_seq_len, threads, activations
-        ).explain(1 if tokens is None else tokens)
-    listings = dict.fromkeys(f"\n\n{x.spec}\n\n{x.code}" for x in report.kernels if code)
-    emit([json.dumps(report.as_dict())] if as_json else [str(report), *listings], output)
+        loaded = loaded_model(model, quantization, target, max_seq_len, threads, activations)
+        executable, tokens = loaded._executable, 1 if tokens is None else tokens
+        if profile:
+            args = profiles.last_step(loaded, tokens, max_seq_len)
+        else:
+            report = loaded.explain(tokens)
+    if profile:
+        with progress.stage("Profiling"):
+            report, timings = profiles.of_launches(executable, args)
+    summary = timings and profiles.summary(report, timings)
+    if as_json:
+        measured = {"profile": summary.as_dict()} if summary else {}
+        emit([json.dumps(report.as_dict() | measured)], output)
+    elif output and output.suffix.lower() in (".html", ".htm"):
+        write(output, document(report, timings))
+    else:
+        listings = dict.fromkeys(f"\n\n{x.spec}\n\n{x.code}" for x in report.kernels if code)
+        emit([str(report), f"\n\n{summary}" if summary else "", *listings], output)

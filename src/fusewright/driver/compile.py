@@ -10,6 +10,7 @@ from fusewright.backends.interface import Backend, Memory, Step
 from fusewright.driver.absent import Absent
 from fusewright.driver.executable import Built, Executable, breach
 from fusewright.driver.schedule import padded
+from fusewright.driver.sources import checksums
 from fusewright.driver.targets import backend_for
 from fusewright.errors import Error, unknown
 from fusewright.ir.dtypes import as_dtype
@@ -89,7 +90,8 @@ def build(
     for each in lowered.breaches:
         breach(strict, *each, depth=3)
     kernels = tuple(map(backend.generate, lowered.specs))
-    built = Built(lowered.plan, kernels, frozenset(map(free.index, donated)), strict)
+    sources = checksums(lowered.plan)
+    built = Built(lowered.plan, kernels, frozenset(map(free.index, donated)), strict, sources)
     return built, _weights(lowered, backend.host if isinstance(backend, Absent) else backend)
 
 

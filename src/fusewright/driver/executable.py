@@ -5,13 +5,13 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
 from operator import is_
 from typing import Any
 
 from fusewright.backends.interface import Asynchronous, Backend, Fault, Kernel, Memory, TimedQueue
-from fusewright.driver.report import Report, report
+from fusewright.driver.report import Planned, Report, report
 from fusewright.driver.schedule import Schedule, padded, schedule
 from fusewright.errors import Error, FusionError, FusionWarning, Location, human_bytes
 from fusewright.ir.arrays import is_contiguous, is_writable, like
@@ -30,6 +30,8 @@ class Built:
     kernels: tuple[Kernel, ...]
     donated: frozenset[int]
     strict: bool
+    sources: dict[str, int] = field(default_factory=dict)
+    """For each traced file, a checksum of the lines that the plan cites."""
 
 
 def breach(strict: bool, message: str, at: Location | None, hint: str, depth: int) -> None:
@@ -102,7 +104,9 @@ class Executable:
         shapes = [tuple(getattr(size, "constant", size) for size in shape) for shape in given]
         if any(None in shape for shape in shapes):
             raise Error("the plan depends on sizes", hint="pass explain the arguments of a call")
-        return report(signature.name, self.target, self._for_shapes(*shapes), self._built.kernels)
+        chosen = self._for_shapes(*shapes)
+        planned = Planned(self._plan, chosen.launches, chosen.sizes, self._built.sources)
+        return report(signature.name, self.target, chosen, self._built.kernels, planned)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one file, with the bound weights, that `fw.load` opens in any later release."""

@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import textwrap
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import InitVar, asdict, dataclass, field
+from typing import Any, NamedTuple
 
 from fusewright.backends.interface import Kernel
 from fusewright.driver.schedule import Schedule
 from fusewright.errors import Location, human_bytes
-from fusewright.ir.plan import Launch
+from fusewright.ir.plan import Launch, Plan
 from fusewright.ir.signature import Sizes
 
 WIDTH = 100
@@ -39,9 +39,19 @@ class KernelReport:
     code: str = field(repr=False)
 
 
+class Planned(NamedTuple):
+    """What a report's page shows beyond its fields."""
+
+    plan: Plan
+    launches: Sequence[Launch]
+    """Those that run."""
+    sizes: Sizes
+    sources: Mapping[str, int]
+
+
 @dataclass(frozen=True, repr=False)
 class Report:
-    """The plan that runs for some sizes. `str(report)` is a table."""
+    """The plan that runs for some sizes. `str(report)` is a table, and a notebook shows a page."""
 
     name: str
     target: str
@@ -49,6 +59,10 @@ class Report:
     temp_bytes: int
     """Temporaries between kernels, and the workers' scratch."""
     kernels: list[KernelReport]
+    _planned: InitVar[Planned | None] = None
+
+    def __post_init__(self, _planned: Planned | None) -> None:
+        object.__setattr__(self, "_planned", _planned)  # No field, so that fields stay plain data.
 
     @property
     def launches(self) -> int:
@@ -56,6 +70,23 @@ class Report:
 
     def as_dict(self) -> dict[str, Any]:
         return {**asdict(self), "launches": self.launches}
+
+    def to_html(self) -> str:
+        """One self-contained page, with the source beside the kernels."""
+        from fusewright.driver.page.document import document  # It builds on this module.
+
+        return document(self)
+
+    def save_html(self, path: str | os.PathLike[str]) -> None:
+        """Write that page to a file."""
+        from fusewright.driver.page.document import write
+
+        write(path, self.to_html())
+
+    def _repr_html_(self) -> str:
+        from fusewright.driver.page.document import framed
+
+        return framed(self)
 
     def __repr__(self) -> str:
         sizes = "".join(f", {name} = {value}" for name, value in self.sizes.items())
@@ -90,7 +121,13 @@ def _details(kernel: KernelReport) -> list[str]:
     ]
 
 
-def report(name: str, target: str, schedule: Schedule, kernels: Sequence[Kernel]) -> Report:
+def report(
+    name: str,
+    target: str,
+    schedule: Schedule,
+    kernels: Sequence[Kernel],
+    planned: Planned | None = None,
+) -> Report:
     return Report(
         name,
         target,
@@ -100,6 +137,7 @@ def report(name: str, target: str, schedule: Schedule, kernels: Sequence[Kernel]
             _launch(x, kernels[x.kernel].form_at(schedule.sizes), schedule.sizes)
             for x in schedule.launches
         ],
+        planned,
     )
 
 

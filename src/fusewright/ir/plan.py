@@ -33,6 +33,24 @@ class When(NamedTuple):
         return bool(self.low <= self.rows.evaluate(sizes) <= self.high)
 
 
+class Allocation(NamedTuple):
+    shape: Shape
+    dtype: DType
+
+    def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
+        return tuple(int(size.evaluate(sizes)) for size in self.shape)
+
+
+class Value(NamedTuple):
+    """A tensor that a launch computes."""
+
+    origin: Origin
+    array: Allocation
+    operand: int | None = None
+    """Where it is stored. None if fusion keeps it out of memory."""
+    reason: str = ""
+
+
 class Description(NamedTuple):
     """What `explain` says about a launch."""
 
@@ -43,6 +61,11 @@ class Description(NamedTuple):
     bytes_read: Index
     bytes_written: Index
     flops: Index
+    traffic: tuple[tuple[Index, Index], ...] = ()
+    """For each operand, the bytes read and written. Older saved files lack this and the rest."""
+    values: tuple[Value, ...] = ()
+    identities: tuple[int, ...] = ()
+    """For each value, a number that it has in every launch that computes it."""
 
 
 class Launch(NamedTuple):
@@ -50,14 +73,6 @@ class Launch(NamedTuple):
     operands: tuple[Operand, ...]
     when: When | None
     description: Description
-
-
-class Allocation(NamedTuple):
-    shape: Shape
-    dtype: DType
-
-    def shape_at(self, sizes: Sizes) -> tuple[int, ...]:
-        return tuple(int(size.evaluate(sizes)) for size in self.shape)
 
 
 @dataclass(frozen=True)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 
 from fusewright.ir import dtypes
 from fusewright.ir.access import period
 from fusewright.ir.expr import Expr, find, postorder
-from fusewright.ir.graph import Node
+from fusewright.ir.graph import Node, Origin
 from fusewright.ir.index import ZERO, Index, ceil_div, clamp, product, total
-from fusewright.ir.plan import Description
+from fusewright.ir.plan import Allocation, Description, Value
 from fusewright.ir.spec import (
     INT8_BLOCK,
     Attention,
@@ -26,27 +26,76 @@ from fusewright.ir.spec import (
 from fusewright.passes.decode import table_key
 from fusewright.passes.fuse import Fused
 from fusewright.passes.memory import loads_in
+from fusewright.passes.rebuild import is_view
+from fusewright.passes.structure import is_anchor
 
 _ROWS = {"one": "one row", "few": "few rows", "many": "many rows"}
 _MOVES = frozenset({"load", "const", "index", "hole", "cast", "bitcast"})
 
 
-def describe(kernel: Fused, spec: KernelSpec, repacked: Collection[Node]) -> Description:
-    origins = dict.fromkeys(origin for node in kernel.computed for origin in node.origins)
-    reasons = dict.fromkeys(f"`{node.origin.op}`: {why}" for node, why in kernel.stored.items())
-    loads = loads_in(kernel.parts)
-    notes = dict.fromkeys(note for part in spec.parts for note in _notes(part))
-    if any(load.attr.key in repacked for load in loads):
-        notes["reads weights that were repacked when they were bound"] = None
-    return Description(
-        _kind(spec.parts[0]),
-        tuple(origins),
-        "; ".join(reasons),
-        tuple(notes),
-        _bytes(loads),
-        _bytes(store.place for store in leaves(kernel.parts, Store)),
-        total(map(_flops, spec.parts)),
-    )
+class Describer:
+    def __init__(self, homes: Mapping[Node, Node], repacked: Collection[Node]):
+        self._homes, self._repacked = homes, repacked
+        self._identities: dict[Hashable, int] = {}
+        self._shared: dict[tuple[Value, ...], tuple[Value, ...]] = {}
+        """Layers are alike, and a cached plan loads sooner if they share their lists."""
+
+    def describe(self, kernel: Fused, spec: KernelSpec, operands: Sequence[Node]) -> Description:
+        origins = dict.fromkeys(origin for node in kernel.computed for origin in node.origins)
+        reasons = dict.fromkeys(f"`{x.origin.op}`: {why}" for x, why in kernel.stored.items())
+        loads = loads_in(kernel.parts)
+        notes = dict.fromkeys(note for part in spec.parts for note in _notes(part))
+        if any(load.attr.key in self._repacked for load in loads):
+            notes["reads weights that were repacked when they were bound"] = None
+        reads = self._bytes(loads, operands)
+        writes = self._bytes((x.place for x in leaves(kernel.parts, Store)), operands)
+        found = dict(self._values(kernel, operands))
+        values = tuple(found.values())
+        return Description(
+            _kind(spec.parts[0]),
+            tuple(origins),
+            "; ".join(reasons),
+            tuple(notes),
+            total(reads),
+            total(writes),
+            total(map(_flops, spec.parts)),
+            tuple(zip(reads, writes, strict=True)),
+            self._shared.setdefault(values, values),
+            tuple(self._identities.setdefault(x, len(self._identities)) for x in found),
+        )
+
+    def _bytes(self, accesses: Iterable[Expr], operands: Sequence[Node]) -> list[Index]:
+        """Each buffer counts once, and no more than its accesses can touch."""
+        touched: dict[Node, Index] = defaultdict(lambda: ZERO)
+        for access in accesses:
+            steps = (ceil_div(x.extent, period(access, x) or 1) for x in access.free)
+            touched[access.attr.key] += product(steps)
+        moved = dict.fromkeys(operands, ZERO)
+        for node, count in touched.items():
+            moved[self._homes.get(node, node)] += clamp(count, node.size) * node.dtype.itemsize
+        return list(moved.values())
+
+    def _values(self, kernel: Fused, operands: Sequence[Node]) -> Iterator[tuple[Hashable, Value]]:
+        for node in _never_stored(kernel):
+            yield node, Value(node.origin, Allocation(node.shape, node.dtype))
+        for part in (x for x in kernel.parts if isinstance(x, Attention)):
+            anchor = next(filter(is_anchor, kernel.computed))
+            shape = part.batch.extent, part.row.extent, part.key.extent
+            origin = Origin("attention scores", anchor.origin.at)
+            yield (anchor, "scores"), Value(origin, Allocation(shape, part.operands))
+        for node, why in kernel.stored.items():
+            if (home := self._homes.get(node, node)) in operands:
+                array = Allocation(node.shape, node.dtype)
+                yield node, Value(node.origin, array, operands.index(home), why)
+
+
+def _never_stored(kernel: Fused) -> list[Node]:
+    """Views would cost nothing anyway, and what is stored through one is stored."""
+    stored = {*kernel.stored, *(x for node in kernel.stored if is_view(node) for x in node.inputs)}
+    # A prologue that is launched apart stores its last value under a node with no formula.
+    copies = [node.origins for node in kernel.stored if not node.exprs]
+    stored.update(x for x in kernel.computed[-1:] if x.origins in copies)
+    return [x for x in kernel.computed if x.exprs and x not in stored and not is_view(x)]
 
 
 def _kind(part: Part) -> str:
@@ -95,15 +144,6 @@ def _decoding(weight: Weight) -> str:
         loads = [e for e in steps if e.op == "load"] or [weight.value]
         return f"reads {dtypes.SHORT_NAMES[loads[-1].dtype]} weights"
     return "general path: computes each weight in registers"
-
-
-def _bytes(accesses: Iterable[Expr]) -> Index:
-    """Each buffer counts once, and no more than its accesses can touch."""
-    touched: dict[Node, Index] = defaultdict(lambda: ZERO)
-    for access in accesses:
-        steps = (ceil_div(x.extent, period(access, x) or 1) for x in access.free)
-        touched[access.attr.key] += product(steps)
-    return total(clamp(count, node.size) * node.dtype.itemsize for node, count in touched.items())
 
 
 def _flops(part: Part) -> Index:

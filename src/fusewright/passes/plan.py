@@ -13,7 +13,7 @@ from fusewright.ir.plan import Allocation, Launch, Operand, Storage, When
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Buffer, Contraction, KernelSpec, Part, Weight, exprs_in, rewritten
 from fusewright.passes import decode
-from fusewright.passes.describe import describe
+from fusewright.passes.describe import Describer
 from fusewright.passes.fuse import Fused
 
 ALIGNMENT = 64
@@ -24,7 +24,7 @@ class Planner:
     """Makes launches. A node with no storage yet becomes a temporary."""
 
     def __init__(self, homes: Mapping[Node, Node], repacked: Collection[Node]):
-        self._homes, self._repacked = homes, repacked
+        self._homes, self._describer = homes, Describer(homes, repacked)
         self._numbers: dict[tuple[tuple[Part, ...], frozenset[Buffer]], int] = {}
         self.specs: list[KernelSpec] = []
         self.temporaries: list[Allocation] = []
@@ -42,7 +42,8 @@ class Planner:
         bound = [node for node in bases if storage[node].kind == "weight"]
         number = self._share(kernel.parts, bases, bound)
         operands = tuple(Operand(storage[x], base * x.dtype.itemsize) for x, base in bases.items())
-        return Launch(number, operands, when, describe(kernel, self.specs[number], self._repacked))
+        about = self._describer.describe(kernel, self.specs[number], list(bases))
+        return Launch(number, operands, when, about)
 
     def _home(self, load: Expr) -> Node:
         node: Node = load.attr.key

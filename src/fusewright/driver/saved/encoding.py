@@ -28,7 +28,7 @@ from fusewright.ir.index import (
     product,
     total,
 )
-from fusewright.ir.plan import Allocation, Description, Launch, Operand, Plan, Storage, When
+from fusewright.ir.plan import Allocation, Description, Launch, Operand, Plan, Storage, Value, When
 from fusewright.ir.signature import Check, Parameter, Signature
 
 
@@ -61,6 +61,7 @@ class SizeTable:
 def encode(built: Built) -> Json:
     plan, signature, table = built.plan, built.plan.signature, SizeTable()
     size, sizes = table.number, table.numbers
+    lists: dict[tuple[Value, ...], int] = {}
 
     def location(at: Location | None) -> Any:
         return at and [at.file, at.line, at.column, at.excerpt]
@@ -78,6 +79,10 @@ def encode(built: Built) -> Json:
         sides = {"left": size(x.left), "relation": x.relation, "right": size(x.right)}
         return {**sides, "op": x.op, "at": location(x.at)}
 
+    def value(x: Value) -> Json:
+        origin = [x.origin.op, location(x.origin.at), x.origin.gathers]
+        return {"origin": origin, **array(x.array), "operand": x.operand, "reason": x.reason}
+
     def launch(x: Launch) -> Json:
         about = x.description
         return {
@@ -89,6 +94,9 @@ def encode(built: Built) -> Json:
             "reason": about.reason,
             "notes": about.notes,
             "costs": sizes([about.bytes_read, about.bytes_written, about.flops]),
+            "traffic": [*map(sizes, about.traffic)],
+            "values": lists.setdefault(about.values, len(lists)),
+            "identities": about.identities,
         }
 
     def kernel(x: Kernel) -> Json:
@@ -124,6 +132,8 @@ def encode(built: Built) -> Json:
         "temporaries": [*map(array, plan.temporaries)],
         "launches": [*map(launch, plan.launches)],
         "kernels": [*map(kernel, built.kernels)],
+        "values": [[*map(value, each)] for each in lists],
+        "sources": built.sources,
         "sizes": table.rows,
     }
 
@@ -165,10 +175,23 @@ def decode(data: Json) -> Built:
     def check(x: Json) -> Check:
         return Check(size[x["left"]], x["relation"], size[x["right"]], x["op"], location(x["at"]))
 
+    def value(x: Json) -> Value:
+        op, at, gathers = x["origin"]
+        return Value(Origin(op, location(at), gathers), array(x), x["operand"], x["reason"])
+
+    lists = [tuple(map(value, each)) for each in data.get("values", ())]
+
     def launch(x: Json) -> Launch:
         operands = tuple(Operand(Storage(kind, i), offset) for kind, i, offset in x["operands"])
         origins = tuple(Origin(op, location(at), gathers) for op, at, gathers in x["origins"])
-        about = Description(x["kind"], origins, x["reason"], tuple(x["notes"]), *sizes(x["costs"]))
+        read, wrote, flops = sizes(x["costs"])
+        about = Description(x["kind"], origins, x["reason"], tuple(x["notes"]), read, wrote, flops)
+        if lists:
+            about = about._replace(
+                traffic=tuple((size[i], size[j]) for i, j in x["traffic"]),
+                values=lists[x["values"]],
+                identities=tuple(x["identities"]),
+            )
         return Launch(x["kernel"], operands, x["when"] and when(x["when"]), about)
 
     def kernel(x: Json) -> Kernel:
@@ -206,4 +229,4 @@ def decode(data: Json) -> Built:
         frozenset(data["weight_arguments"]),
     )
     kernels = tuple(map(kernel, data["kernels"]))
-    return Built(plan, kernels, frozenset(data["donated"]), data["strict"])
+    return Built(plan, kernels, frozenset(data["donated"]), data["strict"], data.get("sources", {}))

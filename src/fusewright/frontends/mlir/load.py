@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import linecache
 import os
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from fusewright.errors import Error
 from fusewright.ir.graph import Program
 
 _BYTECODE = "ML\ufffdR"
+_NO_FILE, _KEPT_COLUMNS = "<mlir>", 1000
 
 
 def load_mlir(path: str | os.PathLike[str], *, entry: str | None = None) -> Program:
@@ -31,7 +33,11 @@ def parse_mlir(text: str, *, entry: str | None = None) -> Program:
     if not isinstance(text, str):
         hint = "use fw.load_mlir for a path"
         raise Error(f"parse_mlir takes a string, but got a {type(text).__name__}", hint=hint)
-    return _program(text.removeprefix("\ufeff").replace("\r\n", "\n"), "<mlir>", entry)
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    # For reports. Constants can be huge, so only the start of each line is kept.
+    lines = [f"{line[:_KEPT_COLUMNS]}\n" for line in text.split("\n")]
+    linecache.cache[_NO_FILE] = len(text), None, lines, _NO_FILE
+    return _program(text, _NO_FILE, entry)
 
 
 def _program(text: str, file: str, entry: str | None) -> Program:

@@ -1,0 +1,181 @@
+"""All that the page shows, as plain data. What launches have in common is listed once."""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from pathlib import PurePath
+from typing import Any, NamedTuple, TypeVar
+
+from fusewright.driver import sources
+from fusewright.driver.page.folding import runs
+from fusewright.driver.report import KernelReport, Planned, Report
+from fusewright.errors import Location
+from fusewright.ir.plan import Launch, Storage, Value
+from fusewright.ir.signature import format_type
+
+LONGEST_LINE = 400
+WHOLE_FILE, CONTEXT = 2000, 12
+"""Of a file with more lines than the first, only so many around each cited one are shown."""
+
+T = TypeVar("T", bound=Hashable)
+
+
+class Timings(NamedTuple):
+    device: str
+    read_rate: float
+    peaks: dict[str, float]
+    seconds: list[float]
+    """Of each launch."""
+
+
+class _Table(dict[T, int]):
+    def number(self, item: T) -> int:
+        return self.setdefault(item, len(self))
+
+
+def contents(report: Report, timings: Timings | None) -> dict[str, Any]:
+    planned: Planned | None = vars(report)["_planned"]
+    places = sources.by_file(at for kernel in report.kernels for at in kernel.lines)
+    files = {file: i for i, file in enumerate(places)}
+
+    def place(at: Location | None) -> tuple[int, int] | None:
+        return (files[at.file], at.line) if at and at.file in files else None
+
+    texts, kernels, lists = _Table[str](), _Table[KernelReport](), _Table[tuple[Value, ...]]()
+    launches: list[dict[str, Any]] = [
+        {"kernel": kernels.number(x), "values": None, "reads": []} for x in report.kernels
+    ]
+    if planned:
+        for entry, launch, reads in zip(launches, planned.launches, _reads(planned), strict=True):
+            about = launch.description
+            entry["values"] = lists.number(about.values) if about.traffic else None
+            entry["reads"] = reads
+            entry["writes"] = {
+                i: (_name(planned, launch.operands[i].storage), int(size.evaluate(planned.sizes)))
+                for i, (_, size) in enumerate(about.traffic)
+                if any(x.operand == i for x in about.values)
+            }
+
+    def value(x: Value) -> dict[str, Any]:
+        assert planned
+        kind = format_type(x.array.shape_at(planned.sizes), x.array.dtype)
+        stored = {"operand": x.operand, "reason": x.reason}
+        saved = {"saved": _saved(x, planned)} if x.operand is None else stored
+        return {"op": x.origin.op, "at": place(x.origin.at), "type": kind, **saved}
+
+    def kernel(x: KernelReport) -> dict[str, Any]:
+        lines = list(dict.fromkeys(map(place, x.lines)))
+        return vars(x) | {
+            "lines": lines,
+            "spec": texts.number(x.spec),
+            "code": texts.number(x.code),
+        }
+
+    savings = _savings(planned) if planned else {}
+    keys = [(x.code, x.kind, x.bytes_read, x.bytes_written, x.flops) for x in report.kernels]
+    return {
+        "name": report.name,
+        "target": report.target,
+        "sizes": list(report.sizes.items()),
+        "temp_bytes": report.temp_bytes,
+        "files": list(_files(places, planned)),
+        "launches": launches,
+        "kernels": [kernel(x) for x in kernels],
+        "values": [[value(x) for x in each] for each in lists],
+        "texts": list(texts),
+        "savings": [[place(at), count] for at, count in savings.items()],
+        "runs": list(runs([*map(_Table[Hashable]().number, keys)])),
+        "timings": timings and timings._asdict(),
+    }
+
+
+def _saved(value: Value, planned: Planned) -> int:
+    """Unfused, it would be written once and read once."""
+    return 2 * math.prod(value.array.shape_at(planned.sizes)) * value.array.dtype.itemsize
+
+
+def _savings(planned: Planned) -> dict[Location | None, int]:
+    """By line. A value counts once however many launches compute it, and not if one stores it."""
+    described = (x.description for x in planned.launches)
+    values = [pair for x in described for pair in zip(x.identities, x.values, strict=True)]
+    stored = {identity for identity, x in values if x.operand is not None}
+    saved: dict[Location | None, int] = defaultdict(int)
+    for identity, value in dict(values).items():
+        if identity not in stored:
+            saved[value.origin.at] += _saved(value, planned)
+    return saved
+
+
+def _reads(planned: Planned) -> Iterator[list[tuple[int | None, str, int | None]]]:
+    """For each launch, what it reads: the launch that last wrote it, a name, and the bytes."""
+    writers: dict[Storage, tuple[int, str]] = {}
+    for i, launch in enumerate(planned.launches):
+        reads, weights = [], []
+        accesses = list(_accesses(launch, planned, writers))
+        for position, (storage, read, writes) in enumerate(accesses):
+            if read != 0 and storage.kind == "weight":
+                weights.append(read)
+            elif read != 0:
+                writer, name = writers.get(storage, (None, "what it has itself stored"))
+                is_own = writer is None and storage.kind != "argument"
+                reads.append((writer, name if is_own else _name(planned, storage) or name, read))
+            if writes:
+                ops = (x.origin.op for x in launch.description.values if x.operand == position)
+                writers[storage] = i, next(ops, "a temporary")
+        if weights:
+            size = None if None in weights else sum(filter(None, weights))
+            reads.append((None, "bound weights and constants", size))
+        yield reads
+
+
+def _accesses(
+    launch: Launch, planned: Planned, written: Collection[Storage]
+) -> Iterator[tuple[Storage, int | None, bool]]:
+    """Each operand, the bytes read from it if they are known, and whether it is written."""
+    traffic = launch.description.traffic
+    for i, (storage, _) in enumerate(launch.operands):
+        if traffic:
+            read, wrote = (int(x.evaluate(planned.sizes)) for x in traffic[i])
+            yield storage, read, wrote > 0
+        else:
+            # An older file does not say, but the first launch to touch new memory must fill it.
+            fills = storage.kind in ("temporary", "result") and storage not in written
+            yield storage, 0 if fills else None, fills
+
+
+def _name(planned: Planned, storage: Storage) -> str:
+    if storage.kind == "argument":
+        return f"argument {planned.plan.signature.parameters[storage.number].name}"
+    return f"result {storage.number}" if storage.kind == "result" else ""
+
+
+def _files(
+    places: Mapping[str, Sequence[Location]], planned: Planned | None
+) -> Iterator[dict[str, Any]]:
+    # Checksums also cover the lines of launches that run only at other sizes.
+    every, checksums = (sources.cited(planned.plan), planned.sources) if planned else (places, {})
+    for file, cited in places.items():
+        state, lines = sources.read(file, every[file], checksums.get(file))
+        if len(lines) > WHOLE_FILE:
+            near = {at.line + step for at in cited for step in range(-CONTEXT, CONTEXT + 1)}
+            lines = {number: text for number, text in lines.items() if number in near}
+        yield {
+            "name": _short_name(file, places),
+            "state": state,
+            "language": "mlir" if cited[0].excerpt else "python",
+            "lines": [(number, _clipped(text)) for number, text in lines.items()],
+        }
+
+
+def _clipped(text: str) -> str:
+    return text if len(text) <= LONGEST_LINE else f"{text[:LONGEST_LINE]}…"
+
+
+def _short_name(file: str, files: Collection[str]) -> str:
+    """As few folders as tell it from the others, because pages get passed around."""
+    parts = PurePath(file).parts
+    others = [PurePath(x).parts for x in files if x != file]
+    unique = (n for n in range(1, len(parts)) if all(x[-n:] != parts[-n:] for x in others))
+    return str(PurePath(*parts[-next(unique, len(parts)) :]))

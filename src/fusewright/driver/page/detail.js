@@ -1,0 +1,133 @@
+// What the right pane says about the chosen line and launch.
+
+const LARGEST = 6;
+const heading = (text) => el("h3", {}, text);
+const row = (...cells) => el("tr", {}, cells.map((x) => el("td", {}, x)));
+const table = (rows) => el("table", {}, rows);
+const prose = (text) => text.split("`").map((x, i) => (i % 2 ? el("code", {}, x) : x));
+const typed = (value) => [el("code", {}, value.op), " ", el("code", { class: "muted" }, value.type)];
+
+function lineLink(line) {
+  return line && link(placeOf(line), () => choose(chosen.launch, line));
+}
+
+function launchLink(launch) {
+  const { node, repeat } = launch;
+  const elsewhere = node.run !== chosen.launch.node.run || repeat !== chosen.launch.repeat;
+  const which = node.run.repeats > 1 && elsewhere ? ` of repeat ${repeat + 1}` : "";
+  return link(node.name + which, () => choose(launch));
+}
+
+function cursor({ line, launch }) {
+  const count = line.launches.length;
+  const saves = span("saved", ` Fusing this line saves ${bytes(line.saved)}.`);
+  const said = count
+    ? [`is in ${count} launch${count === 1 ? "" : "es"}.`, line.saved > 0 && saves]
+    : "has no operation of its own in any launch.";
+  const chip = (x) => toggle([tag(x), " ", x.kind], x === launch?.node, () => chooseLine(line, x));
+  const chips = nodesOf(line).map(chip);
+  const place = el("b", {}, placeOf(line));
+  return el("div", { id: "cursor" }, el("p", {}, place, " ", said), chips.length > 1 && chips);
+}
+
+function title({ node, repeat, index }) {
+  const step = (label, name, by) => {
+    const disabled = !node.launches[repeat + by] && "";
+    return el("button", { "aria-label": name, disabled, onclick: () => stepRepeat(by) }, label);
+  };
+  const which = `launch ${index + 1}`;
+  const stepper = [
+    step("‹", "Previous repeat", -1),
+    ` repeat ${repeat + 1} of ${node.run.repeats}, ${which} `,
+    step("›", "Next repeat", 1),
+  ];
+  return el("h2", {}, tag(node), node.kind, span("stepper", node.run.repeats > 1 ? stepper : which));
+}
+
+function figures(launch) {
+  const [least, by] = timings ? bound(launch) : [];
+  return el(
+    "dl",
+    { id: "figures" },
+    figure("reads", bytes(launch.bytes_read)),
+    figure("writes", bytes(launch.bytes_written), "stored"),
+    launch.values && figure("saves", bytes(sum(kept(launch), (x) => x.saved)), "saved", SAVED),
+    figure(`FLOPs, ${launch.products}`, metric(launch.flops)),
+    timings && figure("time", duration(launch.seconds)),
+    timings && figure(`${by} bound`, duration(least)),
+  );
+}
+
+function boundaries(launch) {
+  if (!launch.values) return el("p", {}, prose(launch.reason));
+  const boundary = (value) => {
+    const [name, size] = launch.writes[value.operand];
+    const where = [typed(value), name && ` in ${name}`, " ", lineLink(lineAt(value.at))];
+    return row([where, el("p", {}, "because ", prose(value.reason))], span("stored", bytes(size)));
+  };
+  const readers = unique(launch.readers);
+  const links = readers.slice(0, LARGEST).map((x, i) => [i ? ", " : "", launchLink(x)]);
+  const more = readers.length > LARGEST && ` and ${readers.length - LARGEST} more`;
+  return [
+    table(stores(launch).map(boundary)),
+    readers.length > 0 && el("p", { id: "readers" }, "Read by ", links, more, "."),
+  ];
+}
+
+function inputs(launch) {
+  const input = ({ from, name, size }) =>
+    row([name, from !== null && [" from ", launchLink(launches[from])]], size && bytes(size));
+  return table(launch.inputs.map(input));
+}
+
+function savings(launch) {
+  const values = kept(launch).sort((a, b) => b.saved - a.saved);
+  const rows = values.map((x) =>
+    row([typed(x), " ", lineLink(lineAt(x.at))], span("saved", bytes(x.saved))),
+  );
+  const rest = rows.splice(LARGEST);
+  const more = el("details", {}, el("summary", {}, `${rest.length} more`), table(rest));
+  return rows.length > 0 && [heading("Never written to memory"), table(rows), rest.length > 0 && more];
+}
+
+function listing(launch) {
+  const code = report.texts[launch.code];
+  const language = /^def /m.test(code) ? "python" : "c";
+  return el("pre", { id: "code" }, highlighted(code, language));
+}
+
+function overview(launch) {
+  const masked = "Bytes and FLOPs are upper bounds: they count keys that a mask hides.";
+  const old = "This executable was saved without its values, so the bytes saved are not known.";
+  const notes = [...launch.notes, `fuses ${launch.ops.join(", ") || "nothing"}`];
+  return [
+    figures(launch),
+    launch.kind === "attention" && el("p", { class: "muted" }, masked),
+    !launch.values && el("p", { class: "muted" }, old),
+    heading("Why it ends here: what it stores"),
+    boundaries(launch),
+    launch.inputs.length > 0 && [heading("What it reads"), inputs(launch)],
+    savings(launch),
+    heading("How"),
+    el("ul", {}, notes.map((x) => el("li", {}, prose(x)))),
+    heading("Generated code"),
+    listing(launch),
+  ];
+}
+
+const VIEWS = {
+  Kernel: overview,
+  Code: listing,
+  Spec: (launch) => el("pre", { id: "spec" }, highlighted(report.texts[launch.spec], "c")),
+  ...(timings && { Roofline: roofline }),
+};
+
+function drawDetail() {
+  const { launch, line, view } = chosen;
+  const tabs = Object.keys(VIEWS).map((x) => toggle(x, x === view, () => chooseView(x)));
+  refill(byId("tabs"), tabs);
+  const nothing = !launches.length && el("p", {}, "Nothing is launched at these sizes.");
+  const about = launch && [title(launch), VIEWS[view](launch)];
+  refill(byId("detail"), line && cursor(chosen), about, nothing);
+  byId("detail").scrollTop = 0;
+}

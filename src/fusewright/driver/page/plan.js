@@ -1,0 +1,76 @@
+// The report's data, joined up. A node of the graph stands for one launch in each repeat of a run.
+
+const report = JSON.parse(byId("data").textContent);
+const { timings } = report;
+const SAVED = "What fusion keeps out of memory: unfused, each value would be written and read once";
+
+const launches = report.launches.map((x, index) => ({
+  ...report.kernels[x.kernel],
+  index,
+  inputs: x.reads.map(([from, name, size]) => ({ from, name, size })),
+  writes: x.writes,
+  values: report.values[x.values],
+  seconds: timings?.seconds[index],
+  readers: [],
+}));
+const moved = (launch) => launch.bytes_read + launch.bytes_written;
+const cost = (launch) => (timings ? launch.seconds : moved(launch));
+const kept = (launch) => (launch.values ?? []).filter((x) => "saved" in x);
+const stores = (launch) => (launch.values ?? []).filter((x) => "reason" in x);
+const knowsValues = launches.every((x) => x.values);
+const totalCost = sum(launches, cost) || 1;
+
+const nodes = [];
+const runs = report.runs.map(([start, period, repeats]) => {
+  const run = { repeats, nodes: [] };
+  for (let i = start; i < start + period; i++) {
+    const { kind } = launches[i];
+    const hue = kind.includes("matmul") ? "matmul" : kind === "attention" ? kind : "other";
+    const node = { index: nodes.length, name: `K${nodes.length + 1}`, kind, hue, run };
+    node.launches = Array.from({ length: repeats }, (_, repeat) =>
+      Object.assign(launches[i + repeat * period], { node, repeat }),
+    );
+    node.share = sum(node.launches, cost) / totalCost;
+    nodes.push(node);
+    run.nodes.push(node);
+  }
+  return run;
+});
+
+const files = report.files.map((file) => {
+  const lines = file.lines.map(([number, text]) => ({ number, text, launches: [], saved: 0 }));
+  const joined = { ...file, lines, byNumber: new Map(lines.map((x) => [x.number, x])) };
+  for (const line of lines) line.file = joined;
+  return joined;
+});
+const lineAt = (at) => at && files[at[0]].byNumber.get(at[1]);
+const placeOf = (line) => `${line.file.name}:${line.number}`;
+
+for (const launch of launches) {
+  launch.lines = launch.lines.map(lineAt);
+  for (const line of launch.lines) line.launches.push(launch);
+  for (const line of stores(launch).map((x) => lineAt(x.at))) if (line) line.stores = true;
+  for (const { from } of launch.inputs) launches[from]?.readers.push(launch);
+}
+for (const [at, count] of report.savings) if (lineAt(at)) lineAt(at).saved += count;
+
+// An MLIR operation is cited by its first line. Its attributes and its body belong to that.
+for (const file of files.filter((x) => x.language === "mlir")) {
+  const indent = (line) => line.text.search(/\S/);
+  let open = null;
+  for (const line of file.lines) {
+    const deeper = open && indent(line) - indent(open) + /^\s*[\^})]/.test(line.text) > 0;
+    if (line.launches.length) open = line;
+    else if (deeper) line.within = open;
+    else open = null;
+  }
+}
+
+const nodesOf = (line) => unique(line.launches.map((x) => x.node)).sort((a, b) => a.index - b.index);
+const tag = (node) => span(`tag ${node.hue}`, node.name);
+
+function bound(launch) {
+  const memory = moved(launch) / timings.read_rate;
+  const arithmetic = launch.flops / timings.peaks[launch.products];
+  return memory >= arithmetic ? [memory, "memory"] : [arithmetic, launch.products];
+}

@@ -1,0 +1,83 @@
+"""The text of the files that a plan cites, as long as it is still what was compiled."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import zlib
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from fusewright.errors import Location
+from fusewright.ir.plan import Plan
+
+_PACKAGE = Path(__file__).parents[1]
+
+
+class Source(NamedTuple):
+    state: Literal["same", "unchecked", "changed", "gone"]
+    lines: dict[int, str]
+    """If it changed or is gone, only the cited ones, with as much text as the plan holds."""
+
+
+def by_file(places: Iterable[Location | None]) -> dict[str, list[Location]]:
+    files = defaultdict(list)
+    for at in filter(None, dict.fromkeys(places)):
+        files[at.file].append(at)
+    return files
+
+
+def cited(plan: Plan) -> dict[str, list[Location]]:
+    return by_file(origin.at for x in plan.launches for origin in x.description.origins)
+
+
+def checksums(plan: Plan) -> dict[str, int]:
+    """Places with excerpts need none, and their files can be huge."""
+    found = {}
+    for file, places in cited(plan).items():
+        if not places[0].excerpt:
+            linecache.checkcache(file)
+            found[file] = _checksum(linecache.getlines(file), places)
+    return found
+
+
+def read(file: str, places: Collection[Location], checksum: int | None) -> Source:
+    is_mlir = any(at.excerpt for at in places)
+    lines = _mlir(file) if is_mlir else linecache.getlines(file) or _in_this_package(file)
+    if is_mlir:
+        same = all(_agrees(lines, at) for at in places)
+    else:
+        same = checksum in (None, _checksum(lines, places))
+    if lines and same and all(at.line <= len(lines) for at in places):
+        text = {i: line.rstrip("\r\n") for i, line in enumerate(lines, 1)}
+        return Source("same" if is_mlir or checksum is not None else "unchecked", text)
+    excerpts = {at.line: "".join(at.excerpt or ()) for at in sorted(places, reverse=True)}
+    return Source("changed" if lines else "gone", dict(sorted(excerpts.items())))
+
+
+def _checksum(lines: Sequence[str], places: Iterable[Location]) -> int:
+    numbers = sorted({at.line for at in places if 0 < at.line <= len(lines)})
+    return zlib.crc32("\n".join(lines[i - 1].rstrip() for i in numbers).encode(errors="replace"))
+
+
+def _agrees(lines: Sequence[str], at: Location) -> bool:
+    after = at.excerpt[1] if at.excerpt else ""
+    return at.line <= len(lines) and lines[at.line - 1].startswith(after, max(at.column - 1, 0))
+
+
+def _mlir(file: str) -> list[str]:
+    """As the parser read it: `linecache` would take the file for Python, and keep it for ever."""
+    if not os.path.isfile(file):
+        return linecache.getlines(file)
+    try:
+        return Path(file).read_text("utf-8-sig", "replace").removesuffix("\n").split("\n")
+    except OSError:
+        return []
+
+
+def _in_this_package(file: str) -> list[str]:
+    """A model that was built elsewhere cites that machine's copy of the networks."""
+    _, found, rest = file.rpartition(f"/{_PACKAGE.name}/")
+    return linecache.getlines(str(_PACKAGE / rest)) if found else []

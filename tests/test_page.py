@@ -1,0 +1,318 @@
+"""The report's page, in Chromium."""
+
+import dataclasses
+import json
+import linecache
+import math
+import pickle
+import re
+import runpy
+from pathlib import Path
+
+import checkpoints
+import numpy as np
+import pytest
+from browser import Browser
+from typer.testing import CliRunner
+
+import fusewright as fw
+from fusewright.bench import ceilings, profile
+from fusewright.cli import app
+from fusewright.driver.page.folding import runs
+from fusewright.errors import human_bytes
+
+EXPERTS = Path(__file__).parents[1] / "examples" / "mlir" / "experts.mlir"
+MARKUP = "</script><img src=x onerror=alert(1)><!--<script>&amp;'$data"
+CHOSEN_LINE, CHOSEN_NODE = '.line[aria-selected="true"]', '.node[aria-selected="true"]'
+INNER = """import fusewright as fw
+def first(x, w):
+    h = x @ w
+    return fw.tanh(h)
+"""
+OUTER = """import fusewright as fw
+def network(x, w, v):
+    h = first(x, w)
+    y = h @ v
+    return y * y
+"""
+X, W, V = (fw.spec(shape, "float32") for shape in [(3, 8), (8, 16), (16, 5)])
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    browser = Browser(tmp_path_factory.mktemp("chromium"))
+    yield browser
+    browser.close()
+
+
+@pytest.fixture
+def show(browser, tmp_path):
+    """Opens a report or a file. No page may raise, break its policy or ask for anything."""
+
+    def show(report, **options):
+        assert not browser.problems()
+        if isinstance(report, fw.Report):
+            report.save_html(tmp_path / "report.html")
+            report = tmp_path / "report.html"
+        return browser.open(report, **options)
+
+    yield show
+    assert not browser.problems()
+
+
+def two_files(folder, target="cpu"):
+    names = {}
+    for name, text in {"inner": INNER, "outer": OUTER}.items():
+        (folder / name).mkdir()
+        (folder / name / "net.py").write_text(text)
+        names = runpy.run_path(str(folder / name / "net.py"), names)
+    return fw.compile(fw.trace(names["network"], X, W, V), target=target)
+
+
+def explain(*args):
+    result = CliRunner().invoke(app, ["explain", *map(str, args)], catch_exceptions=False)
+    assert result.exit_code == 0
+    return result.stdout
+
+
+def test_a_line_shows_its_kernel_code_bytes_and_boundary(show, tmp_path):
+    report = two_files(tmp_path).explain()
+    page = show(report)
+    assert page.texts("#files button") == ["inner/net.py", "outer/net.py"]
+    assert str(tmp_path) not in report.to_html()
+    page.click("#files button", "inner")
+    assert page.texts(".line code") == INNER.splitlines()
+    page.click(".line", "h = x @ w")
+    assert page.text(f"{CHOSEN_NODE} .tag") == "K1"
+    assert page.texts(".line.lit .at") == ["3", "4"]
+    assert page.text("#code") == report.kernels[0].code
+    # x and w are read, tanh's 3 x 16 is written, and the product is neither written nor read.
+    want = {"reads": "608 B", "writes": "192 B", "saves": "384 B", "FLOPs, f32": "768 "}
+    assert page.figures("#figures") == want
+    assert "saves 384 B" in page.text("#cursor")
+    assert "because every tile of matmul at line 4 reads it" in page.text("#detail")
+
+    page.click("#readers button", "K2")
+    assert page.text('#files [aria-pressed="true"]') == "outer/net.py"
+    assert page.text("#code") == report.kernels[1].code != report.kernels[0].code
+    assert "tanh from K1" in page.text("#detail")
+    assert page.figures("#totals")["saved"] == f"{2 * 4 * (3 * 16 + 3 * 5)} B"
+    page.click(".line", "def network")
+    assert "no operation" in page.text("#detail") and not page.texts(CHOSEN_NODE)
+
+
+def test_keys_and_themes(show, browser, tmp_path):
+    report = two_files(tmp_path).explain()
+    page = show(report, scheme="dark")
+    paper = "getComputedStyle(document.body).backgroundColor"
+    assert page.evaluate(paper) == "rgb(18, 22, 28)"
+    browser.press("t")
+    assert page.evaluate(paper) == "rgb(255, 255, 255)"
+    browser.press(*["Tab"] * 4, "ArrowDown", "ArrowDown")
+    assert page.text("#status") == "inner/net.py:4, K1 matmul, few rows"
+    browser.press("ArrowRight", "End", "3")
+    assert page.text(f"{CHOSEN_LINE} code") == "    return y * y"
+    assert page.text("#spec") == report.kernels[1].spec
+    browser.press("Tab", "ArrowUp", "Tab", "Tab", "Enter")
+    assert page.text("#code") == report.kernels[0].code
+    assert page.evaluate("document.activeElement.textContent") == "Code"
+
+
+@pytest.mark.parametrize(
+    "target", ["cuda", "rocm:gfx942", "opencl", "android-dylib", "android-cpu"]
+)
+def test_every_target(show, tmp_path, target):
+    report = two_files(tmp_path, target).explain()
+    page = show(report)
+    assert report.target in page.text("h1")
+    page.click(".node", "K2")
+    assert page.text("#code") == report.kernels[1].code
+
+
+def test_markup_stays_text(show, browser, tmp_path):
+    text = f'def f(x):\n    return x + 1  # {MARKUP} \u2028 "\n'
+    (path := tmp_path / "<img src=x onerror=alert(2)>\udcff.py").write_text(text)
+    exec(compile(text, str(path), "exec"), names := {})
+    names["f"].__name__ = MARKUP
+    program = fw.trace(names["f"], fw.spec((MARKUP,)))
+    report = fw.compile(program, target="cpu").explain(np.zeros(4, "f4"))
+    page = show(report)
+    assert page.evaluate("document.title").startswith(MARKUP)
+    assert page.text("h1") == f"{MARKUP} on {report.target}, {MARKUP} = 4"
+    page.click(".line.cited")
+    assert page.text(".line.cited code") == text.split("\n")[1]
+    assert (
+        page.evaluate("document.querySelector('#files button').textContent.slice(0, 8)")
+        == "<img src"
+    )
+    assert not page.texts("img") and len(page.texts("script")) == 2
+
+    (tmp_path / "notebook.html").write_text(report._repr_html_(), "utf-8")
+    notebook = show(tmp_path / "notebook.html")
+    assert notebook.each("body *", "x.tagName") == ["IFRAME"]
+    assert browser.frames()[0].text("h1").startswith(MARKUP)
+
+
+def test_reports_leave_a_notebook_and_each_other_alone(show, browser, tmp_path):
+    cell = two_files(tmp_path).explain()._repr_html_()
+    head = '<!doctype html><meta charset="utf-8"><h1 id="title" class="line">Mine</h1>'
+    (path := tmp_path / "notebook.html").write_text(head)
+    state = """[Object.keys(window).filter(isNaN), scrollY, document.activeElement.tagName,
+        getComputedStyle(title).font, title.textContent]"""
+    before = show(path).evaluate(state)
+    path.write_text(head + cell * 3, "utf-8")
+    notebook = show(path)
+    assert notebook.evaluate(state) == before
+    first, second, _ = browser.frames()
+    (x, y), (left, top) = (
+        first.place(".node", "K2"),
+        notebook.each("iframe", "[x.offsetLeft, x.offsetTop]")[0],
+    )
+    browser.click_at(left + x, top + y)
+    browser.press("2")
+    assert [each.text(f"{CHOSEN_NODE} .tag") for each in (first, second)] == ["K2", "K1"]
+    assert [each.text('#tabs [aria-pressed="true"]') for each in (first, second)] == [
+        "Code",
+        "Kernel",
+    ]
+    assert notebook.evaluate("scrollY") == 0
+
+
+def test_a_saved_executable_shows_only_the_source_that_it_was_compiled_from(show, tmp_path):
+    two_files(tmp_path).save(tmp_path / "saved.fw")
+    page = show(fw.load(tmp_path / "saved.fw").explain())
+    assert page.texts(".line code") == INNER.splitlines()
+    figures = page.figures("#figures")
+    for name in ("inner", "outer"):
+        (tmp_path / name).rename(tmp_path / f"{name}-moved")
+    (tmp_path / "outer").mkdir()
+    (tmp_path / "outer" / "net.py").write_text("# Something else\n" * 9)
+    linecache.checkcache()  # As in another process.
+    page = show(report := fw.load(tmp_path / "saved.fw").explain())
+    assert "is not here" in page.text("#state")
+    assert page.texts(".line code") == ["matmul", "tanh"]
+    page.click(".line.cited", "tanh")
+    assert page.figures("#figures") == figures and page.text("#code") == report.kernels[0].code
+    page.click(".node", "K2")
+    assert "has changed" in page.text("#state") and "Something else" not in report.to_html()
+
+
+def test_a_file_from_before_pages_claims_no_savings(show):
+    executable = fw.load(Path(__file__).parent / "stored" / "1" / "opencl.fw")
+    parameters = executable._plan.signature.parameters
+    specs = (fw.spec([size.constant or 2 for size in x.shape], x.dtype) for x in parameters)
+    page = show(report := executable.explain(*specs))
+    page.click(".node", "K1")
+    assert page.text("#code") == report.kernels[0].code
+    assert "saved" not in page.figures("#totals") and "not known" in page.text("#detail")
+    assert report.kernels[0].reason.replace("`", "") in page.text("#detail")
+
+
+def test_mlir_with_a_profile(show, tmp_path, monkeypatch):
+    monkeypatch.setattr(profile, "SECONDS", 0)
+    monkeypatch.setattr(ceilings, "UNCACHED_BYTES", 4 << 20)
+    monkeypatch.setattr(ceilings, "ARITHMETIC_TASKS", 2)
+    measured = json.loads(explain(EXPERTS, "--target=cpu", "--profile", "--json"))
+    (rows,) = measured["profile"]["plans"].values()
+    assert [x["flops"] for x in rows] == [x["flops"] for x in measured["kernels"]]
+    assert not explain(EXPERTS, "--target=cpu", "--profile", "-o", tmp_path / "a.HTML")
+    page = show(tmp_path / "a.HTML")
+    assert page.texts(".line code") == EXPERTS.read_text().splitlines()
+    page.click(".line", "linalg.yield %more")
+    assert "%result = linalg.generic" in page.text(CHOSEN_LINE)
+
+    # Dots lie on logarithmic axes at their intensities and their rates.
+    seconds = page.evaluate("JSON.parse(data.textContent).timings.seconds")
+    dots = page.each("circle", "[x.textContent, x.cx.baseVal.value, x.cy.baseVal.value]")
+    _, xs, ys = zip(*sorted(dots), strict=True)
+    for got, want, sign in [
+        (xs, [math.log(x["flops"] / x["bytes"]) for x in rows], 1),
+        (ys, [math.log(x["flops"] / s) for x, s in zip(rows, seconds, strict=True)], -1),
+    ]:
+        assert sign * np.corrcoef(got, want)[0, 1] > 0.999
+    page.click("#detail table button", "K2")
+    assert page.text("circle.lit").startswith("K2")
+
+
+def test_long_mlir_from_a_string_and_from_a_file_that_is_gone(show, tmp_path):
+    kind = "tensor<4xf32>"
+    steps = [f"  %v{i + 1} = math.sin %v{i} : {kind}" + "\n  // between" * 39 for i in range(60)]
+    lines = [f"func.func @f(%v0: {kind}) -> {kind} {{", *steps, f"  return %v60 : {kind}", "}"]
+    page = show(fw.compile(fw.parse_mlir("\n".join(lines)), target="android-cpu").explain())
+    page.click(".line.cited", "%v60 =")
+    assert page.text(f"{CHOSEN_LINE} .at") == str(2 + 59 * 40)
+    assert "  // between" in page.texts(".line code") and page.texts(".gap")
+    (path := tmp_path / "f.mlir").write_text("\n".join(lines))
+    executable = fw.compile(fw.load_mlir(path), target="android-cpu")
+    path.unlink()
+    assert show(executable.explain()).texts(".line code") == [x.split("\n")[0] for x in steps]
+
+
+def test_a_models_layers_fold(show, tmp_path):
+    folder = checkpoints.save(tmp_path / "model", num_hidden_layers=4)
+    explain(folder, "--target=android-cpu", "-o", tmp_path / "model.html")
+    kernels = fw.load_model(folder, target="android-cpu").explain().kernels
+    page = show(tmp_path / "model.html")
+    assert page.text(".run")[2:] == "4" and len(page.texts(".node")) == len(kernels) - 3 * 5
+    totals = page.figures("#totals")
+    assert totals["launches"] == str(len(kernels))
+    assert totals["moved"] == human_bytes(sum(x.bytes_read + x.bytes_written for x in kernels))
+    assert len(page.texts("path.carried")) == 1
+    page.click(".node", "K2")
+    page.click('[aria-label="Next repeat"]')
+    assert "repeat 2 of 4, launch 7" in page.text("#detail h2")
+    assert "add from K6 of repeat 1" in page.text("#detail")
+
+
+def test_a_models_profile_is_of_the_step_that_was_asked_for(tmp_path):
+    model = fw.load_model(checkpoints.save(tmp_path), target="cpu", max_seq_len=30)
+    report = model._executable.explain(*(args := profile.last_step(model, 3, None)))
+    assert (report.sizes["tokens"], report.sizes["slots"]) == (3, 30)
+    assert args[1].tolist() == [[27, 28, 29]]
+
+
+def data_of(report):
+    return json.loads(re.search('id="data">(.*?)</script>', report.to_html())[1])
+
+
+def test_savings_count_each_value_once_and_none_that_is_stored():
+    def saved(fn, *shapes):
+        program = fw.trace(fn, *(fw.spec(x, "float32") for x in shapes))
+        data = data_of(fw.compile(program, target="android-cpu").explain())
+        for launch in data["launches"]:
+            kernel = data["kernels"][launch["kernel"]]
+            assert sum(size for *_, size in launch["reads"]) == kernel["bytes_read"]
+            assert sum(size for _, size in launch["writes"].values()) == kernel["bytes_written"]
+        return sum(size for _, size in data["savings"]) // 8  # In float32s, written and read.
+
+    assert saved(lambda x, w: (x @ w).reshape(-1), (40, 8), (8, 6)) == 0
+    assert saved(lambda x, w: fw.exp(x) @ w @ w + fw.exp(x), (40, 8), (8, 8)) == 2 * 40 * 8
+    # The quotient is stored by a launch of its own, and only the sums are not.
+    assert saved(lambda x, w: x / x.sum(-1, keepdims=True) @ w, (40, 8), (8, 6)) == 40
+    assert saved(lambda q, k, v: fw.softmax(q @ k.T) @ v, (40, 8), (24, 8), (24, 4)) == 40 * 24
+
+
+@pytest.mark.parametrize(
+    ("keys", "want"),
+    [
+        ("", ""),
+        ("abc", "a b c"),
+        ("xabcabcabcy", "x 3abc y"),
+        ("aabaabaab", "3aab"),
+        ("abababab", "4ab"),
+        ("ababaxcdcd", "2ab a x 2cd"),
+    ],
+)
+def test_folding(keys, want):
+    found = (f"{n if n > 1 else ''}{keys[i : i + period]}" for i, period, n in runs(keys))
+    assert " ".join(found) == want
+
+
+def test_a_report_stays_plain_data_and_says_where_it_cannot_be_written(show, tmp_path):
+    report = two_files(tmp_path).explain()
+    assert json.dumps(dataclasses.asdict(report))
+    assert pickle.loads(pickle.dumps(report)).to_html() == report.to_html()
+    assert len(show(fw.Report("bare", "cpu", {}, 0, report.kernels)).texts(".node")) == 2
+    assert "Nothing is launched" in show(fw.Report("none", "cpu", {}, 0, [])).text("#detail")
+    with pytest.raises(fw.Error, match=r"cannot write .*missing"):
+        report.save_html(tmp_path / "missing" / "report.html")
