@@ -218,8 +218,6 @@ def test_mlir_with_a_profile(show, tmp_path, monkeypatch):
     assert not explain(EXPERTS, "--target=cpu", "--profile", "-o", tmp_path / "a.HTML")
     page = show(tmp_path / "a.HTML")
     assert page.texts(".line code") == EXPERTS.read_text().splitlines()
-    page.click(".line", "linalg.yield %more")
-    assert "%result = linalg.generic" in page.text(CHOSEN_LINE)
 
     # Dots lie on logarithmic axes at their intensities and their rates.
     seconds = page.evaluate("JSON.parse(data.textContent).timings.seconds")
@@ -230,6 +228,10 @@ def test_mlir_with_a_profile(show, tmp_path, monkeypatch):
         (ys, [math.log(x["flops"] / s) for x, s in zip(rows, seconds, strict=True)], -1),
     ]:
         assert sign * np.corrcoef(got, want)[0, 1] > 0.999
+    page.click(".line", "linalg.yield %more")
+    assert "%result = linalg.generic" in page.text(CHOSEN_LINE)
+    assert "because it is a result" in page.text("#detail")
+    page.click("#tabs button", "Roofline")
     page.click("#detail table button", "K2")
     assert page.text("circle.lit").startswith("K2")
 
@@ -242,6 +244,8 @@ def test_long_mlir_from_a_string_and_from_a_file_that_is_gone(show, tmp_path):
     page.click(".line.cited", "%v60 =")
     assert page.text(f"{CHOSEN_LINE} .at") == str(2 + 59 * 40)
     assert "  // between" in page.texts(".line code") and page.texts(".gap")
+    page.browser.press("Home")
+    assert page.text(f"{CHOSEN_LINE} .at") == "2"
     (path := tmp_path / "f.mlir").write_text("\n".join(lines))
     executable = fw.compile(fw.load_mlir(path), target="android-cpu")
     path.unlink()

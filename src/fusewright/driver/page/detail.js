@@ -20,7 +20,7 @@ function launchLink(launch) {
 
 function cursor({ line, launch }) {
   const count = line.launches.length;
-  const saves = span("saved", ` Fusing this line saves ${bytes(line.saved)}.`);
+  const saves = span("saved", ` Fusing it saves ${bytes(line.saved)} in all.`);
   const said = count
     ? [`is in ${count} launch${count === 1 ? "" : "es"}.`, line.saved > 0 && saves]
     : "has no operation of its own in any launch.";
@@ -45,17 +45,18 @@ function title({ node, repeat, index }) {
 }
 
 function figures(launch) {
-  const [least, by] = timings ? bound(launch) : [];
-  return el(
+  const counted = el(
     "dl",
     { id: "figures" },
     figure("reads", bytes(launch.bytes_read)),
     figure("writes", bytes(launch.bytes_written), "stored"),
     launch.values && figure("saves", bytes(sum(kept(launch), (x) => x.saved)), "saved", SAVED),
     figure(`FLOPs, ${launch.products}`, metric(launch.flops)),
-    timings && figure("time", duration(launch.seconds)),
-    timings && figure(`${by} bound`, duration(least)),
   );
+  if (!timings) return counted;
+  const [least, by] = bound(launch);
+  const took = el("b", {}, duration(launch.seconds));
+  return [counted, el("p", {}, "It takes ", took, `, and its ${by} bound is ${duration(least)}.`)];
 }
 
 function boundaries(launch) {

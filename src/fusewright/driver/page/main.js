@@ -21,6 +21,7 @@ function chooseLine(line, node = null) {
   const options = line.launches.filter((x) => !node || x.node === node);
   const same = options.find((x) => x === chosen.launch);
   const near = options.find((x) => x.node.run === chosen.launch?.node.run && x.repeat === chosen.launch.repeat);
+  if (chosen.view === "Roofline") chosen.view = "Kernel";
   choose(same ?? near ?? options[0], line);
 }
 
@@ -108,5 +109,5 @@ listen(document, {
 byId("page").hidden = false;
 drawHeader();
 drawGraph();
-if (files.length) showFile(files[0]);
 choose(nodes.toSorted((a, b) => b.share - a.share)[0]?.launches[0]);
+if (files.length && !shownFile) showFile(files[0]);

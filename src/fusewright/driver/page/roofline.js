@@ -17,14 +17,14 @@ function roofline(launch) {
     );
   });
   const note =
-    "A dot's area grows with its share of the time. Data in cache, or keys that a mask hides, " +
-    "can lift it over the roof. Kernels with no FLOPs are only in the table.";
+    "A dot's area grows with its share of the time. Data in cache, keys that a mask hides " +
+    "or a busy machine can lift it over the roof. Kernels with no FLOPs are only in the table.";
   return [
     figures(launch),
     heading(timings.device),
     plot(drawn, launch.node),
     el("p", { class: "muted" }, note),
-    heading("Launches, share of the time, and how much of its bound each reaches"),
+    heading("Time, its share, and the bound reached"),
     table(ranked),
   ];
 }

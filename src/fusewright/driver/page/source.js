@@ -39,7 +39,7 @@ function lineElement(line) {
 const opsAt = (line) => (launch) =>
   (launch.values ?? []).filter((x) => lineAt(x.at) === line).map((x) => x.op);
 
-// The browser lays out only the chunks in view, and they are filled as they come near.
+// The browser lays out only the chunks in view, and a long file's are filled as they come near.
 function drawFile(file) {
   const rows = file.lines.flatMap((line, i) =>
     line.number > (file.lines[i - 1]?.number ?? 0) + 1 ? [null, line] : [line],
@@ -57,7 +57,7 @@ function drawFile(file) {
     const chunk = el("div", { class: "chunk", style });
     const row = (x) => (x ? (x.element = lineElement(x)) : el("div", { class: "line gap" }, "⋮"));
     chunk.fill = () => !chunk.firstChild && filled(chunk, {}, part.map(row));
-    if (start < 10 * CHUNK) chunk.fill();
+    if (rows.length <= 10 * CHUNK) chunk.fill();
     else nearing.observe(chunk);
     file.chunks.push(chunk);
   }
@@ -70,7 +70,7 @@ function showFile(file) {
     refill(byId("lines"), file.chunks);
     byId("state").textContent = STATES[file.state] ?? "";
     byId("state").hidden = !STATES[file.state];
-    const first = file.lines.find((x) => x.launches.length && x.launches.includes(chosen.launch));
+    const first = file.lines.find((x) => x.launches.includes(chosen.launch));
     byId("lines").scrollTop = 0;
     revealLine(first ?? file.lines.find((x) => x.launches.length));
   }
