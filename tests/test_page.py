@@ -275,6 +275,17 @@ def test_a_models_profile_is_of_the_step_that_was_asked_for(tmp_path):
     assert args[1].tolist() == [[27, 28, 29]]
 
 
+def test_a_report_that_joins_calls_and_steps_between_them(show, tmp_path):
+    executable = two_files(tmp_path)
+    between = fw.KernelReport("all-reduce", (), (), 60, 60, 0, "f32", "ranks differ", (), "", "")
+    kernels = [x for _ in range(3) for x in (*executable.explain().kernels, between)]
+    page = show(dataclasses.replace(executable.explain(), kernels=kernels))
+    assert page.text(".run")[2:] == "3" and page.texts(".node .tag") == ["K1", "K2", "K3"]
+    assert page.figures("#totals")["saved"] == human_bytes(3 * 2 * 4 * (3 * 16 + 3 * 5))
+    page.click(".node", "all-reduce")
+    assert "ranks differ" in page.text("#detail") and "not known" not in page.text("#detail")
+
+
 def data_of(report):
     return json.loads(re.search('id="data">(.*?)</script>', report.to_html())[1])
 
@@ -316,7 +327,6 @@ def test_a_report_stays_plain_data_and_says_where_it_cannot_be_written(show, tmp
     report = two_files(tmp_path).explain()
     assert json.dumps(dataclasses.asdict(report))
     assert pickle.loads(pickle.dumps(report)).to_html() == report.to_html()
-    assert len(show(fw.Report("bare", "cpu", {}, 0, report.kernels)).texts(".node")) == 2
     assert "Nothing is launched" in show(fw.Report("none", "cpu", {}, 0, [])).text("#detail")
     with pytest.raises(fw.Error, match=r"cannot write .*missing"):
         report.save_html(tmp_path / "missing" / "report.html")

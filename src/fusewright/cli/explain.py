@@ -73,9 +73,9 @@ def explain(
     else:
         refuse("an MLIR file", inputs=inputs, size=size, entry=entry)
         loaded = loaded_model(model, quantization, target, max_seq_len, threads, activations)
-        executable, tokens = loaded._executable, 1 if tokens is None else tokens
+        tokens = 1 if tokens is None else tokens
         if profile:
-            args = profiles.last_step(loaded, tokens, max_seq_len)
+            executable, args = loaded._executable, profiles.last_step(loaded, tokens, max_seq_len)
         else:
             report = loaded.explain(tokens)
     if profile:

@@ -105,7 +105,7 @@ class Executable:
         if any(None in shape for shape in shapes):
             raise Error("the plan depends on sizes", hint="pass explain the arguments of a call")
         chosen = self._for_shapes(*shapes)
-        planned = Planned(self._plan, chosen.launches, chosen.sizes, self._built.sources)
+        planned = Planned(self._plan, chosen.sizes, self._built.sources)
         return report(signature.name, self.target, chosen, self._built.kernels, planned)
 
     def save(self, path: str | os.PathLike[str]) -> None:

@@ -7,7 +7,7 @@ import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import InitVar, asdict, dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 from fusewright.backends.interface import Kernel
 from fusewright.driver.schedule import Schedule
@@ -16,6 +16,15 @@ from fusewright.ir.plan import Launch, Plan
 from fusewright.ir.signature import Sizes
 
 WIDTH = 100
+
+
+@dataclass(frozen=True, eq=False)
+class Planned:
+    """One call's plan, from which a page draws more than a report's fields hold."""
+
+    plan: Plan
+    sizes: Sizes
+    sources: Mapping[str, int]
 
 
 @dataclass(frozen=True)
@@ -37,16 +46,11 @@ class KernelReport:
     spec: str = field(repr=False)
     """What the back end was told."""
     code: str = field(repr=False)
+    _made_from: InitVar[tuple[Planned, Launch] | None] = None
+    """No field, so that the fields stay plain data and equal launches stay equal."""
 
-
-class Planned(NamedTuple):
-    """What a report's page shows beyond its fields."""
-
-    plan: Plan
-    launches: Sequence[Launch]
-    """Those that run."""
-    sizes: Sizes
-    sources: Mapping[str, int]
+    def __post_init__(self, _made_from: tuple[Planned, Launch] | None) -> None:
+        object.__setattr__(self, "_made_from", _made_from)
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,10 +63,6 @@ class Report:
     temp_bytes: int
     """Temporaries between kernels, and the workers' scratch."""
     kernels: list[KernelReport]
-    _planned: InitVar[Planned | None] = None
-
-    def __post_init__(self, _planned: Planned | None) -> None:
-        object.__setattr__(self, "_planned", _planned)  # No field, so that fields stay plain data.
 
     @property
     def launches(self) -> int:
@@ -126,23 +126,19 @@ def report(
     target: str,
     schedule: Schedule,
     kernels: Sequence[Kernel],
-    planned: Planned | None = None,
+    planned: Planned,
 ) -> Report:
     return Report(
         name,
         target,
         {symbol.name: value * symbol.step for symbol, value in schedule.sizes.items()},
         schedule.arena_bytes + schedule.queue.scratch_bytes,
-        [
-            _launch(x, kernels[x.kernel].form_at(schedule.sizes), schedule.sizes)
-            for x in schedule.launches
-        ],
-        planned,
+        [_launch(x, kernels[x.kernel].form_at(schedule.sizes), planned) for x in schedule.launches],
     )
 
 
-def _launch(launch: Launch, kernel: Kernel, sizes: Sizes) -> KernelReport:
-    about = launch.description
+def _launch(launch: Launch, kernel: Kernel, planned: Planned) -> KernelReport:
+    about, sizes = launch.description, planned.sizes
     return KernelReport(
         about.kind,
         tuple(dict.fromkeys(origin.op for origin in about.origins)),
@@ -155,4 +151,5 @@ def _launch(launch: Launch, kernel: Kernel, sizes: Sizes) -> KernelReport:
         about.notes,
         kernel.spec,
         kernel.source,
+        (planned, launch),
     )

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import fields
 from pathlib import PurePath
 from typing import Any, NamedTuple, TypeVar
 
@@ -36,54 +37,47 @@ class _Table(dict[T, int]):
 
 
 def contents(report: Report, timings: Timings | None) -> dict[str, Any]:
-    planned: Planned | None = vars(report)["_planned"]
     places = sources.by_file(at for kernel in report.kernels for at in kernel.lines)
     files = {file: i for i, file in enumerate(places)}
+    texts, kernels = _Table[str](), _Table[KernelReport]()
+    lists = _Table[tuple[Planned, tuple[Value, ...]]]()
+    launches: list[dict[str, Any]] = [
+        {"kernel": kernels.number(x), "reads": []} for x in report.kernels
+    ]
+    calls, savings = _calls(report), Counter[Location | None]()
+    for planned, chosen in calls.items():
+        savings.update(_savings(planned, chosen.values()))
+        for (i, launch), reads in zip(chosen.items(), _reads(planned, chosen), strict=True):
+            about = launch.description
+            values = lists.number((planned, about.values)) if about.traffic else None
+            launches[i] |= {"reads": reads, "writes": _writes(planned, launch), "values": values}
 
     def place(at: Location | None) -> tuple[int, int] | None:
         return (files[at.file], at.line) if at and at.file in files else None
 
-    texts, kernels, lists = _Table[str](), _Table[KernelReport](), _Table[tuple[Value, ...]]()
-    launches: list[dict[str, Any]] = [
-        {"kernel": kernels.number(x), "values": None, "reads": []} for x in report.kernels
-    ]
-    if planned:
-        for entry, launch, reads in zip(launches, planned.launches, _reads(planned), strict=True):
-            about = launch.description
-            entry["values"] = lists.number(about.values) if about.traffic else None
-            entry["reads"] = reads
-            entry["writes"] = {
-                i: (_name(planned, launch.operands[i].storage), int(size.evaluate(planned.sizes)))
-                for i, (_, size) in enumerate(about.traffic)
-                if any(x.operand == i for x in about.values)
-            }
-
-    def value(x: Value) -> dict[str, Any]:
-        assert planned
+    def value(x: Value, planned: Planned) -> dict[str, Any]:
         kind = format_type(x.array.shape_at(planned.sizes), x.array.dtype)
         stored = {"operand": x.operand, "reason": x.reason}
         saved = {"saved": _saved(x, planned)} if x.operand is None else stored
         return {"op": x.origin.op, "at": place(x.origin.at), "type": kind, **saved}
 
     def kernel(x: KernelReport) -> dict[str, Any]:
-        lines = list(dict.fromkeys(map(place, x.lines)))
-        return vars(x) | {
-            "lines": lines,
+        return {field.name: getattr(x, field.name) for field in fields(x)} | {
+            "lines": list(dict.fromkeys(map(place, x.lines))),
             "spec": texts.number(x.spec),
             "code": texts.number(x.code),
         }
 
-    savings = _savings(planned) if planned else {}
     keys = [(x.code, x.kind, x.bytes_read, x.bytes_written, x.flops) for x in report.kernels]
     return {
         "name": report.name,
         "target": report.target,
         "sizes": list(report.sizes.items()),
         "temp_bytes": report.temp_bytes,
-        "files": list(_files(places, planned)),
+        "files": list(_files(places, calls)),
         "launches": launches,
         "kernels": [kernel(x) for x in kernels],
-        "values": [[value(x) for x in each] for each in lists],
+        "values": [[value(x, planned) for x in each] for planned, each in lists],
         "texts": list(texts),
         "savings": [[place(at), count] for at, count in savings.items()],
         "runs": list(runs([*map(_Table[Hashable]().number, keys)])),
@@ -91,14 +85,23 @@ def contents(report: Report, timings: Timings | None) -> dict[str, Any]:
     }
 
 
+def _calls(report: Report) -> dict[Planned, dict[int, Launch]]:
+    """A report may join several calls, with steps between them that no plan holds."""
+    calls: dict[Planned, dict[int, Launch]] = defaultdict(dict)
+    for i, kernel in enumerate(report.kernels):
+        if made_from := vars(kernel)["_made_from"]:
+            calls[made_from[0]][i] = made_from[1]
+    return calls
+
+
 def _saved(value: Value, planned: Planned) -> int:
     """Unfused, it would be written once and read once."""
     return 2 * math.prod(value.array.shape_at(planned.sizes)) * value.array.dtype.itemsize
 
 
-def _savings(planned: Planned) -> dict[Location | None, int]:
+def _savings(planned: Planned, launches: Iterable[Launch]) -> dict[Location | None, int]:
     """By line. A value counts once however many launches compute it, and not if one stores it."""
-    described = (x.description for x in planned.launches)
+    described = (x.description for x in launches)
     values = [pair for x in described for pair in zip(x.identities, x.values, strict=True)]
     stored = {identity for identity, x in values if x.operand is not None}
     saved: dict[Location | None, int] = defaultdict(int)
@@ -108,10 +111,22 @@ def _savings(planned: Planned) -> dict[Location | None, int]:
     return saved
 
 
-def _reads(planned: Planned) -> Iterator[list[tuple[int | None, str, int | None]]]:
+def _writes(planned: Planned, launch: Launch) -> dict[int, tuple[str, int]]:
+    """For each operand that holds a value, its name and the bytes written."""
+    about = launch.description
+    return {
+        i: (_name(planned, launch.operands[i].storage), int(written.evaluate(planned.sizes)))
+        for i, (_, written) in enumerate(about.traffic)
+        if any(x.operand == i for x in about.values)
+    }
+
+
+def _reads(
+    planned: Planned, launches: Mapping[int, Launch]
+) -> Iterator[list[tuple[int | None, str, int | None]]]:
     """For each launch, what it reads: the launch that last wrote it, a name, and the bytes."""
     writers: dict[Storage, tuple[int, str]] = {}
-    for i, launch in enumerate(planned.launches):
+    for i, launch in launches.items():
         reads, weights = [], []
         accesses = list(_accesses(launch, planned, writers))
         for position, (storage, read, writes) in enumerate(accesses):
@@ -152,12 +167,17 @@ def _name(planned: Planned, storage: Storage) -> str:
 
 
 def _files(
-    places: Mapping[str, Sequence[Location]], planned: Planned | None
+    places: Mapping[str, Sequence[Location]], calls: Iterable[Planned]
 ) -> Iterator[dict[str, Any]]:
     # Checksums also cover the lines of launches that run only at other sizes.
-    every, checksums = (sources.cited(planned.plan), planned.sources) if planned else (places, {})
+    checks = {
+        file: (every, call.sources.get(file))
+        for call in calls
+        for file, every in sources.cited(call.plan).items()
+    }
     for file, cited in places.items():
-        state, lines = sources.read(file, every[file], checksums.get(file))
+        state, lines = sources.read(file, *checks.get(file, (cited, None)))
+        lines = dict(sorted(({at.line: "" for at in cited} | lines).items()))
         if len(lines) > WHOLE_FILE:
             near = {at.line + step for at in cited for step in range(-CONTEXT, CONTEXT + 1)}
             lines = {number: text for number, text in lines.items() if number in near}

@@ -93,6 +93,7 @@ function savings(launch) {
 
 function listing(launch) {
   const code = report.texts[launch.code];
+  if (!code) return el("p", { class: "muted" }, "This step runs no generated code.");
   const language = /^def /m.test(code) ? "python" : "c";
   return el("pre", { id: "code" }, highlighted(code, language));
 }
@@ -100,11 +101,11 @@ function listing(launch) {
 function overview(launch) {
   const masked = "Bytes and FLOPs are upper bounds: they count keys that a mask hides.";
   const old = "This executable was saved without its values, so the bytes saved are not known.";
-  const notes = [...launch.notes, `fuses ${launch.ops.join(", ") || "nothing"}`];
+  const notes = [...launch.notes, ...(launch.ops.length ? [`fuses ${launch.ops.join(", ")}`] : [])];
   return [
     figures(launch),
     launch.kind === "attention" && el("p", { class: "muted" }, masked),
-    !launch.values && el("p", { class: "muted" }, old),
+    launch.isOld && el("p", { class: "muted" }, old),
     heading("Why it ends here: what it stores"),
     boundaries(launch),
     launch.inputs.length > 0 && [heading("What it reads"), inputs(launch)],

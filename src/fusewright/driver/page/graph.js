@@ -82,7 +82,7 @@ function nodeElement(node, left, right) {
       onclick: () => chooseNode(node),
     },
     el("div", {}, tag(node), node.kind, span("cost", (timings ? duration : bytes)(each))),
-    el("div", { class: "muted" }, `→ ${written || first.ops.at(-1) || ""}`, line && ` · ${placeOf(line)}`),
+    el("div", { class: "muted" }, `→ ${written || first.ops.at(-1) || first.kind}`, line && ` · ${placeOf(line)}`),
     el("span", { class: "share", style: `width:${100 * node.share}%` }),
   );
 }

@@ -10,6 +10,7 @@ const launches = report.launches.map((x, index) => ({
   inputs: x.reads.map(([from, name, size]) => ({ from, name, size })),
   writes: x.writes,
   values: report.values[x.values],
+  isOld: x.values === null,
   seconds: timings?.seconds[index],
   readers: [],
 }));
@@ -17,7 +18,7 @@ const moved = (launch) => launch.bytes_read + launch.bytes_written;
 const cost = (launch) => (timings ? launch.seconds : moved(launch));
 const kept = (launch) => (launch.values ?? []).filter((x) => "saved" in x);
 const stores = (launch) => (launch.values ?? []).filter((x) => "reason" in x);
-const knowsValues = launches.every((x) => x.values);
+const knowsValues = launches.some((x) => x.values) && !launches.some((x) => x.isOld);
 const totalCost = sum(launches, cost) || 1;
 
 const nodes = [];
