@@ -9,6 +9,8 @@ from fusewright.driver.jit import jit
 from fusewright.driver.quantize import quantize
 from fusewright.driver.report import KernelReport, Report
 from fusewright.driver.saved.file import load
+from fusewright.driver.verify.api import verify
+from fusewright.driver.verify.verdicts import Verification, VerifyError
 from fusewright.engine.load import load_model
 from fusewright.engine.model import Model
 from fusewright.errors import Error, FusionError, FusionWarning, SourceWarning
@@ -167,6 +169,8 @@ __all__ = [
     "Report",
     "SourceWarning",
     "Tensor",
+    "Verification",
+    "VerifyError",
     "abs",
     "add",
     "all",
@@ -302,6 +306,7 @@ __all__ = [
     "uint64",
     "unstack",
     "var",
+    "verify",
     "weight_format",
     "where",
     "zeros",

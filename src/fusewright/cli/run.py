@@ -1,16 +1,18 @@
 """`run`."""
 
 import json
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from fusewright import progress
-from fusewright.cli.common import accepted, emit
+from fusewright.cli.common import accepted, emit, refuse
 from fusewright.cli.options import Activations, Entry, Inputs, Json, Size, Strict, Target, Threads
 from fusewright.driver import files, samples
 from fusewright.driver.compile import compile
+from fusewright.driver.verify import api
 from fusewright.errors import Error
 from fusewright.frontends.mlir.load import load_mlir
 from fusewright.ir.signature import format_type
@@ -31,8 +33,16 @@ def run(
         Path | None, typer.Option("--output", "-o", help="A .npy, .npz or .safetensors file.")
     ] = None,
     as_json: Json = False,
+    verify: Annotated[
+        bool, typer.Option("--verify", help="First check each kernel against the reference.")
+    ] = False,
+    reproducer: Annotated[
+        Path | None, typer.Option(help="The folder in which --verify shows a fault.")
+    ] = None,
 ) -> None:
     """Run an MLIR program. Given no inputs, it gets random ones."""
+    if not verify:
+        refuse("--verify", reproducer=reproducer)
     program = load_mlir(file, entry=entry)
     if output and not as_json:
         files.check_destination(output, len(program.results))
@@ -49,6 +59,10 @@ def run(
         given[x.name] if x.name in given else samples.random_argument(program, i, sizes, seed)
         for i, x in enumerate(program.parameters)
     ]
+    if verify:
+        with progress.stage("Verifying"):
+            verification = api.verify(executable, *args, reproducer=reproducer)
+        print(verification, file=sys.stderr)
     returned = executable(*args)
     results = {
         f"result{i}": x for i, x in enumerate(returned if program.returns_tuple else [returned])

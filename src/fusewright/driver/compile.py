@@ -12,6 +12,7 @@ from fusewright.driver.executable import Built, Executable, breach
 from fusewright.driver.schedule import padded
 from fusewright.driver.sources import checksums
 from fusewright.driver.targets import backend_for
+from fusewright.driver.verify.source import Source, originals
 from fusewright.errors import Error, unknown
 from fusewright.ir.dtypes import as_dtype
 from fusewright.ir.graph import Program
@@ -48,9 +49,11 @@ def compile(
         raise Error(f"bind must map positions or names to arrays, but got a {type(bind).__name__}")
     int8 = check_activations(activations) == "int8"
     backend = backend_for(target, threads)
-    built, weights = build(program, backend, bind or {}, donate, strict, int8)
+    built, lowered, bound = _planned(program, backend, bind or {}, donate, strict, int8)
     backend.prepare(built.kernels)
-    return Executable(backend, built, list(weights))
+    executable = Executable(backend, built, list(_weights(lowered, backend)))
+    executable._source = Source(program, lowered.specs, lowered.lineage, originals(bound))
+    return executable
 
 
 def check_activations(activations: str | None) -> str | None:
@@ -69,6 +72,19 @@ def build(
     int8: bool = False,
 ) -> tuple[Built, Iterator[Memory]]:
     """The plan with its kernels, and its weights, which are made as they are asked for."""
+    built, lowered, _ = _planned(program, backend, bind, donate, strict, int8)
+    return built, _weights(lowered, backend)
+
+
+def _planned(
+    program: Program,
+    backend: Backend,
+    bind: Mapping[Any, Any],
+    donate: int | str | Iterable[int | str],
+    strict: bool,
+    int8: bool,
+) -> tuple[Built, Lowered, dict[int, Any]]:
+    """Last come the bound arguments by position, as they were given."""
     from fusewright.passes.pipeline import lower  # A cached model starts without the passes.
 
     parameters = program.parameters
@@ -76,8 +92,8 @@ def build(
     donated = {_position(program, x, "donate") for x in _as_iterable(donate)}
     if twice := [i for i in positions if positions.count(i) > 1 or i in donated]:
         raise Error(f"`{parameters[twice[0]].name}` is bound, and then bound again or donated")
-    pairs = zip(positions, bind.values(), strict=True)
-    bound = {i: parameters[i].accept(value, "bound argument") for i, value in pairs}
+    given = dict(zip(positions, bind.values(), strict=True))
+    bound = {i: parameters[i].accept(value, "bound argument") for i, value in given.items()}
     shapes = [parameters[i].measure(value) for i, value in bound.items()]
     fixed = solve([parameters[i] for i in bound], shapes, {})
     free = [i for i in range(len(parameters)) if i not in bound]
@@ -88,11 +104,11 @@ def build(
         parameters[i].require_solved(fixed)
     lowered = lower(program, signature, bound, donated, backend.preferences, int8)
     for each in lowered.breaches:
-        breach(strict, *each, depth=3)
+        breach(strict, *each, depth=4)
     kernels = tuple(map(backend.generate, lowered.specs))
     sources = checksums(lowered.plan)
     built = Built(lowered.plan, kernels, frozenset(map(free.index, donated)), strict, sources)
-    return built, _weights(lowered, backend.host if isinstance(backend, Absent) else backend)
+    return built, lowered, given
 
 
 def _as_iterable(keys: int | str | Iterable[int | str]) -> Iterable[int | str]:
@@ -113,6 +129,7 @@ def _position(program: Program, key: Any, option: str) -> int:
 def _weights(lowered: Lowered, backend: Backend) -> Iterator[Memory]:
     from fusewright.passes.fills import Repack
 
+    backend = backend.host if isinstance(backend, Absent) else backend
     kernels = [replace(backend.generate(spec), is_setup=True) for spec in lowered.setup_specs]
     backend.prepare(kernels)
     code = backend.load(kernels)

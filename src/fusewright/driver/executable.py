@@ -13,6 +13,7 @@ from typing import Any
 from fusewright.backends.interface import Asynchronous, Backend, Fault, Kernel, Memory, TimedQueue
 from fusewright.driver.report import Planned, Report, report
 from fusewright.driver.schedule import Schedule, padded, schedule
+from fusewright.driver.verify.source import Source
 from fusewright.errors import Error, FusionError, FusionWarning, Location, human_bytes
 from fusewright.ir.arrays import is_contiguous, is_writable, like
 from fusewright.ir.dtypes import U8, DType
@@ -42,6 +43,9 @@ def breach(strict: bool, message: str, at: Location | None, hint: str, depth: in
 
 class Executable:
     """Made by `fw.compile`. Call it with the program's arguments, less the bound ones."""
+
+    _source: Source | None = None
+    """What it was compiled from, if that is known."""
 
     def __init__(self, backend: Backend, built: Built, weights: Sequence[Memory]):
         self._backend, self._built, self._weights = backend, built, list(weights)

@@ -23,6 +23,7 @@ class Schedule:
     queue: Queue
     arena_bytes: int
     result_shapes: list[tuple[int, ...]]
+    steps: list[Step]
 
 
 def schedule(
@@ -55,7 +56,7 @@ def schedule(
         for x in launches
     ]
     shapes = [result.shape_at(sizes) for result in plan.results]
-    return Schedule(sizes, launches, backend.queue(steps), arena_bytes, shapes)
+    return Schedule(sizes, launches, backend.queue(steps), arena_bytes, shapes, steps)
 
 
 def first_memories(plan: Plan) -> dict[str, int]:

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from fusewright.ir.graph import Compute, Node, axes_of
 from fusewright.ir.index import ONE, as_index, linearize
-from fusewright.passes.rebuild import is_view, rebuild
+from fusewright.passes.rebuild import Trail, is_view, rebuild
 from fusewright.passes.structure import is_anchor, is_dot, roles
 
 
-def orient(results: Sequence[Node]) -> list[Node]:
+def orient(results: Sequence[Node], trail: Trail) -> list[Node]:
     tiled: set[Node] = set()
 
     def transform(node: Node, shared: Callable[[Node], Node]) -> Node:
@@ -33,7 +33,7 @@ def orient(results: Sequence[Node]) -> list[Node]:
         tiled.add(inner := shared(replace(node, shape=shape, body=body)))
         return replace(node, body=inner[(node.axes[i] for i in order)])
 
-    return rebuild(results, transform)
+    return rebuild(results, transform, trail)
 
 
 def _follows(node: Compute, axis: int, tiled: set[Node]) -> bool:

@@ -17,12 +17,27 @@ from fusewright.passes.fuse import fuse
 from fusewright.passes.int8 import Int8
 from fusewright.passes.orient import orient
 from fusewright.passes.plan import Planner
+from fusewright.passes.rebuild import Trail
 from fusewright.passes.recognize import recognize
 from fusewright.passes.regimes import Regimes
 from fusewright.passes.repack import Repacker
 from fusewright.passes.simplify import simplify
 from fusewright.passes.sorted_depth import sort_depths
+from fusewright.passes.streams import Stream
 from fusewright.passes.trailing import attach_followers
+
+
+@dataclass(frozen=True)
+class Lineage:
+    """How a plan's memory stands for the program's values. It holds no bound array."""
+
+    trail: Trail
+    results: list[Node]
+    stored: list[tuple[Node, ...]]
+    """By each launch."""
+    storage: dict[Node, Storage]
+    streams: dict[Stream, Stream]
+    """Each repacked value, and the stream that holds it."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +47,7 @@ class Lowered:
     weights: list[Array | Repack]
     setup_specs: list[KernelSpec]
     breaches: list[promise.Breach]
+    lineage: Lineage
 
 
 def lower(
@@ -51,9 +67,10 @@ def lower(
         assert isinstance(node, Constant | Input)
         return node.held if isinstance(node, Constant) else bound[node.position]
 
-    results = simplify(program.results, signature)
-    results = sort_depths(recognize(results, is_bound), is_bound, data)
-    results = memory.distinct_results(orient(results))
+    trail: Trail = []
+    results = simplify(program.results, signature, trail)
+    results = sort_depths(recognize(results, is_bound, trail), is_bound, data, trail)
+    results = memory.distinct_results(orient(results, trail))
     kernels = fuse(results)
     breaches = promise.breaches(kernels, results)
     repacker = Repacker(is_bound, preferences.for_int8() if int8 else preferences)
@@ -81,11 +98,8 @@ def lower(
             storage[node] = Storage("weight", len(weights))
             weights.append(fills.repack(*streams[node]) if node in streams else data(node))
     regimes = Regimes(preferences)
-    launches = tuple(
-        planner.launch(variant, when, storage)
-        for kernel in kernels
-        for when, variant in regimes.variants(kernel)
-    )
+    variants = [variant for kernel in kernels for variant in regimes.variants(kernel)]
+    launches = tuple(planner.launch(variant, when, storage) for when, variant in variants)
     plan = Plan(
         signature,
         launches,
@@ -95,4 +109,7 @@ def lower(
         {i: place.number for i, place in enumerate(places) if place.kind == "argument"},
         frozenset(free.index(i) for i in promise.weight_arguments(kernels) if i in free),
     )
-    return Lowered(plan, planner.specs, weights, fills.planner.specs, breaches)
+    storage |= {node: storage[home] for node, home in homes.items() if home in storage}
+    stored = [tuple(variant.stored) for _, variant in variants]
+    lineage = Lineage(trail, results, stored, storage, repacker.homes)
+    return Lowered(plan, planner.specs, weights, fills.planner.specs, breaches, lineage)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from fusewright.ir.expr import Expr
 from fusewright.ir.graph import Compute, Constant, Node, Update, is_map, ordered
 from fusewright.ir.index import Index, Symbol
 from fusewright.ir.rewrite import Rewriter
+
+Trail: TypeAlias = list[dict[Node, Node]]
+"""For each rebuilding in turn, the node of equal value that each node became."""
 
 
 def is_view(node: Node) -> bool:
@@ -25,6 +28,7 @@ def read(node: Node, indices: Sequence[Index]) -> Expr:
 def rebuild(
     results: Sequence[Node],
     transform: Callable[[Node, Callable[[Node], Node]], Node],
+    trail: Trail,
     sizes: Mapping[Symbol, Index] | None = None,
 ) -> list[Node]:
     """Pass each node, over its rebuilt inputs, through `transform`.
@@ -60,6 +64,7 @@ def rebuild(
         # A node that stays itself keeps the expressions that read it, and what it remembers.
         same = all(getattr(old, name) == value for name, value in changes.items())
         new[old] = shared(transform(old if same else replace(old, **changes), shared))
+    trail.append(new)
     return [new[result] for result in results]
 
 

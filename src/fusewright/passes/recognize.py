@@ -7,11 +7,13 @@ from collections.abc import Callable, Sequence
 from fusewright.ir.graph import Compute, Node, is_map
 from fusewright.passes import attention
 from fusewright.passes.contractions import Contractions
-from fusewright.passes.rebuild import rebuild
+from fusewright.passes.rebuild import Trail, rebuild
 from fusewright.passes.structure import is_fold
 
 
-def recognize(results: Sequence[Node], is_bound: Callable[[Node], bool]) -> list[Node]:
+def recognize(
+    results: Sequence[Node], is_bound: Callable[[Node], bool], trail: Trail
+) -> list[Node]:
     contractions = Contractions(is_bound)
 
     def transform(node: Node, shared: Callable[[Node], Node]) -> Node:
@@ -21,4 +23,4 @@ def recognize(results: Sequence[Node], is_bound: Callable[[Node], bool]) -> list
             return found
         return contractions.recognize(node) if node.reduces else node
 
-    return rebuild(results, transform)
+    return rebuild(results, transform, trail)

@@ -6,8 +6,9 @@ format, at the elements of a float one. Each cut becomes a stream, which a set-u
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from fusewright.ir.expr import Expr, find, loaded_atoms, walk
 from fusewright.ir.graph import Node
@@ -23,11 +24,28 @@ SLACK, SPARE_BITS = 1.2, 0.2
 """Beside an array as it lies, a stream may take so much more, because its layout is better."""
 
 
+class Copy(NamedTuple):
+    """At each point of `axes`, `read` from the executable's weights must give `value`."""
+
+    axes: tuple[Var, ...]
+    read: Expr
+    value: Expr
+
+
+def copies(homes: Mapping[Stream, Stream]) -> Iterator[Copy]:
+    for stream, home in homes.items():
+        group = var("g", -(-stream.depth.extent.offset // stream.steps))
+        depth = group * stream.steps
+        read = home.member(stream, home.read(stream.column + 0, depth))
+        value = substitute(stream.value, {stream.depth: depth})
+        yield Copy((stream.batch, group, stream.column), read, value)
+
+
 class Repacker:
     def __init__(self, is_bound: Callable[[Node], bool], preferences: Preferences):
         self._is_bound, self._preferences = is_bound, preferences
         self.streams: dict[Stream, Stream] = {}
-        self._homes: dict[Stream, Stream] = {}
+        self.homes: dict[Stream, Stream] = {}
 
     def repack(self, part: Part) -> Part:
         if not isinstance(part, Contraction):
@@ -83,11 +101,11 @@ class Repacker:
         best = in_whole_words(best) if self._preferences.fills_words else best
         homes = joined(best) if self._preferences.joins_terms else {x: x for x in best}
         for stream, home in homes.items():
-            self._homes.setdefault(stream, self.streams.setdefault(home, home))
+            self.homes.setdefault(stream, self.streams.setdefault(home, home))
         return Rewriter(exact={x.value: self._read(x, column + 0, depth + 0) for x in best})(value)
 
     def _read(self, stream: Stream, column: Index, depth: Index) -> Expr:
-        home = self._homes[stream]
+        home = self.homes[stream]
         return home.member(stream, home.read(column, depth))
 
     def _is_fixed(self, e: Expr) -> bool:
@@ -99,7 +117,7 @@ class Repacker:
         loads = find("load", *exprs_in(parts))
         gathers = [x for x in loads if self._is_bound(x.attr.key) and loaded_atoms(x.indices)]
         found: dict[Expr, Expr] = {}
-        for stream in self._homes if gathers else ():
+        for stream in self.homes if gathers else ():
             raw = {load.attr for load in find("load", stream.value)}
             for load in (x for x in gathers if x.attr in raw and stream.batch.extent.constant == 1):
                 columns = (x for x in loaded_atoms(load.indices) if x.limit is stream.column.extent)

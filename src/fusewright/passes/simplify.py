@@ -13,11 +13,11 @@ from fusewright.ir.graph import Compute, Constant, Node, axes_of
 from fusewright.ir.index import ONE, ZERO, Index, Symbol, as_index, exact_quotient, total
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.signature import Signature, symbols_in
-from fusewright.passes.rebuild import is_view, rebuild
+from fusewright.passes.rebuild import Trail, is_view, rebuild
 
 
-def simplify(results: Sequence[Node], signature: Signature) -> list[Node]:
-    return rebuild(results, _simplify_node, equal_sizes(signature))
+def simplify(results: Sequence[Node], signature: Signature, trail: Trail) -> list[Node]:
+    return rebuild(results, _simplify_node, trail, equal_sizes(signature))
 
 
 def equal_sizes(signature: Signature) -> dict[Symbol, Index]:

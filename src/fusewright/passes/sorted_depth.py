@@ -17,12 +17,15 @@ from fusewright.ir.expr import Expr, loaded_atoms, postorder
 from fusewright.ir.graph import Compute, Constant, Node, axes_of, is_map, ordered
 from fusewright.ir.index import Index, Loaded, Var
 from fusewright.ir.rewrite import Rewriter, substitute
-from fusewright.passes.rebuild import rebuild
+from fusewright.passes.rebuild import Trail, rebuild
 from fusewright.passes.structure import is_dot, value_reads
 
 
 def sort_depths(
-    results: Sequence[Node], is_bound: Callable[[Node], bool], data: Callable[[Node], Array]
+    results: Sequence[Node],
+    is_bound: Callable[[Node], bool],
+    data: Callable[[Node], Array],
+    trail: Trail,
 ) -> list[Node]:
     def table(atom: Loaded, depth: Var) -> Array | None:
         shape = (depth.extent,)
@@ -54,7 +57,7 @@ def sort_depths(
         origins = (origin for each in (*absorbed, node) for origin in each.origins)
         return replace(node, body=body, origins=(*dict.fromkeys(origins), node.origin))
 
-    return rebuild(results, transform)
+    return rebuild(results, transform, trail)
 
 
 def _opened(weight: Expr) -> tuple[Expr, list[Node]]:

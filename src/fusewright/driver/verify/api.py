@@ -1,0 +1,75 @@
+"""`fw.verify`: the checks at the door, and the verdict."""
+
+from __future__ import annotations
+
+import os
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from fusewright.driver.absent import Absent
+from fusewright.driver.executable import Executable
+from fusewright.driver.jit import Jitted
+from fusewright.driver.report import Report
+from fusewright.driver.saved.file import as_path
+from fusewright.driver.verify.verdicts import Verification, VerifyError
+from fusewright.errors import Error
+
+if TYPE_CHECKING:
+    from fusewright.driver.verify.cases import Finding
+
+
+def verify(
+    exe: Executable | Jitted, /, *args: Any, reproducer: str | os.PathLike[str] | None = None
+) -> Verification:
+    """Run a call one launch at a time, and compare each with the reference on the same inputs.
+
+    The first that is wrong, or makes a NaN, raises a `VerifyError`. A script and data that show the
+    fault go to the folder `reproducer`, or to a new temporary one. No argument is changed.
+    """
+    from fusewright.driver.verify.search import Search  # It loads the passes.
+
+    executable = exe._executable(args) if isinstance(exe, Jitted) else exe
+    if not isinstance(executable, Executable):
+        got = type(exe).__name__
+        raise Error(f"verify takes an executable, but got a {got}", hint="make one with fw.compile")
+    signature, backend = executable._plan.signature, executable._backend
+    if isinstance(backend, Absent):
+        problem = f"this machine has no device for target {backend.name!r}"
+        raise Error(f"cannot verify `{signature.name}`: {problem}", hint="compile it where it runs")
+    if executable._source is None:
+        problem = "it was loaded from a file, which does not hold its program"
+        hint = "compile the program with fw.compile, and verify that"
+        raise Error(f"cannot verify `{signature.name}`: {problem}", hint=hint)
+    folder = None if reproducer is None else as_path(reproducer)
+    if folder and folder.exists() and not folder.is_dir():
+        raise Error(f"reproducer must name a folder, but {folder} is a file")
+    arrays = signature.accept(args)
+    planned = executable._for_shapes(*signature.measure(arrays))
+    with backend.active(), np.errstate(all="ignore"):
+        search = Search(executable, executable._source, arrays, planned)
+        if finding := next(search.findings(), None):
+            raise _error(finding, executable, executable.explain(*args), folder)
+    counts = len(planned.launches), search.elements, search.undecided
+    return Verification(signature.name, backend.name, *counts, tuple(search.notes))
+
+
+def _error(finding: Finding, executable: Executable, report: Report, folder: Path | None) -> Error:
+    from fusewright.driver.verify import reproducer, wording
+
+    finding = wording.worst_first(finding)
+    message = wording.describe(finding, report)
+    try:
+        folder = folder or Path(tempfile.mkdtemp(prefix="fusewright-fault-"))
+        folder.mkdir(parents=True, exist_ok=True)
+        reproducer.write(folder, finding, executable._backend, message)
+        hint = f"python {folder / 'reproduce.py'} shows it; attach that folder to a bug report"
+    except (OSError, Error) as failure:
+        folder, hint = None, f"no reproducer could be written: {failure}"
+    error = VerifyError(message, hint=hint)
+    error.kind, error.launch, error.reproducer = finding.kind, finding.launch, folder
+    error.kernel = None if finding.launch is None else report.kernels[finding.launch]
+    error.lines = error.kernel.lines if error.kernel else ()
+    return error

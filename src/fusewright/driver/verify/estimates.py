@@ -1,0 +1,251 @@
+"""Each scalar operation with a bound on how far a right kernel may be from its result.
+
+Values mean what they do in `fw.evaluate`, but floats are held in float64. A bound of infinity says
+that nothing is known, as where a tie picks what is read.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cache, reduce
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+
+from fusewright.ir import dtypes, scalar_ops
+from fusewright.ir.dtypes import BOOL, F32, F64, Array, DType
+from fusewright.ir.expr import Expr
+
+EXACT: Array = np.zeros(())
+NOWHERE: Array = np.zeros((), bool)
+
+ROUNDINGS = {
+    **dict.fromkeys(["add", "sub", "mul", "cast"], (1, 0)),
+    **dict.fromkeys(["div", "sqrt"], (6, 0)),
+    **dict.fromkeys(["log", "sin", "cos"], (8, 8)),
+    **dict.fromkeys(["tanh", "erf"], (32, 8)),
+    "exp": (8, 0),
+    "pow": (32, 0),
+}
+"""So many roundings of the result, and of 1. They cover what OpenCL allows its drivers."""
+ERROR_KEEPING = frozenset({"neg", "abs", "not"})
+"""Operations that pass their operand's error on unchanged."""
+MONOTONE = frozenset({"exp", "log", "sqrt", "tanh", "floor", "rint", "min", "max"})
+
+
+class Estimate(NamedTuple):
+    """Arrays that broadcast."""
+
+    value: Array
+    error: Array = EXACT
+    inherited: Array = NOWHERE
+    """Where a NaN that was read has reached."""
+
+    @classmethod
+    def exactly(cls, array: Any) -> Estimate:
+        if not dtypes.is_float((array := np.asarray(array)).dtype):
+            return cls(array)
+        wide = array.astype(F64, copy=False)
+        return cls(wide, EXACT, nans if (nans := np.isnan(wide)).any() else NOWHERE)
+
+    @property
+    def ends(self) -> tuple[Array, Array]:
+        return self.value - self.error, self.value + self.error
+
+
+@cache
+def unit(dtype: DType) -> float:
+    """The relative error of one rounding."""
+    return float(ml_dtypes.finfo(dtype).eps) / 2
+
+
+@cache
+def underflow(dtype: DType) -> float:
+    """The absolute error of a tiny result. Some devices flush subnormals, but for float16's."""
+    info = ml_dtypes.finfo(dtype)
+    return float(info.smallest_subnormal if dtype == dtypes.F16 else info.tiny)
+
+
+def rounded(value: Array, dtype: DType) -> Array:
+    return value.astype(dtype).astype(F64)
+
+
+def either(*masks: Array) -> Array:
+    some = [x for x in masks if x is not NOWHERE]
+    return reduce(np.logical_or, some) if some else NOWHERE
+
+
+def plus(*errors: Array) -> Array:
+    some = [x for x in errors if x is not EXACT]
+    return reduce(np.add, some) if some else EXACT
+
+
+def settled(value: Array, error: Array, dtype: DType, doubt: Callable[[], Array]) -> Estimate:
+    """An infinity or a NaN is certain, unless `doubt` says otherwise."""
+    most = float(ml_dtypes.finfo(wide := dtypes.widened(dtype)).max)
+    # A rounding's share of the error shows an overflow without another pass over the values.
+    if np.max(error, initial=0) < most * unit(wide):
+        return Estimate(value, error)
+    value = np.where(np.isinf(value.astype(wide)), value * np.inf, value)
+    unknown = np.where(np.isfinite(value), np.isnan(error), doubt())
+    return Estimate(value, np.where(unknown, np.inf, np.where(np.isfinite(value), error, 0)))
+
+
+def apply(e: Expr, operands: Sequence[Estimate], rounds: bool) -> Estimate:
+    """`rounds` keeps the roundings to 16 bits that kernels may skip."""
+    if e.op == "select":
+        return _select(*operands)
+    if e.op == "bitcast":
+        return _bitcast(operands[0], e.args[0].dtype, e.dtype)
+    inherited = either(*(x.inherited for x in operands))
+    if dtypes.is_float(e.dtype):
+        return _float(e, operands, rounds)._replace(inherited=inherited)
+    value = scalar_ops.apply(e.op, e.dtype, *(x.value for x in operands))
+    if all(x.error is EXACT for x in operands):
+        return Estimate(value)
+    return Estimate(value, _discrete_error(e, value, operands))
+
+
+def _select(condition: Estimate, a: Estimate, b: Estimate) -> Estimate:
+    def pick(x: Array, y: Array) -> Array:
+        return x if x is y else np.where(condition.value, x, y)
+
+    value, error = pick(a.value, b.value), pick(a.error, b.error)
+    if condition.error.any():
+        gap = np.where(a.value == b.value, 0, np.abs(a.value.astype(F64) - b.value))
+        both = np.where(np.isnan(gap), np.inf, gap) + np.maximum(a.error, b.error)
+        error = np.where(condition.error > 0, both, error)
+    return Estimate(value, error, pick(a.inherited, b.inherited))
+
+
+def _bitcast(x: Estimate, source: DType, dtype: DType) -> Estimate:
+    def bits(value: Array) -> Array:
+        return np.asarray(value).astype(source).view(dtype)
+
+    result = Estimate.exactly(bits(x.value))
+    if x.error is EXACT:
+        return result
+    if dtypes.is_float(dtype) or not dtypes.is_float(source):
+        return result._replace(error=np.where(x.error > 0, np.inf, 0))
+    # Floats of one sign lie in the order of their bits, which a top-k relies on.
+    low, high = x.ends
+    away = (np.abs(bits(end).astype(F64) - result.value) for end in (low, high))
+    known = np.isfinite(x.error) & (np.signbit(low) == np.signbit(high))
+    error = np.where(known, np.maximum(*away) + (2048 if source == F64 else 0), np.inf)
+    return Estimate(result.value, np.where(x.error > 0, error, 0))
+
+
+def _discrete_error(e: Expr, value: Array, operands: Sequence[Estimate]) -> Array:
+    a, b = operands[0], operands[-1]
+    total = plus(*(x.error for x in operands))
+    if e.op in scalar_ops.COMPARISONS and e.args[0] is e.args[1]:
+        return np.asarray(np.isinf(total), F64)
+    if e.op in scalar_ops.COMPARISONS or (e.op == "cast" and e.dtype == BOOL):
+        gap = np.abs(a.value.astype(F64) - (0 if e.op == "cast" else b.value))
+        return np.asarray(np.isinf(total) | ((total > 0) & (gap <= total)), F64)
+    if e.dtype == BOOL:
+        decisive = {"and": False, "min": False, "or": True, "max": True}.get(e.op)
+        decided = either(*((x.error == 0) & (x.value == decisive) for x in operands))
+        return np.asarray((total > 0) & ~decided, F64)
+    if e.op == "cast" and dtypes.is_float(e.args[0].dtype):
+        total = _spread(np.trunc, np.trunc(a.value), operands)
+    elif e.op == "mul":
+        total = _product_error(*(x._replace(value=x.value.astype(F64)) for x in operands))
+    elif e.op == "and" and (mask := e.args[1].value) is not None and mask & (mask + 1) == 0:
+        total = np.where((value >= total) & (value + total <= mask), total, np.inf)
+    elif e.op not in ("add", "sub", "min", "max", "cast", *ERROR_KEEPING):
+        return np.where(total > 0, np.inf, 0)
+    least, most = dtypes.limits(e.dtype)
+    wraps = (value - total < least) | (value + total > most) | np.isnan(total)
+    return np.where(wraps & (total != 0) & (e.op not in ("min", "max")), np.inf, total)
+
+
+def _spread(function: Callable[..., Any], value: Array, operands: Sequence[Estimate]) -> Array:
+    """For a function that never falls."""
+    lows, highs = zip(*(x.ends for x in operands), strict=True)
+    error = np.maximum(function(*highs) - value, value - function(*lows))
+    return np.asarray(error)
+
+
+def _product_error(a: Estimate, b: Estimate) -> Array:
+    return plus(
+        EXACT if b.error is EXACT else b.error * plus(np.abs(a.value), a.error),
+        EXACT if a.error is EXACT else a.error * np.abs(b.value),
+    )
+
+
+def _float(e: Expr, operands: Sequence[Estimate], rounds: bool) -> Estimate:
+    def function(*values: Array) -> Array:
+        if e.op == "round":
+            return rounded(np.asarray(values[0]), e.dtype)
+        return np.asarray(scalar_ops.MEANINGS[e.op](*values)).astype(F64, copy=False)
+
+    value = function(*(x.value for x in operands))
+    is_exact = all(x.error is EXACT for x in operands)
+    carried = EXACT if is_exact else _carried(e, function, value, operands)
+    if e.op not in ROUNDINGS or _loses_nothing(e):
+        if carried is EXACT or e.op in ERROR_KEEPING or e.op == "cast":
+            return Estimate(value, carried)
+        unknown = either(*(np.isinf(x.error) for x in operands)) & ~np.isfinite(value)
+        return Estimate(value, np.where(unknown, np.inf, np.where(np.isnan(carried), 0, carried)))
+    relative, absolute = (x * unit(dtypes.widened(e.dtype)) for x in ROUNDINGS[e.op])
+    if dtypes.is_half(e.dtype):
+        relative += unit(e.dtype)
+        value = rounded(value, e.dtype) if rounds else value
+    if e.op == "exp":  # Its argument is scaled first, and so rounded.
+        relative = relative + 2 * unit(dtypes.widened(e.dtype)) * np.abs(operands[0].value)
+    own = np.abs(value) * relative
+    own += absolute + underflow(e.dtype)
+    if e.op == "exp":
+        own = np.where(value == 0, 0, own)
+    return settled(value, plus(own, carried), e.dtype, lambda: _in_doubt(e, operands))
+
+
+def _carried(
+    e: Expr, function: Callable[..., Array], value: Array, operands: Sequence[Estimate]
+) -> Array:
+    """What the operands' errors do to the result."""
+    a, b = operands[0], operands[-1]
+    if e.op == "sqrt":  # It is NaN below zero, which is reported apart.
+        return _spread(lambda x: np.sqrt(np.maximum(x, 0)), value, operands)
+    if e.op in MONOTONE or e.op == "round":
+        return _spread(function, value, operands)
+    if e.op == "mul":
+        return _product_error(a, b)
+    if e.op == "div":
+        least = np.maximum(np.abs(b.value) - b.error, 0)
+        return np.asarray((a.error + np.abs(value) * b.error) / least)
+    if e.op == "erf":
+        nearest = np.maximum(np.abs(a.value) - a.error, 0)
+        return np.asarray(1.13 * np.exp(-nearest * nearest) * a.error)
+    if e.op in ("pow", "rem"):
+        corners = (np.abs(function(x, y) - value) for x in a.ends for y in b.ends)
+        return np.asarray(reduce(np.maximum, corners))
+    return plus(*(x.error for x in operands))
+
+
+def _in_doubt(e: Expr, operands: Sequence[Estimate]) -> Array:
+    """Where a result that is not finite might be."""
+    unknown = either(*(np.isinf(x.error) for x in operands))
+    if e.op not in ("div", "log", "sqrt", "pow"):
+        return unknown
+    edge = operands[e.op == "div"]
+    return either(unknown, (edge.error > 0) & (np.abs(edge.value) <= edge.error))
+
+
+def _loses_nothing(e: Expr) -> bool:
+    if e.op == "cast" and dtypes.is_float(source := e.args[0].dtype):
+        return source.itemsize < e.dtype.itemsize
+    return _whole_limit(e) <= 1 / unit(e.dtype if e.dtype != F64 else F32)
+
+
+def _whole_limit(e: Expr, depth: int = 4) -> float:
+    """The greatest magnitude of a number that is known to be whole, as a weight's code is."""
+    if not dtypes.is_float(e.dtype):
+        return max(map(abs, e.bounds))
+    if e.op == "const":
+        return abs(e.value) if float(e.value).is_integer() else np.inf
+    if e.op in ("cast", "add", "sub") and depth:
+        return sum(_whole_limit(x, depth - 1) for x in e.args)
+    return np.inf
