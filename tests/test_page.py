@@ -208,10 +208,21 @@ def test_a_file_from_before_pages_claims_no_savings(show):
     assert report.kernels[0].reason.replace("`", "") in page.text("#detail")
 
 
-def test_mlir_with_a_profile(show, tmp_path, monkeypatch):
+@pytest.fixture
+def briefly(monkeypatch):
     monkeypatch.setattr(profile, "SECONDS", 0)
     monkeypatch.setattr(ceilings, "UNCACHED_BYTES", 4 << 20)
     monkeypatch.setattr(ceilings, "ARITHMETIC_TASKS", 2)
+
+
+def test_a_saved_executable_can_be_profiled(tmp_path, briefly):
+    two_files(tmp_path).save(tmp_path / "saved.fw")
+    args = [np.ones(shape, "f4") for shape in [(3, 8), (8, 16), (16, 5)]]
+    report, timings = profile.of_launches(fw.load(tmp_path / "saved.fw"), args)
+    assert len(timings.seconds) == report.launches == 2 and timings.peaks["f32"] > 0
+
+
+def test_mlir_with_a_profile(show, tmp_path, briefly):
     measured = json.loads(explain(EXPERTS, "--target=cpu", "--profile", "--json"))
     (rows,) = measured["profile"]["plans"].values()
     assert [x["flops"] for x in rows] == [x["flops"] for x in measured["kernels"]]

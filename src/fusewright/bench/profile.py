@@ -143,7 +143,9 @@ def _ceilings(
     else:
         assert isinstance(backend, CpuBackend)
         device = f"{backend.name}, {backend.threads} threads"
-        measures = [ceilings.read_rate(backend), *(ceilings.peak(backend, x) for x in kinds)]
+        # A saved executable's back end compiles nothing.
+        host = CpuBackend(backend.name.removeprefix("cpu:"), backend.threads)
+        measures = [ceilings.read_rate(host), *(ceilings.peak(host, x) for x in kinds)]
     read, *rates = in_turn(3, *measures)
     return device, read, dict(zip(kinds, rates, strict=True))
 

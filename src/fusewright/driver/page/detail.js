@@ -20,7 +20,7 @@ function launchLink(launch) {
 
 function cursor({ line, launch }) {
   const count = line.launches.length;
-  const saves = span("saved", ` Fusing it saves ${bytes(line.saved)} in all.`);
+  const saves = span("saved", ` Fusion saves ${bytes(line.saved)}.`);
   const said = count
     ? [`is in ${count} launch${count === 1 ? "" : "es"}.`, line.saved > 0 && saves]
     : "has no operation of its own in any launch.";

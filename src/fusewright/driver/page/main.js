@@ -5,10 +5,8 @@ const chosen = { launch: null, line: null, view: timings ? "Roofline" : "Kernel"
 function choose(launch, line = null) {
   Object.assign(chosen, { launch, line });
   const shown = line ?? (launch && homeLine(launch));
-  if (shown) {
-    showFile(shown.file);
-    revealLine(shown);
-  }
+  if (files.length) showFile(shown?.file ?? shownFile ?? files[0]);
+  if (shown) revealLine(shown);
   markLines();
   markGraph();
   drawDetail();
@@ -110,4 +108,3 @@ byId("page").hidden = false;
 drawHeader();
 drawGraph();
 choose(nodes.toSorted((a, b) => b.share - a.share)[0]?.launches[0]);
-if (files.length && !shownFile) showFile(files[0]);
