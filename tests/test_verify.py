@@ -23,7 +23,9 @@ from fusewright.driver import schedule
 from fusewright.driver.targets import backend_for
 from fusewright.driver.verify import reference, source
 from fusewright.ir import build
+from fusewright.ir.expr import find
 from fusewright.ir.index import clamp
+from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Attention, Contraction, Loop, Sort, Store
 from fusewright.passes import attention, streams
 
@@ -450,6 +452,25 @@ def test_errors_that_lean_one_way_raise_no_alarm(activations):
     words[:, :8], words[:, 8:12], scales[:] = 0xEEEEEEEE, 0x77777777, 0.0123
     exe = fw.jit(function, target="cpu", activations=activations)
     assert not fw.verify(exe, x, words, scales).undecided
+
+
+def test_a_long_sum_that_misses_its_last_term(plant, tmp_path):
+    def short(part):
+        (store,) = part.stores
+        (fold,) = find("fold", store.value)
+        term = build.select(is_last(fold.var), build.const(0, fold.dtype), fold.args[0])
+        value = Rewriter(exact={fold: build.fold("sum", fold.var, term)})(store.value)
+        return replace(part, stores=(Store(store.place, value),))
+
+    x = random((20_011, 4))
+    x[-1] = 1.5
+    program = fw.trace(lambda x: fw.square(x).sum(0), x)
+    right = fw.compile(program, target="cpu")
+    steps = np.repeat(np.float32([0.3, 0.7]), [10_000, 10_011])[:, None]
+    for given in (x, np.full_like(x, 0.3), steps + 0 * x, np.exp(x * 3)):
+        fw.verify(right, given)
+    plant("cpu", of_kind(Loop), short)
+    assert fault(fw.compile(program, target="cpu"), x, folder=tmp_path).launch == 0
 
 
 @pytest.mark.parametrize("name", ["attention", "experts", "int4_gemm_zeros"])

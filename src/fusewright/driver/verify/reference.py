@@ -179,7 +179,7 @@ class Reference:
         if half := _narrowest(e):
             size = np.nan_to_num(np.abs(first.value), posinf=0)
             first = first._replace(error=plus(first.error, unit(half) * size))
-        return sums.dot(first, operands[1], *along, e.dtype, generous)
+        return sums.dot(first, operands[1], *along, e.dtype, generous, is_fold=e.op == "fold")
 
     def _read(self, e: Expr, known: Mapping[Expr, Estimate], atoms: dict[Any, Any]) -> Estimate:
         doubt = EXACT

@@ -22,6 +22,7 @@ from fusewright.ir.spec import INT8_BLOCK
 
 SPREAD = 3
 """Independent errors add as squares. So many times their root is over five standard deviations."""
+SPACINGS = 12
 INT8_STEPS = 254
 
 
@@ -58,8 +59,19 @@ def _root_of_squares(a: Array, b: Array, axis: int, dtype: DType) -> Array:
     return np.asarray(np.sqrt(_contract((a / x) ** 2, (b / y) ** 2, axis)) * x * y)
 
 
-def dot(a: Estimate, b: Estimate, axis: int, length: int, dtype: DType, alike: bool) -> Estimate:
-    """With `alike`, it also allows for errors that all lean one way, as those of equal terms do."""
+def dot(
+    a: Estimate,
+    b: Estimate,
+    axis: int,
+    length: int,
+    dtype: DType,
+    alike: bool,
+    is_fold: bool = False,
+) -> Estimate:
+    """With `alike`, it also allows for errors that all lean one way, as those of equal terms do.
+
+    A fold adds with ordinary rounding, where a matmul may use units that truncate.
+    """
 
     def whole(x: Array) -> Array:
         return _along(x, a.value, axis, length)
@@ -70,8 +82,14 @@ def dot(a: Estimate, b: Estimate, axis: int, length: int, dtype: DType, alike: b
     value, spread = _contract(x, y, axis), min(SPREAD, math.sqrt(length))
     # In any order of adding, each step rounds a partial sum.
     adding = unit(dtypes.widened(dtype)) * (length / 2 + 4)
-    own = np.abs(x) * adding if a.error is EXACT else np.abs(x) * adding + spread * a.error
-    error = adding * np.abs(value) + _root_of_squares(own, y, axis, dtype)
+    if is_fold and dtype == F32 and np.broadcast_shapes(x.shape, y.shape) in (x.shape, y.shape):
+        error = adding * (np.abs(value) + _root_of_squares(x, y, axis, dtype))
+        error = np.minimum(error, _rounding_of_sum(x * y, axis, alike))
+        if a.error is not EXACT:
+            error = error + spread * _root_of_squares(whole(a.error), y, axis, dtype)
+    else:
+        own = plus(np.abs(x) * adding, EXACT if a.error is EXACT else spread * a.error)
+        error = adding * np.abs(value) + _root_of_squares(own, y, axis, dtype)
     error += (error > 0) * (length * underflow(dtypes.widened(dtype)))
     if b.error is not EXACT:
         error = error + spread * _root_of_squares(np.abs(x) + a.error, whole(b.error), axis, dtype)
@@ -86,6 +104,25 @@ def dot(a: Estimate, b: Estimate, axis: int, length: int, dtype: DType, alike: b
 
     inherited = either(_any(a.inherited, axis), _any(b.inherited, axis))
     return settled(value, error, dtype, doubt)._replace(inherited=inherited)
+
+
+def _rounding_of_sum(terms: Array, axis: int, alike: bool) -> Array:
+    """For a long float32 sum, whose roundings cancel unless the terms make them lean."""
+    length, total = terms.shape[axis], np.abs(terms).sum(axis, keepdims=True)
+    error = unit(F32) * (2 * math.sqrt(length) + 4) * total
+    if not alike or not length:
+        return np.asarray(error)
+    # While a partial sum stays between two powers of two, it rounds each term to one spacing.
+    spacing = np.ldexp(unit(F32), np.frexp(total)[1])
+    for _ in range(SPACINGS):
+        drift = np.cumsum(terms - np.rint(terms / spacing) * spacing, axis)
+        error = (
+            error
+            + drift.max(axis, keepdims=True, initial=0)
+            - drift.min(axis, keepdims=True, initial=0)
+        )
+        spacing = spacing / 2
+    return np.asarray(error + length * spacing)
 
 
 def _whole_sum(x: Array, y: Array, axis: int, dtype: DType) -> Array:
@@ -110,7 +147,7 @@ def fold(kind: str, x: Estimate, axis: int, length: int, dtype: DType, alike: bo
     """`dtype` is that of the terms."""
     if kind == "sum":
         one = Estimate(np.ones((1,) * x.value.ndim, x.value.dtype))
-        return dot(x, one, axis, length, dtype, alike)
+        return dot(x, one, axis, length, dtype, alike, is_fold=True)
     shape = np.broadcast_shapes(x.value.shape, x.error.shape)
     terms = _along(np.broadcast_to(x.value, shape), x.value, axis, length)
     if not length:
@@ -178,7 +215,7 @@ def attend(
     if spoiled.any():
         clean = Estimate(*(np.where(spoiled, 0, x) for x in (values.value, values.error)))
     above = dot(powers, clean, axis, length, dtype, alike)
-    below = fold("sum", powers, axis, length, dtype, alike)
+    below = dot(powers, Estimate(np.ones((1,) * scores.ndim)), axis, length, dtype, alike)
     divisor = np.where(below.value == 0, 1, below.value)
     value = above.value / divisor
     error = above.error + np.abs(value) * below.error
