@@ -21,7 +21,7 @@ import fusewright as fw
 from fusewright.cli import app
 from fusewright.driver import schedule
 from fusewright.driver.targets import backend_for
-from fusewright.driver.verify import reference, source
+from fusewright.driver.verify import reference, reproducer, source, thinning
 from fusewright.ir import build
 from fusewright.ir.expr import find
 from fusewright.ir.index import clamp
@@ -286,6 +286,20 @@ def test_the_reproducer_runs_by_itself(plant, tmp_path):
     assert "void kernel(" in (moved / "report.txt").read_text()
 
 
+@pytest.mark.parametrize("name", ["few rows", "router", "sorted experts"])
+def test_large_inputs_are_thinned_out(name, plant, monkeypatch, tmp_path, capsys):
+    family = FAMILIES[name]
+    plant("cpu", family.picks, family.plant)
+    executable, args = made(family, "cpu")
+    fault(executable, *args, folder=tmp_path / "whole")
+    monkeypatch.setattr(reproducer, "SMALL_BYTES", 0)
+    monkeypatch.setattr(thinning, "SMALL_BYTES", 0)
+    fault(executable, *args, folder=tmp_path / "thin")
+    whole, thin = (np.load(tmp_path / x / "data.npz") for x in ("whole", "thin"))
+    kept = [np.count_nonzero(thin[x]) / np.count_nonzero(whole[x]) for x in whole if x[1].isdigit()]
+    assert min(kept) < 0.35 and reproduce(tmp_path / "thin", capsys)[0] == 1
+
+
 def test_the_reproducer_passes_with_a_right_kernel(target, plant, monkeypatch, tmp_path, capsys):
     x = random((37,)).astype(BF16)
     program = fw.trace(chain, x)
@@ -363,6 +377,8 @@ def test_a_fault_in_repacking(target, monkeypatch, tmp_path, capsys):
         )
 
     monkeypatch.setattr(streams.Stream, "fill", one_bit)
+    monkeypatch.setattr(reproducer, "SMALL_BYTES", 0)
+    monkeypatch.setattr(thinning, "SMALL_BYTES", 0)
     executable, args = made(FAMILIES["few rows"], target)
     error = fault(executable, *args, folder=tmp_path)
     assert (error.kind, error.launch) == ("weight", 1) and "1 element of the copy of" in str(error)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from fusewright.driver.executable import Built
-from fusewright.driver.verify.machine import FENCE, Machine
+from fusewright.driver.verify.kernels import Window
+from fusewright.driver.verify.machine import Machine
 from fusewright.driver.verify.ranges import Mismatch
+from fusewright.driver.verify.reference import Reference
+from fusewright.driver.verify.thinning import only, thinned
 from fusewright.driver.verify.verdicts import Kind
 from fusewright.driver.verify.weights import Weight
 from fusewright.ir import build
@@ -18,7 +24,7 @@ from fusewright.ir.graph import Node
 from fusewright.ir.index import as_index, linearize
 from fusewright.ir.plan import Allocation, Launch, Operand, Plan, Storage
 from fusewright.ir.signature import Parameter, Signature
-from fusewright.ir.spec import Buffer, Store
+from fusewright.ir.spec import Buffer, KernelSpec, Store
 from fusewright.passes.fuse import Fused
 from fusewright.passes.loops import make_loop
 from fusewright.passes.plan import Planner
@@ -31,6 +37,8 @@ class Case(NamedTuple):
     arguments: list[Array]
     weights: list[Array]
     result: int
+    thin: Callable[[Array], list[Array]] | None = None
+    """Arguments with only what some positions of the result should depend on."""
 
 
 class Finding(NamedTuple):
@@ -60,31 +68,29 @@ def _plan(machine: Machine, launch: Launch, arguments: Sequence[Array], result: 
     )
 
 
-def of_launch(machine: Machine, number: int, before: Sequence[Array], shown: Storage) -> Case:
+def of_launch(
+    machine: Machine,
+    number: int,
+    spec: KernelSpec,
+    windows: Mapping[Buffer, Window],
+    shown: Storage,
+) -> Case:
     """One kernel, on what its operands held. It updates the one that is `shown` in place."""
-    launch, operands = machine.planned.launches[number], []
-    arguments: list[Array] = []
-    weights: list[Array] = []
-    for (storage, offset), array in zip(launch.operands, before, strict=True):
-        if machine.is_fenced(storage):
-            offset += FENCE
-        elif storage.kind == "argument":
-            array, offset = array[offset // array.itemsize :], 0
-        arrays = weights if storage.kind == "weight" else arguments
-        operands.append(
-            Operand(Storage("weight" if arrays is weights else "argument", len(arrays)), offset)
-        )
-        arrays.append(array)
-    place = operands[[x.storage for x in launch.operands].index(shown)].storage.number
+    launch, sizes = machine.planned.launches[number], machine.planned.sizes
+    arguments = [x.before for x in windows.values()]
+    starts = enumerate(x.base * x.before.itemsize for x in windows.values())
+    operands = tuple(Operand(Storage("argument", i), start) for i, start in starts)
+    place = [x.storage for x in launch.operands].index(shown)
     plan = _plan(
-        machine, launch._replace(operands=tuple(operands)), arguments, _allocation(arguments[place])
+        machine, launch._replace(operands=operands), arguments, _allocation(arguments[place])
     )
-    kernel = machine.planned.steps[number].kernel
-    donated = frozenset(range(len(arguments)))
+    kernel = replace(machine.planned.steps[number].kernel, beyond=None)
     built = Built(
-        replace(plan, in_place={0: place}), (replace(kernel, beyond=None),), donated, False
+        replace(plan, in_place={0: place}), (kernel,), frozenset(range(len(arguments))), False
     )
-    return Case(built, arguments, weights, 0)
+    return Case(
+        built, arguments, [], 0, lambda at: thinned(spec, windows, spec.buffers[place], at, sizes)
+    )
 
 
 def of_weight(machine: Machine, weight: Weight) -> Case:
@@ -102,7 +108,17 @@ def of_weight(machine: Machine, weight: Weight) -> Case:
     launch = planner.launch(loop, None, storage)
     plan = _plan(machine, launch, arguments, Allocation(node.shape, node.dtype))
     kernel = machine.executable._backend.generate(planner.specs[0])
-    return Case(Built(plan, (kernel,), frozenset(), False), arguments, [], 0)
+
+    def thin(positions: Array) -> list[Array]:
+        held = dict(zip(weight.holders, arguments, strict=True))
+        reference = Reference([read], axes, lambda buffer: held[buffer.key], sizes)
+        reads: dict[Buffer, list[Array]] = defaultdict(list)
+        reference.reads = reads
+        at = np.unravel_index(positions, [x.offset for x in node.shape])
+        reference.evaluate(dict(zip(axes, at, strict=True)))
+        return [only(array, reads[Buffer(x, x.dtype)]) for x, array in held.items()]
+
+    return Case(Built(plan, (kernel,), frozenset(), False), arguments, [], 0, thin)
 
 
 def of_call(machine: Machine, result: int) -> Case:

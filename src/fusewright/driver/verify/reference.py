@@ -72,6 +72,8 @@ class Reference:
         errors: Mapping[Any, Array] | None = None,
     ):
         self._errors = errors or {}
+        self.reads: dict[Any, list[Array]] | None = None
+        """If set, it collects the positions that are read from each flat array."""
         self._roots, self._memory, self._sizes = roots, memory, sizes
         self.axes = list(dict.fromkeys(axes))
         exprs = list(postorder(roots, _children))
@@ -196,6 +198,8 @@ class Reference:
             found = Estimate.exactly(np.zeros((), e.dtype))
         elif source.ndim == 1:
             found = Estimate.exactly(source.take(where[0], mode="clip"))
+            if self.reads is not None:
+                self.reads[e.attr].append(np.unique(where[0]))
             if e.attr in self._errors:
                 found = found._replace(error=self._errors[e.attr].take(where[0], mode="clip"))
         else:

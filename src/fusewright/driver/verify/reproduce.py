@@ -21,6 +21,8 @@ def main(folder: Path) -> int:
     kernel = fw.load(folder / "kernel.fw", threads=about["threads"])
     kinds = enumerate(about["arguments"])
     arguments = [data[f"p{i}"].view(dtype).reshape(shape) for i, (dtype, shape) in kinds]
+    for array in arguments:
+        array.flags.writeable = False  # So that the call makes aligned copies.
     positions, expected, low, high = (data[x] for x in ("positions", "expected", "low", "high"))
     got = kernel(*arguments)[about["result"]].reshape(-1)[positions]
     got = got.view(np.uint8) if got.dtype == bool else got.astype(low.dtype)

@@ -4,22 +4,50 @@ from __future__ import annotations
 
 import json
 import shutil
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from fusewright.backends.interface import Backend
+from fusewright.driver.executable import Executable
 from fusewright.driver.saved.file import save
-from fusewright.driver.verify.cases import Finding
+from fusewright.driver.verify.cases import Case, Finding
+from fusewright.driver.verify.ranges import Mismatch, comparable
+from fusewright.errors import Error
+from fusewright.ir.dtypes import Array
 
 VERSION = 1
-MOST_ELEMENTS = 1000
+MOST_ELEMENTS, FEW_ELEMENTS = 1000, 3
+SMALL_BYTES = 1 << 20
+"""Inputs up to this size are kept whole."""
 FILES = "reproduce.py", "report.txt", "kernel.fw", "data.npz"
+
+
+def _smallest(case: Case, mismatch: Mismatch, backend: Backend) -> tuple[list[Array], Mismatch]:
+    """A fault may come from reading what it should not, so thin inputs are tried first."""
+    if case.thin and sum(x.nbytes for x in case.arguments) > SMALL_BYTES:
+        few = mismatch.where(slice(FEW_ELEMENTS))
+        arguments = case.thin(few.positions)
+        with suppress(Error):  # A cleared index may be out of range.
+            result = Executable(backend, case.built, [])(*map(_read_only, arguments))[case.result]
+            got = comparable(result.reshape(-1)[few.positions])
+            if np.array_equal(got, few.got, equal_nan=True):
+                return arguments, few
+    return case.arguments, mismatch.where(slice(MOST_ELEMENTS))
+
+
+def _read_only(array: Array) -> Array:
+    """A call then works on a copy, which is aligned as bound weights must be."""
+    view = array.view()
+    view.flags.writeable = False
+    return view
 
 
 def write(folder: Path, finding: Finding, backend: Backend, report: str) -> None:
     script, text, executable, data = (folder / name for name in FILES)
-    built, arguments, weights, result = finding.case()
+    built, _, weights, result, _ = case = finding.case()
+    arguments, mismatch = _smallest(case, finding.mismatch, backend)
     save(executable, backend, built, weights)
     about = {
         "version": VERSION,
@@ -33,7 +61,7 @@ def write(folder: Path, finding: Finding, backend: Backend, report: str) -> None
     arrays = {
         f"p{i}": np.ascontiguousarray(x).reshape(-1).view(np.uint8) for i, x in enumerate(arguments)
     }
-    arrays |= finding.mismatch.where(slice(MOST_ELEMENTS))._asdict()
+    arrays |= mismatch._asdict()
     np.savez_compressed(data, about=json.dumps(about), **arrays)  # type: ignore[arg-type]
     sections = [report, *(x for kernel in built.kernels for x in (kernel.spec, kernel.source))]
     text.write_text("\n\n".join(sections), "utf-8")

@@ -150,7 +150,7 @@ class Search:
 
         def finding(kind: Kind, claim: str, place: Storage, found: Mismatch) -> Finding:
             subject = self._name(nodes[place]) if place in nodes else "the table of tiles"
-            case = partial(cases.of_launch, machine, number, before, place)
+            case = partial(cases.of_launch, machine, number, spec, windows, place)
             layout = machine.shape(place), machine.start(place)
             return Finding(kind, number, claim, subject, *layout, found, case)
 
