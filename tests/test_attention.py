@@ -46,6 +46,14 @@ def check(executable, score, sizes, dtype="float32", depth=24, width=40):
         assert [kernel.kind for kernel in executable.explain(*args).kernels] == ["attention"]
 
 
+@pytest.mark.parametrize("most_rows", [6, 40])
+def test_sizes_with_a_limit_inside_one_tile(most_rows, target):
+    rows, keys = fw.dim("rows", max=most_rows), fw.dim("keys", max=20)
+    specs = map(fw.spec, [(4, rows, 24), (2, keys, 24), (2, keys, 40)])
+    program = fw.trace(lambda *x: attention(fw, *x, SCORES["causal"]), *specs)
+    check(fw.compile(program, target=target), SCORES["causal"], [(1, 1), (most_rows, 20)])
+
+
 @pytest.mark.parametrize("name", SCORES)
 def test_masks_and_score_functions(name, target):
     check(

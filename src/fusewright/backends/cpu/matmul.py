@@ -41,7 +41,7 @@ def emit_tiled(k: KernelBuilder, part: Contraction) -> None:
     with tiles(k, part, height, width, "bcr") as (batch, block, number):
         rows = Span.block(part.row, block, height, part.rows_of(batch))
         if part.filled:
-            k.line(f"if (!{k.index(rows.count)}) continue;")
+            k.line(f"if ({k.index(rows.count)} <= 0) continue;")
         for position, section in zip(k.cases(number, counts), part.sections, strict=True):
             columns = Span.block(section.column, position, width)
             section = rewritten(section, Rewriter({part.batch: batch}))

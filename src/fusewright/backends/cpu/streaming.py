@@ -43,7 +43,7 @@ def emit_streams(
             Span.block(part.row, block, staging.height, part.rows_of(batch)),
         )
         if part.filled:
-            k.line(f"if (!{k.index(rows.count)}) continue;")
+            k.line(f"if ({k.index(rows.count)} <= 0) continue;")
         with staging.missing(rows, total(counts)) as some:
             stream.stage(substitute(part.activation, {part.batch: batch}), rows, some)
         for position, section in zip(k.cases(number, counts), part.sections, strict=True):
