@@ -46,3 +46,12 @@ def generate_for(monkeypatch):
     return lambda other: monkeypatch.setattr(
         TritonCompiler, "generate", lambda self, spec: generate(spec, other(self.gpu))
     )
+
+
+@pytest.fixture
+def inference():
+    """With nothing left from torch's earlier compiles."""
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    with torch.no_grad():
+        yield

@@ -21,8 +21,9 @@ MAY_IMPORT = {
     "passes": {"ir"},
     "backends": {"ir"},
     "driver": {"ir", "tensor", "formats", "passes", "backends"},
+    "pytorch": {"ir", "tensor", "frontends", "driver"},
     "engine": {"ir", "tensor", "formats", "checkpoints", "models", "backends", "driver"},
-    "bench": {"ir", "tensor", "formats", "checkpoints", "models", "backends", "driver", "engine"},
+    "bench": {*"ir tensor formats checkpoints models backends driver engine pytorch".split()},
     "deploy": {"ir", "backends", "driver", "engine"},
     "cli": {"ir", "frontends", "driver", "engine", "bench", "deploy"},
 }

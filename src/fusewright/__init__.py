@@ -31,6 +31,7 @@ from fusewright.frontends.mlir.load import load_mlir, parse_mlir
 from fusewright.ir import dtypes as _dtypes
 from fusewright.ir.evaluate import evaluate
 from fusewright.ir.graph import Program
+from fusewright.pytorch.entry import from_torch
 from fusewright.tensor.arrange import (
     arange,
     asarray,
@@ -214,6 +215,7 @@ __all__ = [
     "float64",
     "floor",
     "floor_divide",
+    "from_torch",
     "full",
     "full_like",
     "gelu",

@@ -71,6 +71,8 @@ def run(
         device, parts = _cpu_name(backend), _on_cpu(backend)
     else:
         device, parts = _on_gpu(backend.name)
+    for name in ("torch-layer", "torch-model"):
+        parts[name] = partial(_beside_inductor, name, backend.name, place, threads)
     if model or place == "cpu":
         parts["model"] = named_model
     return _run(device, parts, only, USUAL, backend)
@@ -106,6 +108,16 @@ def _run(
         with progress.stage(f"Timing {name}"), backend.active():
             results += parts[name]()
     return Results(device, results)
+
+
+def _beside_inductor(part: str, target: str, place: str, threads: int) -> Iterable[Result]:
+    decode.require_peer()
+    import torch
+
+    from fusewright.bench.inductor import float_model, quantized_layer
+
+    torch.set_num_threads(threads)
+    yield from (quantized_layer if part == "torch-layer" else float_model)(target, place)
 
 
 def _cpu_name(backend: CpuBackend) -> str:

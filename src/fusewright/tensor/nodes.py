@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -19,9 +21,22 @@ from fusewright.ir.signature import Check, Shape
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LIBRARY = tuple(os.path.join(_PACKAGE, name, "") for name in ("tensor", "formats"))
+_quoted: ContextVar[tuple[Location | None, ...]] = ContextVar("quoted", default=())
 
 
-def user_line() -> Location:
+@contextmanager
+def written_at(line: Location | None) -> Iterator[None]:
+    """For an importer, whose own lines are not the user's."""
+    token = _quoted.set((line,))
+    try:
+        yield
+    finally:
+        _quoted.reset(token)
+
+
+def user_line() -> Location | None:
+    if quoted := _quoted.get():
+        return quoted[0]
     frame = sys._getframe(1)
     while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY):
         frame = frame.f_back

@@ -107,7 +107,9 @@ def _attend(
             k.let(f"*{k.address(ranges(group, i))}", part.key.extent + 1) for i in (0, 1)
         )
         keys = Span.block(part.key, step, KEYS, stop)
-        k.line(f"if ({k.index(keys.count)} <= 0 || {k.index(start - keys.start)} >= {KEYS}) continue;")
+        k.line(
+            f"if ({k.index(keys.count)} <= 0 || {k.index(start - keys.start)} >= {KEYS}) continue;"
+        )
         if products.height > together:
             _skip_unless_seen(k, part, batch, rows.start + first, together, step)
         k.clear(scores)

@@ -19,6 +19,8 @@ from fusewright.errors import Error
 from fusewright.ir.arrays import is_torch, to_numpy, to_torch
 from fusewright.ir.dtypes import DType
 
+_PLAIN = torch.Tensor, torch.nn.Parameter
+
 
 def _filled(array: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """The driver takes a copy of the host's ordinary memory at once, so nothing need wait."""
@@ -70,7 +72,7 @@ class TritonBackend(TritonCompiler):
     def kind_of(self, arrays: Sequence[Any]) -> Hashable | None:
         if self._device.is_real and torch.cuda.current_device() != self._device.number:
             return None
-        plain = (x for x in arrays if type(x) is torch.Tensor and x.layout is torch.strided)
+        plain = (x for x in arrays if type(x) in _PLAIN and x.layout is torch.strided)
         kinds = tuple((x.shape, x.dtype, x.device, x.is_contiguous()) for x in plain)
         return kinds if len(kinds) == len(arrays) else None
 

@@ -1,0 +1,134 @@
+"""Lowering the nodes of an FX graph, one at a time."""
+
+from __future__ import annotations
+
+import inspect
+import operator
+import os
+import re
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+import torch
+from torch.fx import Node
+
+from fusewright.errors import Location
+from fusewright.frontends.aten import ops  # noqa: F401
+from fusewright.frontends.aten.sizes import Sizes
+from fusewright.frontends.aten.table import LOWERINGS, Call, Lowering, Unsupported, dtype_of
+from fusewright.ir import dtypes
+from fusewright.ir.graph import Input
+from fusewright.ir.index import Index
+from fusewright.tensor.arrange import asarray
+from fusewright.tensor.core import Tensor
+from fusewright.tensor.nodes import Op, written_at
+from fusewright.tensor.trace import Spec
+
+_PLACEMENT = "layout", "device", "pin_memory", "memory_format", "non_blocking"
+_NUMBERS = {torch.SymInt: dtypes.I64, torch.SymFloat: dtypes.F64, torch.SymBool: dtypes.BOOL}
+_TORCH = os.path.join(os.path.dirname(torch.__file__), "")
+_signature = cache(inspect.signature)
+
+
+def example(node: Node) -> Any:
+    """The node's value as torch saw it: tensors with no data, and symbolic numbers."""
+    return node.meta.get("val")
+
+
+def is_tensor(node: Node) -> bool:
+    return isinstance(example(node), torch.Tensor)
+
+
+def is_number(node: Node) -> bool:
+    return isinstance(example(node), (int, float, *_NUMBERS))
+
+
+def is_write(node: Node) -> bool:
+    """The graph is pure, but for these at its end."""
+    return node.target is torch.ops.aten.copy_.default
+
+
+def line_of(node: Node) -> Location | None:
+    """The innermost line that is not torch's own."""
+    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
+    own = [x for x in frames if not x[0].startswith(_TORCH)] or frames
+    return Location(own[-1][0], int(own[-1][1])) if own else None
+
+
+class Importer:
+    def __init__(self, module: torch.fx.GraphModule):
+        self.module, self.sizes = module, Sizes()
+        self._state: set[Node] = set()
+        for write in filter(is_write, module.graph.nodes):
+            node = write.args[1]
+            while isinstance(node, Node) and node.args:
+                self._state.add(node)
+                node = node.args[0]
+
+    def size(self, node: Node) -> int | float | Index | None:
+        """A number that needs no argument of its own."""
+        value = example(node)
+        if isinstance(value, int | float):
+            return value
+        try:
+            index = self.sizes.index(value) if isinstance(value, torch.SymInt) else None
+        except Unsupported:
+            return None
+        return index if index is None or index.constant is None else index.constant
+
+    def spec(self, node: Node) -> Spec:
+        value = example(node)
+        if type(value) in _NUMBERS:
+            return Spec((), _NUMBERS[type(value)])
+        if type(value).__name__ != "FakeTensor" or value.layout != torch.strided:
+            raise Unsupported("it takes something other than a dense tensor")
+        return Spec(self.sizes.shape(value), dtype_of(value.dtype))
+
+    def unknown(self, node: Node) -> Tensor:
+        """A stand-in, for finding out whether the node's readers can be lowered."""
+        shape, dtype = self.spec(node)
+        return Tensor(Input(shape=shape, dtype=dtype, position=0))
+
+    def lower(self, node: Node, values: Mapping[Node, Any]) -> Any:
+        """A tensor or a list of them, given those of the nodes that it reads."""
+        args, named = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+        if node.target is operator.getitem:
+            return self._typed(args[0][args[1]], node)
+        with written_at(line_of(node)):
+            if node.op == "get_attr":
+                with torch.utils._python_dispatch._disable_current_modes():
+                    return asarray(operator.attrgetter(str(node.target))(self.module))
+            result = self._call(node, args, {k: v for k, v in named.items() if k not in _PLACEMENT})
+            if isinstance(result, Tensor):
+                return self._typed(result, node)
+        if any(user.users and user.args[1] >= len(result) for user in node.users):
+            raise Unsupported("the graph reads what it keeps for gradients")
+        return result
+
+    def _call(self, node: Node, args: Any, named: dict[str, Any]) -> Any:
+        lowering: Lowering | None = LOWERINGS.get(node.target)
+        if lowering is None:
+            raise Unsupported("fusewright has no lowering for it")
+        first = example(node) if is_tensor(node) else example(node)[0]
+        call = Call(node, self.sizes.shape(first), dtype_of(first.dtype), node in self._state)
+        try:
+            _signature(lowering).bind(call, *args, **named)
+        except TypeError:
+            raise Unsupported("fusewright has no lowering for these arguments") from None
+        return lowering(call, *args, **named)
+
+    def _typed(self, result: Tensor, node: Node) -> Tensor:
+        """With torch's dtype, and its spelling of each size."""
+        shape, dtype = self.spec(node)
+        if result.node.shape == shape and result.dtype == dtype:
+            return result
+        with written_at(result.node.origin.at):
+            source, tracing = result.astype(dtype).node, Op("reshape")
+            if len(shape) != len(source.shape):
+                raise Unsupported("fusewright has no lowering for these ranks")
+            if source.shape == shape:
+                return Tensor(source)
+            for ours, theirs in zip(source.shape, shape, strict=True):
+                tracing.same(ours, theirs, f"shape {source.shape} is not torch's {shape}")
+            return Tensor(tracing.compute(shape, lambda at: source[at]))

@@ -1,0 +1,239 @@
+"""Elementwise operations and new tensors, with torch's rules for types."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+
+from fusewright.frontends.aten.table import Call, Unsupported, dtype_of, lowers
+from fusewright.ir import build, dtypes
+from fusewright.ir.build import cast, const, op, select
+from fusewright.ir.dtypes import BOOL, F32, F64, I64, DType
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Index
+from fusewright.ir.signature import Shape
+from fusewright.tensor import formulas
+from fusewright.tensor.arithmetic import ELEMENTWISE, float_remainder
+from fusewright.tensor.core import Tensor
+from fusewright.tensor.nodes import element
+
+Body = Callable[..., Expr]
+
+
+def _of(name: str) -> Body:
+    return ELEMENTWISE[name].body
+
+
+def value(x: Any, dtype: DType, at: Shape) -> Expr:
+    if isinstance(x, Tensor):
+        return cast(element(x.node, at), dtype)
+    if isinstance(x, complex):
+        raise Unsupported("it takes a complex number")
+    return cast(build.index(x), dtype) if isinstance(x, Index) else const(x, dtype)
+
+
+def _is_exact(x: Any, dtype: DType) -> bool:
+    if isinstance(x, Tensor):
+        return x.ndim > 0 or x.dtype == dtype
+    return isinstance(x, int | float) and const(x, dtype).value == x
+
+
+def apply(call: Call, body: Body, *operands: Any, dtype: DType | None = None) -> Tensor:
+    """Operands become `dtype`, or the result's. As in torch, a scalar keeps 32 bits beside 16."""
+    inner = dtype or call.dtype
+    if not dtype and dtypes.is_half(inner) and not all(_is_exact(x, inner) for x in operands):
+        inner = F32
+    return call.tabulate(
+        lambda at: cast(body(*(value(x, inner, at) for x in operands)), call.dtype)
+    )
+
+
+def _plain(body: Body, call: Call, *operands: Any) -> Tensor:
+    return apply(call, body, *operands)
+
+
+def _formula(body: Body, call: Call, *operands: Any) -> Tensor:
+    """One of several steps, which rounds once."""
+    inner = dtypes.widened(call.dtype) if dtypes.is_float(call.dtype) else call.dtype
+    return apply(call, body, *operands, dtype=inner)
+
+
+def _comparison(body: Body, call: Call, a: Any, b: Any) -> Tensor:
+    examples = map(call.example, (0, 1))
+    plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+    dtype = dtype_of(torch.result_type(*(plain.get(type(x), x) for x in examples)))
+    return apply(call, body, a, b, dtype=dtypes.I32 if dtype == BOOL else dtype)
+
+
+def _logical(body: Body, call: Call, *operands: Any) -> Tensor:
+    return apply(call, body, *operands, dtype=BOOL)
+
+
+def _test(body: Body, call: Call, x: Tensor) -> Tensor:
+    return apply(call, body, x, dtype=F64 if x.dtype == F64 else F32)
+
+
+def _fmod(a: Expr, b: Expr) -> Expr:
+    if dtypes.is_float(a.dtype):
+        return float_remainder(a, b)
+    return op("sub", a, op("mul", _toward_zero(a, b), b))
+
+
+def _toward_zero(a: Expr, b: Expr) -> Expr:
+    if dtypes.is_float(a.dtype):
+        return formulas.truncated(op("div", a, b))
+    floored = _of("floor_divide")(a, b)
+    too_low = op("and", op("lt", floored, 0), op("ne", _of("remainder")(a, b), 0))
+    return op("add", floored, cast(too_low, a.dtype))
+
+
+def _trunc(x: Expr) -> Expr:
+    return formulas.truncated(x) if dtypes.is_float(x.dtype) else x
+
+
+def _power(x: Expr, exponent: Expr) -> Expr:
+    result = _of("pow")(x, exponent)
+    if x.dtype.kind != "i":
+        return result
+    vanishes = op("and", op("lt", exponent, 0), op("ne", op("abs", x), 1))
+    return select(vanishes, const(0, x.dtype), result)
+
+
+def _sign(x: Expr) -> Expr:
+    """That of NaN is 0."""
+    return x if x.dtype == BOOL else select(op("eq", x, x), _of("sign")(x), const(0, x.dtype))
+
+
+def _same(names: str) -> dict[str, Body]:
+    return {name: _of(name) for name in names.split()}
+
+
+_TABLES: dict[Callable[..., Tensor], dict[str, Body]] = {
+    _plain: {
+        **_same("abs relu floor ceil maximum minimum bitwise_and bitwise_or bitwise_xor"),
+        "round.default": _of("round"),
+        "trunc": _trunc,
+        "sign": _sign,
+        "neg": _of("negative"),
+        "mul": _of("multiply"),
+        "clamp_min": _of("maximum"),
+        "clamp_max": _of("minimum"),
+        "bitwise_not": _of("bitwise_invert"),
+        "bitwise_left_shift __lshift__": _of("bitwise_left_shift"),
+        "bitwise_right_shift __rshift__": _of("bitwise_right_shift"),
+    },
+    _formula: {
+        **_same("exp log sqrt rsqrt reciprocal tanh erf sin cos sigmoid silu"),
+        **_same("remainder floor_divide"),
+        "pow": _power,
+        **formulas.UNARY,
+        "fmod": _fmod,
+        "copysign": formulas.copysign,
+    },
+    _comparison: {
+        "eq": _of("equal"),
+        "ne": _of("not_equal"),
+        "lt": _of("less"),
+        "le": _of("less_equal"),
+        "gt": _of("greater"),
+        "ge": _of("greater_equal"),
+    },
+    _logical: _same("logical_not logical_and logical_or logical_xor"),
+    _test: _same("isnan isinf"),
+}
+for _kind, _bodies in _TABLES.items():
+    for _names, _body in _bodies.items():
+        lowers(_names)(partial(_kind, _body))
+
+
+@lowers("add sub")
+def add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Tensor:
+    join = _of("add" if call.name == "add" else "subtract")
+    if isinstance(alpha, int) and alpha == 1:
+        return apply(call, join, a, b)
+    return _formula(lambda x, y, scale: join(x, _of("multiply")(y, scale)), call, a, b, alpha)
+
+
+@lowers("div true_divide")
+def div(call: Call, a: Any, b: Any, rounding_mode: str | None = None) -> Tensor:
+    if rounding_mode is None:
+        return apply(call, _of("divide"), a, b)
+    return _formula(_of("floor_divide") if rounding_mode == "floor" else _toward_zero, call, a, b)
+
+
+@lowers("gelu")
+def gelu(call: Call, x: Tensor, approximate: str = "none") -> Tensor:
+    def by_tanh(x: Expr) -> Expr:
+        cubic = op("add", x, op("mul", op("mul", op("mul", x, x), x), 0.044715))
+        bend = op("tanh", op("mul", cubic, math.sqrt(2 / math.pi)))
+        return op("mul", op("mul", x, 0.5), op("add", bend, 1))
+
+    return _formula(by_tanh if approximate == "tanh" else _of("gelu"), call, x)
+
+
+@lowers("clamp")
+def clamp(call: Call, x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+    raised = x if min is None else apply(call, _of("maximum"), x, min)
+    return raised if max is None else apply(call, _of("minimum"), raised, max)
+
+
+@lowers("where.self")
+def where(call: Call, condition: Tensor, a: Any, b: Any) -> Tensor:
+    return call.tabulate(
+        lambda at: select(value(condition, BOOL, at), *(value(x, call.dtype, at) for x in (a, b)))
+    )
+
+
+@lowers("masked_fill")
+def masked_fill(call: Call, x: Tensor, mask: Tensor, fill: Any) -> Tensor:
+    return where(call, mask, fill, x)
+
+
+@lowers("_to_copy prims::convert_element_type")
+def convert(call: Call, x: Tensor, dtype: Any = None) -> Tensor:
+    return x.astype(call.dtype)
+
+
+@lowers("copy.default fill")
+def copy(call: Call, old: Tensor, new: Any, non_blocking: bool = False) -> Tensor:
+    return filled(call, new)
+
+
+@lowers("scalar_tensor")
+def filled(call: Call, fill: Any, dtype: Any = None) -> Tensor:
+    return call.tabulate(lambda at: value(fill, call.dtype, at))
+
+
+@lowers("full full_like")
+def full(call: Call, like: Any, fill: Any, dtype: Any = None) -> Tensor:
+    return filled(call, fill)
+
+
+@lowers("empty empty_like empty_strided empty_permuted zeros zeros_like")
+def zeros(call: Call, *like: Any, dtype: Any = None) -> Tensor:
+    return filled(call, 0)
+
+
+@lowers("arange.default")
+def count(call: Call, end: Any, dtype: Any = None) -> Tensor:
+    return arange(call, 0, end)
+
+
+@lowers("arange.start arange.start_step")
+def arange(call: Call, start: Any, end: Any, step: Any = 1, dtype: Any = None) -> Tensor:
+    inner = I64 if all(isinstance(x, int | Index) for x in (start, step)) else F64
+
+    def define(at: Shape) -> Expr:
+        first, number, each = (value(x, inner, ()) for x in (start, at[0], step))
+        return cast(op("add", first, op("mul", number, each)), call.dtype)
+
+    return call.tabulate(define)
+
+
+@lowers("prims::iota")
+def iota(call: Call, length: Any, *, start: Any, step: Any, **_: Any) -> Tensor:
+    return arange(call, start, None, step)

@@ -1,0 +1,155 @@
+"""Matmuls, convolutions and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright.frontends.aten.ops.views import padded
+from fusewright.frontends.aten.table import Call, Unsupported, lowers, wide
+from fusewright.ir import build, dtypes
+from fusewright.ir.build import cast, op
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Var, delinearize, product
+from fusewright.ir.signature import Shape
+from fusewright.tensor import arrange, pointwise, reductions
+from fusewright.tensor.core import Tensor
+
+
+@lowers("mm bmm mv dot _int_mm")
+def matmul(call: Call, a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
+    return reductions.matmul(a, b, dtype=call.dtype)
+
+
+@lowers("addmm.default baddbmm.default addmv")
+def addmm(call: Call, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
+    total = reductions.matmul(a, b, dtype=dtypes.widened(call.dtype)) * alpha
+    # With no weight, the bias may hold NaNs.
+    return total if isinstance(beta, int | float) and beta == 0 else total + wide(bias) * beta
+
+
+@lowers("_grouped_mm")
+def grouped(
+    call: Call,
+    x: Tensor,
+    weights: Tensor,
+    offs: Any = None,
+    bias: Any = None,
+    out_dtype: Any = None,
+) -> Tensor:
+    """`offs` holds where the rows of each weight end. Rows past the last hold anything."""
+    if (x.ndim, weights.ndim) != (2, 3) or bias is not None:
+        raise Unsupported("it has a bias, or groups something other than rows")
+    chosen = (offs[:-1] <= arrange.arange(x.shape[0])[:, None]).sum(-1)
+    return reductions.matmul(x[:, None], weights[chosen], dtype=call.dtype)[:, 0]
+
+
+@lowers("convolution")
+def convolution(
+    call: Call,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    stride: Sequence[Any],
+    padding: Sequence[Any],
+    dilation: Sequence[Any],
+    transposed: bool,
+    output_padding: Sequence[Any],
+    groups: Any,
+) -> Tensor:
+    if transposed:
+        raise Unsupported("it is transposed")
+    outputs, *window = weight.node.shape
+    rank, inner = x.ndim - 2, dtypes.widened(call.dtype)
+    settings = list(zip(*([*each] * rank for each in (stride, padding, dilation)), strict=False))
+
+    def define(at: Shape) -> Expr:
+        step = Var("r", product(window))
+        (item, output, *place), (channel, *tap) = at, delinearize(step, window)
+        source = [
+            i * by - pad + j * gap
+            for i, j, (by, pad, gap) in zip(place, tap, settings, strict=False)
+        ]
+        first = output // (outputs // groups) * window[0]
+        pixel = cast(padded(x, (item, first + channel, *source), 0), inner)
+        factor = cast(weight.node[(output, channel, *tap)], inner)
+        return build.fold("sum", step, op("mul", pixel, factor))
+
+    total = call.tabulate(define)
+    return total if bias is None else total + bias[(..., *[None] * rank)]
+
+
+@lowers("scaled_dot_product_attention")
+def attention(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: Any = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    if dropout_p:
+        raise Unsupported("it has dropout")
+    key, value = (_for_each_head(x, query) for x in (key, value))
+    inner, depth = dtypes.widened(query.dtype), query.shape[-1]
+    if scale is None:
+        known = isinstance(depth, int)
+        scale = max(depth, 1) ** -0.5 if known else pointwise.rsqrt(arrange.asarray(depth, inner))
+    scores = reductions.matmul(query, key.mT, dtype=inner) * scale
+    if attn_mask is not None:
+        hides = attn_mask.dtype == dtypes.BOOL
+        scores = pointwise.where(attn_mask, scores, -math.inf) if hides else scores + attn_mask
+    if is_causal:
+        rows, keys = map(arrange.arange, scores.shape[-2:])
+        scores = pointwise.where(keys <= rows[:, None], scores, -math.inf)
+    return reductions.softmax(scores).astype(value.dtype) @ value
+
+
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    if min(x.ndim, query.ndim) < 3 or 1 in (x.shape[-3], query.shape[-3]):
+        return x
+    same = x.shape[-3] == query.shape[-3]
+    return x if same else arrange.repeat(x, query.shape[-3] // x.shape[-3], -3)
+
+
+# torch picks one of these for a device. Their other results serve gradients, and are left out.
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention.default")
+def flash(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    attn_mask: Tensor | None = None,
+    scale: Any = None,
+) -> list[Tensor]:
+    # This one alone lines a causal mask up with the last key.
+    if is_causal and not call.name.endswith("cpu") and query.shape[-2] != key.shape[-2]:
+        rows, keys = query.shape[-2], key.shape[-2]
+        attn_mask = arrange.arange(keys) <= arrange.arange(rows)[:, None] + (keys - rows)
+        is_causal = False
+    return [attention(call, query, key, value, attn_mask, dropout_p, is_causal, scale)]
+
+
+@lowers("_scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention")
+def biased(
+    call: Call,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bias: Tensor | None,
+    compute_log_sumexp: bool,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    return_debug_mask: bool = False,
+    scale: Any = None,
+) -> list[Tensor]:
+    return [attention(call, query, key, value, bias, dropout_p, is_causal, scale)]

@@ -1,0 +1,155 @@
+"""Sums, extremes, norms, scans and sorts."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from fusewright.frontends.aten.ops.views import padded
+from fusewright.frontends.aten.table import Call, Unsupported, axes, lowers, wide
+from fusewright.ir import build, dtypes, scalar_ops
+from fusewright.ir.build import cast, const, index, op, select
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Var, ceil_div
+from fusewright.ir.signature import Shape
+from fusewright.tensor import arrange, pointwise, ranking, reductions
+from fusewright.tensor.core import Tensor
+from fusewright.tensor.nodes import put
+
+SCAN_BLOCK = 64
+LONGEST_SORT = 1024
+"""A sort compares every pair."""
+
+
+@lowers("sum prod mean.default mean.dim")
+def total(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Any:
+    return getattr(wide(x.astype(call.dtype)), call.name)(axes(x, dim), keepdims=keepdim)
+
+
+@lowers("amax amin max.default min.default")
+def extreme(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    return getattr(_ordered(x), call.name[-3:])(axes(x, dim), keepdims=keepdim)
+
+
+@lowers("any all")
+def quantifier(call: Call, x: Tensor, dim: Any = None, keepdim: bool = False) -> Any:
+    return getattr(x, call.name)([] if dim == [] else axes(x, dim), keepdims=keepdim)
+
+
+def _ordered(x: Tensor) -> Tensor:
+    return x.astype(dtypes.U8) if x.dtype == dtypes.BOOL else x
+
+
+@lowers("argmax argmin")
+def position(call: Call, x: Tensor, dim: int | None = None, keepdim: bool = False) -> Any:
+    return getattr(_ordered(x), f"arg{call.name[-3:]}")(dim if x.ndim else None, keepdims=keepdim)
+
+
+@lowers("max.dim min.dim")
+def extreme_and_position(call: Call, x: Tensor, dim: int, keepdim: bool = False) -> Any:
+    return extreme(call, x, dim, keepdim), position(call, x, dim, keepdim)
+
+
+@lowers("var.correction var_mean.correction")
+def variance(
+    call: Call, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
+) -> Any:
+    over, less = axes(x, dim), 1 if correction is None else correction
+    if less != int(less):
+        raise Unsupported("its correction is a fraction")
+    spread = reductions.var(x, over, correction=int(less), keepdims=keepdim)
+    return spread if call.name == "var" else (spread, x.mean(over, keepdims=keepdim))
+
+
+@lowers("_softmax _safe_softmax")
+def softmax(call: Call, x: Tensor, dim: int, *widens: Any, dtype: Any = None) -> Tensor:
+    return reductions.softmax(x.astype(call.dtype), dim)
+
+
+@lowers("native_layer_norm")
+def layer_norm(
+    call: Call, x: Tensor, shape: Sequence[Any], weight: Any, bias: Any, eps: Any
+) -> tuple[Tensor, ...]:
+    over = range(-len(shape), 0)
+    mean = (x := wide(x)).mean(over, keepdims=True)
+    scale = pointwise.rsqrt(pointwise.square(x - mean).mean(over, keepdims=True) + eps)
+    result = (x - mean) * scale
+    result = result if weight is None else result * weight
+    return result if bias is None else result + bias, mean, scale
+
+
+@lowers("cumsum.default cumprod.default")
+def scan(call: Call, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """Each element folds its own block, and then the totals of the blocks before."""
+    kind, terms = call.name.removeprefix("cum"), wide(x.astype(call.dtype))
+    if not x.ndim:
+        return terms
+    terms = arrange.moveaxis(terms, dim, -1)
+    *batch, length = terms.node.shape
+    neutral = scalar_ops.identity(kind, terms.dtype)
+
+    def before(source: Tensor, inclusive: bool) -> Tensor:
+        def define(at: Shape) -> Expr:
+            step = Var("r", source.node.shape[-1])
+            counts = op("le" if inclusive else "lt", index(step), index(at[-1]))
+            term = select(counts, source.node[(*at[:-1], step)], const(neutral, source.dtype))
+            return build.fold(kind, step, term)
+
+        return call.tabulate(define, source.node.shape)
+
+    if length.high <= SCAN_BLOCK:
+        return arrange.moveaxis(before(terms, True), -1, dim)
+    blocks = call.tabulate(
+        lambda at: padded(terms, (*at[:-2], at[-2] * SCAN_BLOCK + at[-1]), neutral),
+        call.op().shape((*batch, ceil_div(length, SCAN_BLOCK), SCAN_BLOCK)),
+    )
+    inside, earlier = before(blocks, True), before(getattr(blocks, kind)(-1), False)[..., None]
+    joined = (inside + earlier if kind == "sum" else inside * earlier).node
+    result = call.tabulate(
+        lambda at: joined[(*at[:-1], at[-1] // SCAN_BLOCK, at[-1] % SCAN_BLOCK)], terms.node.shape
+    )
+    return arrange.moveaxis(result, -1, dim)
+
+
+def _keys(call: Call, x: Tensor, descending: bool) -> Tensor:
+    """Integers, of which the greatest comes first."""
+    keys = call.tabulate(lambda at: ranking.ordered_integer(x.node[at]), x.node.shape)
+    return keys if descending else -keys
+
+
+def _with_values(call: Call, x: Tensor, positions: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    return Tensor(ranking.picked(call.op(), x.node, positions.node, axis)), positions
+
+
+@lowers("topk")
+def topk(
+    call: Call, x: Tensor, k: Any, dim: int = -1, largest: bool = True, sorted: bool = True
+) -> tuple[Tensor, Tensor]:
+    if not isinstance(k, int) or not 1 <= k <= ranking.MOST_PASSES:
+        raise Unsupported(f"k is no constant from 1 to {ranking.MOST_PASSES}")
+    tracing, source = call.op(), x if largest else _keys(call, x, False)
+    axis = tracing.axis(dim, x.ndim)
+    return _with_values(call, x, Tensor(ranking.largest(tracing, source.node, k, axis)), axis)
+
+
+@lowers("sort.default sort.stable")
+def sort(
+    call: Call, x: Tensor, dim: int = -1, descending: bool = False, stable: Any = None
+) -> tuple[Tensor, Tensor]:
+    axis = call.op().axis(dim, x.ndim)
+    if call.shape[axis].high > LONGEST_SORT:
+        raise Unsupported(f"it may sort more than {LONGEST_SORT} values")
+    keys, other = _keys(call, x, descending).node, Var("r", call.shape[axis])
+
+    def rank(at: Shape) -> Expr:
+        mine, theirs = keys[at], keys[put(at, axis, other)]
+        earlier = op("lt", index(other), index(at[axis]))
+        ahead = select(earlier, op("le", mine, theirs), op("lt", mine, theirs))
+        return build.fold("sum", other, cast(ahead, dtypes.I32))
+
+    def holder(at: Shape) -> Expr:
+        here = op("eq", ranks[put(at, axis, other)], index(at[axis], dtypes.I32))
+        return build.fold("argmax", other, cast(here, dtypes.I32))
+
+    ranks = call.tabulate(rank).node
+    return _with_values(call, x, call.tabulate(holder), axis)

@@ -1,0 +1,208 @@
+"""Operations that only move elements. torch's guards have settled every size."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from itertools import accumulate
+from typing import Any
+
+from fusewright.frontends.aten.ops.pointwise import value
+from fusewright.frontends.aten.table import Call, Unsupported, axes, lowers
+from fusewright.ir import build, dtypes
+from fusewright.ir.build import cast, index, op, select
+from fusewright.ir.expr import Expr
+from fusewright.ir.graph import Compute, Update, axes_of
+from fusewright.ir.index import ZERO, Index, as_index, at_most, clamp
+from fusewright.ir.signature import Shape
+from fusewright.tensor import arrange, pointwise
+from fusewright.tensor.core import Tensor
+from fusewright.tensor.nodes import put
+
+
+@lowers("clone alias detach lift_fresh lift_fresh_copy")
+def same(call: Call, x: Tensor) -> Tensor:
+    return x
+
+
+@lowers("view.default _unsafe_view squeeze unsqueeze")
+def reshape(call: Call, x: Tensor, *_: Any) -> Tensor:
+    return x.reshape(call.shape)
+
+
+@lowers("expand")
+def expand(call: Call, x: Tensor, size: Any, implicit: bool = False) -> Tensor:
+    return x if x.node.shape == call.shape else arrange.broadcast_to(x, call.shape)
+
+
+@lowers("permute")
+def permute(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+    return x.transpose(dims)
+
+
+@lowers("transpose.int t")
+def transpose(call: Call, x: Tensor, first: int = 0, second: int = -1) -> Tensor:
+    return x.swapaxes(first, second) if x.ndim > 1 else x
+
+
+@lowers("flip")
+def flip(call: Call, x: Tensor, dims: Sequence[int]) -> Tensor:
+    return arrange.flip(x, axes(x, dims)) if dims else x
+
+
+@lowers("repeat")
+def repeat(call: Call, x: Tensor, repeats: Sequence[Any]) -> Tensor:
+    return arrange.tile(x, repeats)
+
+
+@lowers("cat.default")
+def cat(call: Call, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """An empty vector joins tensors of any rank."""
+    kept = [x.astype(call.dtype) for x in parts if x.ndim == len(call.shape) and x.shape != (0,)]
+    return arrange.concat(kept, dim) if kept else arrange.zeros(call.shape, call.dtype)
+
+
+def _from_start(call: Call, position: Any, size: Index) -> Index:
+    at = call.op().size(position)
+    return at if at_most(0, at) else at + size * clamp(-at, 1)
+
+
+def _bound(call: Call, position: Any, size: Index, default: Index) -> Index:
+    return default if position is None else clamp(_from_start(call, position, size), size)
+
+
+def _window(x: Tensor, axis: int, start: Index, step: Any = 1) -> Callable[[Shape], Shape]:
+    return lambda at: put(at, axis % x.ndim, start + at[axis] * step)
+
+
+@lowers("slice.Tensor")
+def slice_(
+    call: Call, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Tensor:
+    if x.node.shape == call.shape:
+        return x
+    place = _window(x, dim, _bound(call, start, x.node.shape[dim], ZERO), step)
+    return call.tabulate(lambda at: x.node[place(at)])
+
+
+def _layer(call: Call, x: Tensor, dim: int, position: Any) -> Callable[[Shape], Shape]:
+    axis, fixed = dim % x.ndim, _from_start(call, position, x.node.shape[dim])
+    return lambda at: (*at[:axis], fixed, *at[axis:])
+
+
+@lowers("select.int")
+def select_(call: Call, x: Tensor, dim: int, position: Any) -> Tensor:
+    place = _layer(call, x, dim, position)
+    return call.tabulate(lambda at: x.node[place(at)])
+
+
+@lowers("split_with_sizes")
+def split(call: Call, x: Tensor, sizes: Sequence[Any], dim: int = 0) -> list[Tensor]:
+    def part(start: Index, size: Index) -> Tensor:
+        place, shape = _window(x, dim, start), put(x.node.shape, dim % x.ndim, size)
+        return call.tabulate(lambda at: x.node[place(at)], shape)
+
+    lengths = list(map(call.op().size, sizes))
+    return list(map(part, accumulate(lengths, initial=ZERO), lengths))
+
+
+@lowers("diagonal.default")
+def diagonal(call: Call, x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    last = arrange.moveaxis(x, (dim1, dim2), (-2, -1)).node
+    row, column = clamp(-offset), clamp(offset)
+    return call.tabulate(lambda at: last[(*at[:-1], at[-1] + row, at[-1] + column)])
+
+
+def _overwritten(call: Call, x: Tensor, new: Tensor, place: Callable[[Shape], Shape]) -> Tensor:
+    """`x` with `new` at `place`. An update of those very elements goes straight into `x`."""
+
+    def through(node: Any) -> Any:
+        if isinstance(node, Update) and (base := through(node.base)):
+            return written(base, node.axes, node.target, node.body)
+        own = tuple(map(as_index, axes_of(node.shape)))
+        return x.node if isinstance(node, Compute) and node.body is x.node[place(own)] else None
+
+    def written(base: Any, over: Any, at: Shape, body: Expr) -> Update:
+        where = {"base": base, "axes": over, "target": place(at), "body": cast(body, x.dtype)}
+        return Update(shape=base.shape, dtype=x.dtype, **where, **call.op().fields)
+
+    over = axes_of(new.node.shape)
+    at = tuple(map(as_index, over))
+    return Tensor(through(new.node) or written(x.node, over, at, new.node[at]))
+
+
+@lowers("slice_scatter")
+def slice_scatter(
+    call: Call,
+    x: Tensor,
+    new: Tensor,
+    dim: int = 0,
+    start: Any = None,
+    end: Any = None,
+    step: int = 1,
+) -> Tensor:
+    """A map, unless it updates state, so that a weight which is filled in parts stays packed."""
+    if new.node.shape == call.shape:
+        return new.astype(call.dtype)
+    axis, length = dim % x.ndim, new.node.shape[dim]
+    first = _bound(call, start, call.shape[axis], ZERO)
+    if call.updates_state or length is ZERO:
+        return _overwritten(call, x, new, _window(x, axis, first, step))
+
+    def define(at: Shape) -> Expr:
+        ahead = clamp(at[axis] - first)
+        tests = [
+            op("le", index(first), index(at[axis])),
+            op("lt", index(ahead // step), index(length)),
+            op("eq", index(ahead % step), 0),
+        ]
+        inside = new.node[put(at, axis, clamp(ahead // step, length - 1))]
+        return select(reduce(partial(op, "and"), tests), cast(inside, x.dtype), x.node[at])
+
+    return call.tabulate(define)
+
+
+@lowers("select_scatter")
+def select_scatter(call: Call, x: Tensor, new: Tensor, dim: int, position: Any) -> Tensor:
+    if call.updates_state:
+        return _overwritten(call, x, new, _layer(call, x, dim, position))
+    at = _from_start(call, position, call.shape[dim])
+    return slice_scatter(call, x, arrange.expand_dims(new, dim), dim, at)
+
+
+@lowers("constant_pad_nd")
+def pad(call: Call, x: Tensor, widths: Sequence[Any], fill: Any = 0) -> Tensor:
+    before = [*[ZERO] * x.ndim, *map(call.op().size, widths[-2::-2])][-x.ndim :]
+    return call.tabulate(
+        lambda at: padded(x, [i - by for i, by in zip(at, before, strict=True)], fill)
+    )
+
+
+def padded(x: Tensor, at: Sequence[Index], fill: Any) -> Expr:
+    """The element at a position that may lie outside."""
+    pairs = list(zip(at, x.node.shape, strict=True))
+    tests = [op("le", index(a), index(b)) for i, n in pairs for a, b in ((ZERO, i), (i + 1, n))]
+    inside = x.node[(clamp(i, size - 1) for i, size in pairs)]
+    return select(reduce(partial(op, "and"), tests, build.TRUE), inside, value(fill, x.dtype, ()))
+
+
+@lowers("view.dtype")
+def reinterpret(call: Call, x: Tensor, dtype: Any) -> Tensor:
+    if dtypes.BOOL in (x.dtype, call.dtype):
+        raise Unsupported("it reads the bits of booleans")
+    old, new = dtypes.bits(x.dtype), dtypes.bits(call.dtype)
+    if old == new:
+        return pointwise.bitcast(x, call.dtype)
+    source, word = pointwise.bitcast(x, f"uint{old}").node, dtypes.as_dtype(f"uint{new}")
+
+    def cut(at: Shape) -> Expr:
+        count, last = old // new, at[-1]
+        whole = source[(*at[:-1], last // count)]
+        return cast(op("shr", whole, index(last % count * new, whole.dtype)), word)
+
+    def joined(at: Shape) -> Expr:
+        count = new // old
+        pieces = (cast(source[(*at[:-1], at[-1] * count + i)], word) for i in range(count))
+        return reduce(partial(op, "or"), (op("shl", x, i * old) for i, x in enumerate(pieces)))
+
+    return pointwise.bitcast(call.tabulate(cut if new < old else joined), call.dtype)

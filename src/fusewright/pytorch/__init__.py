@@ -1,0 +1,1 @@
+"""torch modules: the `torch.compile` back end and `from_torch`."""

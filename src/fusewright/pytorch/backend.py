@@ -1,0 +1,71 @@
+"""`torch.compile(model, backend="fusewright")`, which finds this module by its entry point."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Node
+
+from fusewright.errors import Error
+from fusewright.frontends.aten.decompositions import decompositions
+from fusewright.pytorch.options import Options, needs_gradients
+from fusewright.pytorch.stitch import stitch
+
+
+def backend(
+    module: GraphModule,
+    examples: Sequence[Any],
+    options: Mapping[str, Any] | None = None,
+    mode: str | None = None,
+) -> Callable[..., Any]:
+    """`mode` is Inductor's. It is taken because libraries pass it, and changes nothing."""
+    results = (x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes)
+    if any(getattr(x, "grad_fn", None) for x in results):
+        return _failing(needs_gradients("this call"))
+    try:
+        chosen = Options.of(options or {})
+    except Error as error:
+        return _failing(error)
+    names = [_name(node) for node in module.graph.find_nodes(op="placeholder")]
+
+    def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
+        inputs = graph.graph.find_nodes(op="placeholder")
+        static = TracingContext.get().fw_metadata.static_input_indices
+        named = dict(zip(inputs, names, strict=True)) if len(inputs) == len(names) else {}
+        try:
+            forward = stitch(graph, chosen, named, [inputs[i] for i in static]).forward
+        except (Error, Warning) as error:
+            forward = _failing(error)
+
+        def call(args: list[Any]) -> Any:
+            return forward(*args)
+
+        call._boxed_call = True  # type: ignore[attr-defined]
+        return call
+
+    lower = aot_autograd(
+        fw_compiler=compile_graph,
+        decompositions=decompositions(),
+        keep_inference_input_mutations=True,
+    )
+    with torch.no_grad():
+        return lower(module, examples)  # type: ignore[no-any-return]
+
+
+def _failing(error: Exception) -> Callable[..., NoReturn]:
+    """Raised while torch compiles, it would be wrapped in another error, or even suppressed."""
+
+    def fail(*_: Any) -> NoReturn:
+        raise error
+
+    return fail
+
+
+def _name(node: Node) -> str:
+    """`layers.0.weight`, from torch's `l_self_modules_layers_modules_0_parameters_weight_`."""
+    return re.sub("_(modules|parameters|buffers)_", ".", node.name.removeprefix("l_").rstrip("_"))

@@ -1,0 +1,173 @@
+"""A torch module that `torch.export` traces, again whenever a call breaks what it assumed."""
+
+from __future__ import annotations
+
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch._guards import detect_fake_mode
+from torch.export import Dim
+from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import _pytree as pytree
+
+from fusewright.driver.report import KernelReport, Report
+from fusewright.errors import Error
+from fusewright.frontends.aten.decompositions import decompositions
+from fusewright.frontends.aten.importer import example, is_write
+from fusewright.pytorch.options import Options, needs_gradients
+from fusewright.pytorch.region import Region
+from fusewright.pytorch.stitch import stitch
+
+
+class Exported:
+    """Made by `fw.from_torch`. Call it as you would the module."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        args: tuple[Any, ...],
+        named: dict[str, Any],
+        options: Options,
+    ):
+        self._module, self._options, self._lock = module, options, threading.Lock()
+        self._traces: list[_Trace] = []
+        self._find(args, named)
+
+    def __call__(self, *args: Any, **named: Any) -> Any:
+        trace, inputs = self._find(args, named)
+        with torch.no_grad():
+            return pytree.tree_unflatten(trace.graph.forward(*inputs), trace.results)
+
+    def explain(self, *args: Any, **named: Any) -> Report:
+        """The plan for these arguments. It runs the module, on copies of what that would change."""
+        trace, inputs = self._find(args, named)
+        with torch.no_grad():
+            copies = [x.clone() if i in trace.written else x for i, x in enumerate(inputs)]
+            (recorder := _Recorder(trace.graph)).run(*copies)
+        reports = recorder.reports or [Report("", "torch", {}, 0, [])]
+        return replace(
+            reports[0],
+            name=type(self._module).__name__,
+            temp_bytes=max(x.temp_bytes for x in reports),
+            kernels=recorder.kernels,
+        )
+
+    def _find(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[_Trace, list[Any]]:
+        named = dict(sorted(named.items()))
+        leaves, tree = pytree.tree_flatten((args, named))
+        if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves):
+            raise needs_gradients("an argument")
+        kind = tree, self._module.training
+        with self._lock:
+            for trace in self._traces:
+                if trace.kind == kind and trace.accepts(inputs := trace.inputs(leaves)):
+                    return trace, inputs
+            trace = _Trace(self._module, args, named, kind, self._options)
+            self._traces.append(trace)
+        return trace, trace.inputs(leaves)
+
+
+def _describe(value: Any) -> Any:
+    is_tensor = isinstance(value, torch.Tensor)
+    return (value.dtype, value.device, value.ndim) if is_tensor else (type(value), repr(value))
+
+
+class _Trace:
+    """One export, and the calls that it is right for."""
+
+    def __init__(
+        self,
+        module: torch.nn.Module,
+        args: tuple[Any, ...],
+        named: dict[str, Any],
+        kind: object,
+        options: Options,
+    ):
+        self.kind = kind
+        program = _export(module, args, named)
+        graph, signature = program.graph_module, program.graph_signature
+        inputs = graph.graph.find_nodes(op="placeholder")
+        specs = dict(zip(inputs, signature.input_specs, strict=True))
+        names = {x: spec.target for x, spec in specs.items() if spec.kind != InputKind.USER_INPUT}
+        self._state = [_reader(module, name, program.constants) for name in names.values()]
+        _write_in_place(graph, signature.output_specs, {names.get(x, x.name): x for x in inputs})
+        homes = {node.args[0] for node in graph.graph.nodes if is_write(node)}
+        self.written = {i for i, node in enumerate(inputs) if node in homes}
+        self.graph, self.results = stitch(graph, options, names, names), program.call_spec.out_spec
+        self._kinds = list(map(_describe, self.inputs(pytree.tree_leaves((args, named)))))
+        self._shapes_fit = _guards([example(x) for x in inputs])
+
+    def inputs(self, leaves: Sequence[Any]) -> list[Any]:
+        return [*(read() for read in self._state), *leaves]
+
+    def accepts(self, inputs: Sequence[Any]) -> bool:
+        return list(map(_describe, inputs)) == self._kinds and self._shapes_fit(inputs)
+
+
+def _export(module: torch.nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
+    # Arguments that are one tensor now may be two in the next call.
+    args, named = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, named))
+    shapes = torch.export.ShapesCollection()
+    for tensor in filter(torch.is_tensor, pytree.tree_leaves((args, named))):
+        shapes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1}
+    try:
+        with torch.no_grad():
+            program = torch.export.export(module, args, named, dynamic_shapes=shapes)
+            return program.run_decompositions(dict(decompositions()))
+    except Exception as error:
+        hint = 'torch.compile(module, backend="fusewright") takes what torch.export cannot'
+        cause = str(error).strip().partition("\n")[0]
+        raise Error(f"cannot export {type(module).__name__}: {cause}", hint=hint) from error
+
+
+def _reader(module: torch.nn.Module, name: str, constants: dict[str, Any]) -> Callable[[], Any]:
+    """Looks a tensor up at each call, so that one which was replaced is never stale."""
+    read = operator.attrgetter(name)
+    try:
+        read(module)
+    except AttributeError:
+        return lambda: constants[name]
+    return lambda: read(module)
+
+
+def _write_in_place(module: torch.fx.GraphModule, specs: Sequence[Any], homes: Any) -> None:
+    """torch.export returns the new value of each argument that changes."""
+    output = module.graph.output_node()
+    pairs = list(zip(specs, output.args[0], strict=True))
+    with module.graph.inserting_before(output):
+        for spec, value in pairs:
+            if spec.kind != OutputKind.USER_OUTPUT:
+                module.graph.call_function(
+                    torch.ops.aten.copy_.default, (homes[spec.target], value)
+                )
+    output.args = ([value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT],)
+
+
+def _guards(examples: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
+    """Whether tensors have sizes and strides that a trace on `examples` holds for."""
+    places = [i for i, x in enumerate(examples) if isinstance(x, torch.Tensor)]
+    if not places:
+        return lambda _: True
+    guards, tensors = detect_fake_mode(examples).shape_env, [examples[i] for i in places]
+    code = compile(
+        guards.produce_guards_expression(tensors, ignore_static=False) or "1", "", "eval"
+    )
+    return lambda inputs: bool(guards.evaluate_guards_expression(code, [inputs[i] for i in places]))
+
+
+class _Recorder(torch.fx.Interpreter):  # type: ignore[misc]
+    def __init__(self, graph: torch.fx.GraphModule):
+        super().__init__(graph)
+        self.extra_traceback = False
+        self.reports: list[Report] = []
+        self.kernels: list[KernelReport] = []
+
+    def run_node(self, node: torch.fx.Node) -> Any:
+        if isinstance(node.target, Region):
+            self.reports.append(node.target.explain(*self.fetch_args_kwargs_from_env(node)[0]))
+            self.kernels += self.reports[-1].kernels
+        return super().run_node(node)
