@@ -16,9 +16,9 @@ from fusewright.errors import Error
 from fusewright.frontends.mlir.load import load_mlir
 
 BENCHMARKS = (
-    "matmul, model, formats or attention; on a GPU also shapes, experts or start; on OpenCL, "
-    "block. Beside llama.cpp: prefill, decode, cached, batch, crowded, idle, start or memory. "
-    "Join with commas."
+    "matmul, model, formats, attention, torch-layer or torch-model; on a GPU also shapes, experts "
+    "or start; on OpenCL, block. Beside llama.cpp: prefill, decode, cached, batch, crowded, idle, "
+    "start or memory. Join with commas."
 )
 
 
