@@ -78,6 +78,12 @@ def start_group(backend):
     dist.init_process_group(backend)
 
 
+def start_again(store):
+    rank, count = dist.get_rank(), dist.get_world_size()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", store.as_uri(), rank=rank, world_size=count)
+
+
 def load(name, path, **options):
     models[name] = fw.load_model(path, tensor_parallel=True, **options)
     return models[name].target
@@ -120,7 +126,10 @@ def die_in_a_step(name, ids):
 
 
 def fail_in_a_step(name, ids):
-    with mock.patch.object(dist, "all_reduce", side_effect=fw.Error("out of memory")):
+    def fail(*args, **options):
+        raise fw.Error("out of memory")
+
+    with mock.patch.object(dist, "all_reduce", fail):
         models[name].logits(ids)
 
 

@@ -1,6 +1,7 @@
 """Ranks give one process's results from a share of the weights, and stop together."""
 
 import json
+import re
 from functools import partial
 
 import checkpoints
@@ -23,7 +24,7 @@ SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 1}
 KINDS = {"dense": {}, "experts": MIXTRAL}
 WIDER = {"hidden_size": 256, "intermediate_size": 256, "initializer_range": 0.05}
 """A share fills whole tiles, so that no padding counts among its bytes."""
-ON_CPU = {"quantization": "q4f16_0", "activations": "float", "target": "cpu"}
+ON_CPU = {"quantization": "Q4_0", "activations": "float", "target": "cpu"}
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
@@ -57,7 +58,7 @@ def simulated(every, ids):
 
 def layer_bytes(bound):
     """Of the matrices that are read. Norms and routers are whole on every rank."""
-    split = (x for x in bound if any(y in x.name for y in ("layers.", "blk.")))
+    split = (x for x in bound if re.search("layers|blk", x.name))
     return sum(np.asarray(x).nbytes for x in split if len(x.shape) > 1)
 
 
@@ -143,7 +144,8 @@ class ByColumn:
 
 @pytest.mark.parametrize("quantization", ["Q4_0", ByColumn], ids=["Q4_0", "by column"])
 def test_quantizing_at_load_gives_one_processs_weights(quantization, tmp_path):
-    path = checkpoints.save(tmp_path, **SHAPE | {"vocab_size": 64, "intermediate_size": 64})
+    square = {"vocab_size": 64, "intermediate_size": 64, "num_key_value_heads": 4}
+    path = checkpoints.save(tmp_path, **SHAPE | square)
     every, ids = [stages_of(path, rank, 2, quantization) for rank in range(2)], [5, 60, 17]
     np.testing.assert_allclose(simulated(every, ids), interpreted(path, ids, quantization), 0, 2e-3)
 
@@ -196,7 +198,7 @@ def model_folder(folder, kind, **settings):
 def gives_one_processs_results(group, name, path, want, tolerance):
     for got in group(ranks.call, name, "logits", IDS[:24]):
         assert divergence(want, got) < tolerance
-    layers = json.loads((path / "config.json").read_text())["num_hidden_layers"]
+    layers = find(path).config.count("num_hidden_layers")
     for got, all_reduces in group(ranks.decoded, name, IDS[:24], 20):
         assert divergence(want[20:], got) < tolerance
         assert all_reduces == 2 * layers
@@ -215,25 +217,36 @@ def agree(group, name):
 
 def test_two_ranks(tmp_path):
     """One test, because ranks take seconds to start."""
-    paths = {kind: model_folder(tmp_path / kind, kind) for kind in KINDS}
+    # One is quantized as it loads, and the other was before. Equal shapes need fewer encoders.
+    square = {"num_key_value_heads": 4}
+    experts = network(**SHAPE | WIDER | MIXTRAL | square)
+    paths = {
+        "dense": model_folder(tmp_path / "dense", "dense", **square),
+        "experts": containers.gguf_file(tmp_path / "m.gguf", experts, ["Q4_0"]),
+    }
     with ranks.launched(2) as group:
         for kind, path in paths.items():
             assert all(x.startswith("cpu") for x in group(ranks.load, kind, path, **ON_CPU))
-            want = interpreted(path, IDS[:24], "q4f16_0")
+            want = interpreted(path, IDS[:24], ON_CPU["quantization"])
             gives_one_processs_results(group, kind, path, want, 1e-6)
-            bound = checkpoints.traced(path, "q4f16_0")[0].bind.values()
-            whole = sum(np.asarray(x).nbytes for x in bound if "layers." in x.name)
-            embedding = sum(np.asarray(x).nbytes for x in bound if "embed" in x.name)
+            bound = checkpoints.traced(path, ON_CPU["quantization"])[0].bind.values()
+            whole = sum(np.asarray(x).nbytes for x in bound if re.search("layers|blk", x.name))
+            embedding = sum(np.asarray(x).nbytes for x in bound if "emb" in x.name)
             for *layers, _ in group(ranks.weight_bytes, kind):
                 assert 0.5 * whole <= sum(layers) - embedding <= 0.6 * whole
         agree(group, "dense")
         commands_use_one_terminal(group, paths["dense"])
         misuse_is_an_error_on_every_rank(group, paths)
+        group.start(1, ranks.fail_in_a_step, "dense", IDS[:3])
+        group.start(0, ranks.call, "dense", "logits", IDS[:3])
+        assert "another rank has stopped" in group.result(0) and "memory" in group.result(1)
+        assert all("ranks have parted" in x for x in group(ranks.call, "dense", "logits", [1]))
+
+        group(ranks.start_again, tmp_path / "store")
+        group(ranks.load, "dense", paths["dense"], **ON_CPU)
         group.start(1, ranks.die_in_a_step, "dense", IDS[:3])
         group.start(0, ranks.call, "dense", "logits", IDS[:3])
         assert "another rank has stopped" in group.result(0)
-        group.start(0, ranks.call, "dense", "logits", IDS[:3])
-        assert "the ranks have parted" in group.result(0)
 
 
 def commands_use_one_terminal(group, path):
@@ -266,6 +279,9 @@ def misuse_is_an_error_on_every_rank(group, paths):
 
     for x in apart(ranks.call, ("dense", "logits", [1, 2]), ("dense", "logits", [1, 2, 3])):
         assert "rank 1 is out of step with rank 0" in x
+    for rank in range(2):
+        group.start(rank, ranks.call, "dense", "generate", "Hi", max_tokens=2 + rank)
+    assert all("out of step" in group.result(rank) for rank in range(2))
     for x in apart(ranks.load, ("x", paths["dense"]), ("x", paths["experts"]), **ON_CPU):
         assert "rank 1 has another model than rank 0" in x
     lost = paths["dense"] / "lost"

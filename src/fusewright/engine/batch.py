@@ -104,6 +104,11 @@ class Batch:
             replay()
         return prediction
 
+    def require_alike(self, *request: object) -> None:
+        """Of every rank."""
+        with self._together("request", *request):
+            pass
+
     def agreed(self, tokens: list[int]) -> list[int]:
         """The tokens that rank 0 drew."""
         if not self._link:

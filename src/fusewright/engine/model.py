@@ -186,6 +186,7 @@ class Model:
     ) -> Iterator[str]:
         def tokens() -> Iterator[int]:
             with self._lane(prompt if replies else ()) as state:
+                state.require_alike(request.limit, sorted(request.stops), sorted(ends))
                 yield from Decoding(state, [prompt], request.limit, request.sampler, ends).tokens(0)
 
         pieces = text.pieces(self.tokenizer, [] if replies else prompt, tokens())
@@ -197,6 +198,7 @@ class Model:
             batch.Batch(self._runner, len(prompts), slots),
             self._checkpoint.end_tokens,
         )
+        state.require_alike(request.limit, sorted(request.stops), sorted(ends), len(prompts))
         decoding = Decoding(state, prompts, request.limit, request.sampler, ends)
         pieces = (text.pieces(self.tokenizer, x, decoding.tokens(i)) for i, x in enumerate(prompts))
         streams = {lane: text.until(request.stops, x) for lane, x in enumerate(pieces)}

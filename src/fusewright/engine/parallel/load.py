@@ -75,7 +75,7 @@ def _executables(
     @cache
     def stages() -> list[Stage]:
         """Not called if all is in the cache."""
-        shown.enter_context(progress.stage(f"Compiling {ranks.count} shares for {backend.name}"))
+        shown.enter_context(progress.stage(f"Compiling each rank's share for {backend.name}"))
         shown.enter_context(collector_paused())
         tracer = RankTracer(recipe.checkpoint, recipe.format, ranks.rank, ranks.count)
         return tracer.stages(recipe.network, backend.multiplies_halves)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import atexit
+import gc
 import hashlib
 import os
 import re
@@ -12,8 +13,9 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from datetime import timedelta
-from functools import cache, partial
+from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -31,22 +33,30 @@ TIMEOUT = timedelta(minutes=5)
 HEARTBEAT = 1.0
 """Seconds between signs of life, during a wait that may take any time."""
 _LAUNCH = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
+_JOINED: WeakKeyDictionary[Any, Ranks] = WeakKeyDictionary()
+"""By the default process group, which a caller may destroy and start again."""
 
 
-@cache
 def joined() -> Ranks:
     """Every rank must call it. It starts the default process group, unless the caller has."""
     if dist.is_initialized():
-        return Ranks("nccl" in dist.get_backend())
+        if dist.group.WORLD not in _JOINED:
+            _JOINED[dist.group.WORLD] = Ranks("nccl" in dist.get_backend_config())
+    else:
+        _start()
+        _JOINED[dist.group.WORLD] = Ranks(dist.is_nccl_available())
+    return _JOINED[dist.group.WORLD]
+
+
+def _start() -> None:
     if missing := [name for name in _LAUNCH if name not in os.environ]:
         hint = "start it with torchrun, as in `torchrun --nproc-per-node 2 -m fusewright ...`"
         raise Error(f"tensor parallelism needs ranks, but {missing[0]} is not set", hint=hint)
     try:
         dist.init_process_group("gloo", timeout=TIMEOUT)
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        return Ranks(dist.is_nccl_available())
     except (RuntimeError, ValueError) as error:
         raise Error(f"cannot join the other ranks: {_cause(error)}") from None
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 class Ranks:
@@ -56,7 +66,8 @@ class Ranks:
         self.rank: int = dist.get_rank()
         self.count: int = dist.get_world_size()
         self._may_use_nccl, self._lock = may_use_nccl, threading.RLock()
-        self._groups = {"gloo": dist.new_group(backend="gloo", timeout=TIMEOUT)}
+        self._groups = {"gloo": _reaching(dist.new_group, backend="gloo", timeout=TIMEOUT)}
+        atexit.register(self._groups.clear)  # Their threads must end before Python does.
         self._failure: str | None = None
 
     def backend(self, target: str, threads: int | None) -> Backend:
@@ -147,9 +158,11 @@ class Ranks:
             yield
         except BaseException as error:
             self._failure = getattr(error, "problem", repr(error))
-            traceback.clear_frames(error.__traceback__)  # A group is open until nothing holds it.
             while self._groups:
                 _close(self._groups.popitem()[1])
+            # gloo keeps its connections for as long as anything refers to the group.
+            traceback.clear_frames(error.__traceback__)
+            gc.collect()
             raise
 
 
