@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from fusewright.ir import build, dtypes
 from fusewright.ir.access import period
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import F32, I32
-from fusewright.ir.expr import Expr, find, loaded_atoms, unwrapped_bounds
+from fusewright.ir.expr import Expr, find, loaded_atoms, unwrapped_bounds, walk
 from fusewright.ir.index import ZERO, Atom, Div, Mod, Var
+from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Affine, Field, Weight
 
 SMALLEST_GROUP = 8
@@ -17,10 +19,50 @@ LARGEST_CODE, LARGEST_TABLE = 1 << 16, 256
 
 
 def analyse(value: Expr, depth: Var) -> Weight:
+    for choice in reversed(find("select", value)):
+        if dtypes.is_integer(choice.dtype) and (field := _as_one_field(choice)):
+            value = Rewriter(exact={choice: field})(value)
     shifts = (build.as_known_index(e.args[1]) for e in find("shr", value))
     atoms = {atom for shift in shifts if shift for atom in shift.atoms if depth in atom.free}
     digits = {_digit(atom, depth) for atom in atoms}
     return Weight(value, _affine(value, depth), tuple(sorted(filter(None, digits))))
+
+
+def _as_one_field(choice: Expr) -> Expr | None:
+    """Fields of one word that are stacked side by side are one field, whose shift varies."""
+    atoms = {atom for e in walk(choice.args[0]) for x in e.indices for atom in x.atoms}
+    if len(atoms) != 1 or not (digit := atoms.pop()).varies or not 0 < digit.high < 32:
+        return None
+    fields = [_fixed_field(Rewriter({digit: i})(choice)) for i in range(digit.high + 1)]
+    if not (fields[0] and fields[1]):
+        return None
+    (word, first, bits), step = fields[0], fields[1][1] - fields[0][1]
+    if fields != [(word, first + i * step, bits) for i in range(len(fields))]:
+        return None
+    moved = op("shr", word, build.index(digit * step + first, word.dtype))
+    return build.cast(op("and", moved, (1 << bits) - 1), choice.dtype)
+
+
+def _fixed_field(e: Expr) -> tuple[Expr, int, int] | None:
+    """(word, shift, bits), from masks and shifts or from their spelling as a division."""
+    if e.op == "cast" and dtypes.is_integer(e.args[0].dtype) and e.bounds == e.args[0].bounds:
+        e = e.args[0]
+
+    def power(number: Any) -> int | None:
+        return number.bit_length() - 1 if number and number > 0 and number.bit_count() == 1 else None
+
+    bits, shift = None, 0
+    if e.op == "and" or (e.op == "rem" and e.dtype.kind == "u"):
+        if (size := e.args[1].value) is None or not (bits := power(size + (e.op == "and"))):
+            return None
+        e = e.args[0]
+    if e.op == "shr" or (e.op == "quot" and e.dtype.kind == "u"):
+        if (amount := e.args[1].value if e.op == "shr" else power(e.args[1].value)) is None:
+            return None
+        e, shift = e.args[0], int(amount)
+    if e.op != "load" or not dtypes.is_integer(e.dtype) or (not bits and e.dtype.kind != "u"):
+        return None
+    return e, shift, bits or dtypes.bits(e.dtype) - shift
 
 
 def _digit(atom: Atom, depth: Var) -> tuple[int, int] | None:

@@ -12,7 +12,7 @@ from fusewright.frontends.aten.table import Call, Unsupported, axes, lowers
 from fusewright.ir import build, dtypes
 from fusewright.ir.build import cast, index, op, select
 from fusewright.ir.expr import Expr
-from fusewright.ir.graph import Compute, Update, axes_of
+from fusewright.ir.graph import Compute, Update, axes_of, is_map
 from fusewright.ir.index import ZERO, Index, as_index, at_most, clamp
 from fusewright.ir.signature import Shape
 from fusewright.tensor import arrange, pointwise
@@ -59,7 +59,18 @@ def repeat(call: Call, x: Tensor, repeats: Sequence[Any]) -> Tensor:
 def cat(call: Call, parts: Sequence[Tensor], dim: int = 0) -> Tensor:
     """An empty vector joins tensors of any rank."""
     kept = [x.astype(call.dtype) for x in parts if x.ndim == len(call.shape) and x.shape != (0,)]
+    if len({x.node.shape for x in kept}) == 1 and all(map(_unpacks, kept)):
+        # Each part is then read at the same place, which shows fields that share a word.
+        return arrange.stack(kept, dim % kept[0].ndim).reshape(call.shape)
     return arrange.concat(kept, dim) if kept else arrange.zeros(call.shape, call.dtype)
+
+
+def _unpacks(x: Tensor) -> bool:
+    """Whether it may be codes, perhaps converted."""
+    node = x.node
+    while dtypes.is_float(node.dtype) and is_map(node) and len(node.inputs) == 1:
+        node = node.inputs[0]
+    return dtypes.is_integer(node.dtype) and x.node.size.constant is not None
 
 
 def _from_start(call: Call, position: Any, size: Index) -> Index:
@@ -150,6 +161,10 @@ def slice_scatter(
         return _overwritten(call, x, new, _window(x, axis, first, step))
 
     def define(at: Shape) -> Expr:
+        if regular := _regular(at[axis], call.shape[axis], first, length, step):
+            (digit, wanted), place = regular
+            inside = cast(new.node[put(at, axis, place)], x.dtype)
+            return select(op("eq", index(digit), wanted), inside, x.node[at])
         ahead = clamp(at[axis] - first)
         tests = [
             op("le", index(first), index(at[axis])),
@@ -160,6 +175,19 @@ def slice_scatter(
         return select(reduce(partial(op, "and"), tests), cast(inside, x.dtype), x.node[at])
 
     return call.tabulate(define)
+
+
+def _regular(
+    i: Index, size: Index, first: Index, length: Index, step: int
+) -> tuple[tuple[Index, int], Index] | None:
+    """For one of equal parts: a digit of `i` with its value inside, and the place in the part."""
+    if first.constant is None or not length.constant:
+        return None
+    if size is length * step and first.constant < step:
+        return (i % step, first.constant), i // step
+    if step == 1 and first.constant % length.constant == 0:
+        return (i // length, first.constant // length.constant), i % length
+    return None
 
 
 @lowers("select_scatter")
