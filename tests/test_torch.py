@@ -56,6 +56,7 @@ def test_a_quantized_layer_is_one_launch(name, target):
     args = [torch.randn(1, 3, size, device=place(target)) for size in (128, 40)]
     assert_matches(ours(*args), layer(*args))
     assert [plan.launches for plan in plans] == [1]
+    assert "code = select" not in plans[0].kernels[0].spec
     assert {at.file for at in plans[0].kernels[0].lines} == {sys.modules["torch_support"].__file__}
 
 
@@ -141,6 +142,9 @@ def test_torch_runs_what_is_unsupported_and_weights_stay_packed():
     with pytest.warns(fw.FusionWarning):
         exported = fw.from_torch(Wrapped(fn), x)
     assert_matches(exported(x), fn(x))
+    kinds = [kernel.kind for kernel in exported.explain(x).kernels]
+    assert kinds.count("torch") == 3 and "aten.atan" in exported.explain(x).to_html()
+    assert fw.verify(exported, x).launches == len(kinds) - 3
 
 
 class Wrapped(nn.Module):

@@ -7,7 +7,6 @@ import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
-from operator import is_
 from typing import Any
 
 from fusewright.backends.interface import Asynchronous, Backend, Fault, Kernel, Memory, TimedQueue
@@ -76,7 +75,8 @@ class Executable:
                 raise Error(f"`{wrong[0]}` is no argument that is still to be given")
             args += tuple(named[name] for name in rest if name in named)
         kind = self._backend.kind_of(args) if out is None else None
-        if kind and (known := self._routine.get(kind)):
+        known = self._routine.get(kind) if kind else None
+        if known and not (self._built.donated and self._overlapping(args)):
             return self._again(known, args)
         arrays = self._plan.signature.accept(args)
         planned = self._for_shapes(*self._plan.signature.measure(arrays))
@@ -128,14 +128,17 @@ class Executable:
             x.size is None for x in signature.parameters
         )
         filled = all(0 not in x.shape for x in (*inputs, *results))
-        return plain and filled and not self._built.donated and all(map(is_, args, inputs))
+        extent = self._backend.extent
+        return plain and filled and list(map(extent, args)) == list(map(extent, inputs))
 
     def _again(self, planned: Schedule, args: Sequence[Any]) -> Any:
-        empty, pairs = (
-            self._backend.empty,
-            zip(planned.result_shapes, self._plan.results, strict=True),
-        )
-        results = [empty(shape, result.dtype) for shape, result in pairs]
+        empty, homes = self._backend.empty, self._plan.in_place
+        results = [
+            self._backend.view(args[homes[i]]) if i in homes else empty(shape, result.dtype)
+            for i, (shape, result) in enumerate(
+                zip(planned.result_shapes, self._plan.results, strict=True)
+            )
+        ]
         arena = empty([planned.arena_bytes], U8) if planned.arena_bytes else args[0]
         if fault := planned.queue.run([arena, *args, *results, *self._weights]):
             self._raise(planned, fault)

@@ -49,7 +49,9 @@ def _fixed_field(e: Expr) -> tuple[Expr, int, int] | None:
         e = e.args[0]
 
     def power(number: Any) -> int | None:
-        return number.bit_length() - 1 if number and number > 0 and number.bit_count() == 1 else None
+        return (
+            number.bit_length() - 1 if number and number > 0 and number.bit_count() == 1 else None
+        )
 
     bits, shift = None, 0
     if e.op == "and" or (e.op == "rem" and e.dtype.kind == "u"):

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import operator
 import threading
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -19,7 +18,7 @@ from fusewright.errors import Error
 from fusewright.frontends.aten.decompositions import decompositions
 from fusewright.frontends.aten.importer import example, is_write
 from fusewright.pytorch.options import Options, needs_gradients
-from fusewright.pytorch.region import Region
+from fusewright.pytorch.steps import Call, report, steps
 from fusewright.pytorch.stitch import stitch
 
 
@@ -44,17 +43,15 @@ class Exported:
 
     def explain(self, *args: Any, **named: Any) -> Report:
         """The plan for these arguments. It runs the module, on copies of what that would change."""
+        return report(type(self._module).__name__, self._steps(args, named))
+
+    def _calls(self, args: tuple[Any, ...]) -> Iterator[Call]:
+        return (step for step in self._steps(args, {}) if isinstance(step, Call))
+
+    def _steps(self, args: tuple[Any, ...], named: dict[str, Any]) -> Iterator[Call | KernelReport]:
         trace, inputs = self._find(args, named)
-        with torch.no_grad():
-            copies = [x.clone() if i in trace.written else x for i, x in enumerate(inputs)]
-            (recorder := _Recorder(trace.graph)).run(*copies)
-        reports = recorder.reports or [Report("", "torch", {}, 0, [])]
-        return replace(
-            reports[0],
-            name=type(self._module).__name__,
-            temp_bytes=max(x.temp_bytes for x in reports),
-            kernels=recorder.kernels,
-        )
+        copies = [x.detach().clone() if i in trace.written else x for i, x in enumerate(inputs)]
+        return steps(trace.graph, copies)
 
     def _find(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[_Trace, list[Any]]:
         named = dict(sorted(named.items()))
@@ -157,17 +154,3 @@ def _guards(examples: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
         guards.produce_guards_expression(tensors, ignore_static=False) or "1", "", "eval"
     )
     return lambda inputs: bool(guards.evaluate_guards_expression(code, [inputs[i] for i in places]))
-
-
-class _Recorder(torch.fx.Interpreter):  # type: ignore[misc]
-    def __init__(self, graph: torch.fx.GraphModule):
-        super().__init__(graph)
-        self.extra_traceback = False
-        self.reports: list[Report] = []
-        self.kernels: list[KernelReport] = []
-
-    def run_node(self, node: torch.fx.Node) -> Any:
-        if isinstance(node.target, Region):
-            self.reports.append(node.target.explain(*self.fetch_args_kwargs_from_env(node)[0]))
-            self.kernels += self.reports[-1].kernels
-        return super().run_node(node)

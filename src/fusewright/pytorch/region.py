@@ -13,7 +13,6 @@ from torch.fx import Node
 from fusewright.collector import collector_paused
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
-from fusewright.driver.report import Report
 from fusewright.frontends.aten.importer import Importer, example, is_number, is_tensor
 from fusewright.ir import dtypes
 from fusewright.ir.arrays import is_torch, to_torch
@@ -82,10 +81,6 @@ class Region:
             for i, order, device in self._finished:
                 results[i] = results[i].permute(order).to(device)
         return results  # type: ignore[no-any-return]
-
-    def explain(self, *given: Any) -> Report:
-        executable, args = self.prepare(given)
-        return executable.explain(*args)
 
     def prepare(self, given: Sequence[Any]) -> tuple[Executable, list[Any]]:
         """The executable for these values, and its arguments."""

@@ -23,8 +23,16 @@ from fusewright.pytorch.region import Region
 aten = torch.ops.aten
 
 
+def name_of(node: Node) -> str:
+    return str(getattr(node.target, "overloadpacket", node.target))
+
+
+def is_home(home: torch.Tensor, value: torch.Tensor) -> bool:
+    return bool(value.data_ptr() == home.data_ptr() and value.stride() == home.stride())
+
+
 def write_back(home: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
-    if value.data_ptr() != home.data_ptr() or value.stride() != home.stride():
+    if not is_home(home, value):
         return home.detach().copy_(value)
     if not home.is_inference():
         torch.autograd.graph.increment_version(home)
@@ -52,7 +60,7 @@ def _announce(reasons: Mapping[Node, str], strict: bool) -> None:
         # A view computes nothing, and neither does a check of sizes.
         checks_sizes = example(node) is None and not any(map(is_tensor, node.all_input_nodes))
         if not checks_sizes and not (is_view(node) and viewed(node).op == "placeholder"):
-            first.setdefault(str(getattr(node.target, "overloadpacket", node.target)), node)
+            first.setdefault(name_of(node), node)
     for name, node in first.items():
         message = f"`{name}` {'would run' if strict else 'runs'} in torch, because {reasons[node]}"
         hint = "what it reads and writes goes through memory; spell it with other operations"
@@ -81,7 +89,9 @@ class _Stitcher:
                 region = Region(importer, stage, partition.device, options, names, constant, homes)
                 self._call(region, stage)
             for node in stage.left:
-                self._value(node)
+                copy = self._value(node)
+                if not is_view(node) and example(node) is not None:
+                    copy.meta["left_because"] = partition.reasons[node]
         for write in self._writes:
             args = tuple(map(self._value, write.args[:2]))
             self._made[write] = self.graph.call_function(write_back, args)

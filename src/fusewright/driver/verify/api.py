@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import os
 import tempfile
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol, runtime_checkable
 
 import numpy as np
 
@@ -21,8 +22,18 @@ if TYPE_CHECKING:
     from fusewright.driver.verify.cases import Finding
 
 
+@runtime_checkable
+class Several(Protocol):
+    """Something that runs executables one after another, as a torch module does."""
+
+    def _calls(self, args: tuple[Any, ...]) -> Iterator[tuple[Executable, list[Any]]]: ...
+
+
 def verify(
-    exe: Executable | Jitted, /, *args: Any, reproducer: str | os.PathLike[str] | None = None
+    exe: Executable | Jitted | Several,
+    /,
+    *args: Any,
+    reproducer: str | os.PathLike[str] | None = None,
 ) -> Verification:
     """Run a call one launch at a time, and compare each with the reference on the same inputs.
 
@@ -31,6 +42,8 @@ def verify(
     """
     from fusewright.driver.verify.search import Search  # It loads the passes.
 
+    if isinstance(exe, Several):
+        return _total([verify(x, *given, reproducer=reproducer) for x, given in exe._calls(args)])
     executable = exe._executable(args) if isinstance(exe, Jitted) else exe
     if not isinstance(executable, Executable):
         got = type(exe).__name__
@@ -54,6 +67,15 @@ def verify(
             raise _error(finding, executable, executable.explain(*args), folder)
     counts = len(planned.launches), search.elements, search.undecided
     return Verification(signature.name, backend.name, *counts, tuple(search.notes))
+
+
+def _total(parts: Sequence[Verification]) -> Verification:
+    if not parts:
+        raise Error("there is nothing to verify: the call launches no kernel")
+    counts = zip(*((x.launches, x.elements, x.undecided) for x in parts), strict=True)
+    launches, elements, undecided = map(sum, counts)
+    notes = tuple(dict.fromkeys(note for x in parts for note in x.notes))
+    return Verification(parts[0].name, parts[0].target, launches, elements, undecided, notes)
 
 
 def _error(finding: Finding, executable: Executable, report: Report, folder: Path | None) -> Error:
