@@ -19,6 +19,10 @@ if not HAS_GPU:
         return call(self, *args, **kwargs)
 
     interpreter.InterpretedFunction.__call__ = call_sooner
+    # It would test each integer operation for overflow, in most of its time, and drop the answer.
+    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
+        sanitize_overflow=False
+    )
 
 
 def pytest_collection_modifyitems(items):

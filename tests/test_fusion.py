@@ -173,6 +173,20 @@ def test_a_rotation_joins_its_matmul(pairs, target):
         assert executable.explain(x, angles).launches == 1
 
 
+@pytest.mark.parametrize(("layers", "tables"), [(2, 0), (3, 1)])
+def test_cosines_that_many_kernels_share_are_stored_once(layers, tables):
+    def turned(xp, x, w, angles):
+        cosines = xp.cos(angles)
+        for _ in range(layers):
+            x = (x @ w) * cosines
+        return x
+
+    args = random((5, 32)), random((32, 32)) / 6, random((32,))
+    executable = fw.compile(fw.trace(lambda *x: turned(fw, *x), *args), target="cpu", strict=True)
+    assert_close(executable(*args), turned(np, *map(wide, args)))
+    assert executable.explain(*args).launches == layers + tables
+
+
 def patched(x, words, scales):
     weight = plain(words, scales)
     return x @ weight.at[0].set(1)

@@ -87,7 +87,7 @@ def float_model(target: str, place: str) -> Iterator[Result]:
     def forward(ids: Any) -> Any:
         return model(ids, use_cache=False).logits
 
-    for tokens in (1, 128):
+    for tokens in (1, 128) if place == "cpu" else (1, 128, 2048):
         name = f"Llama, {layers} layers, {tokens} token{'s' * (tokens > 1)}"
         ids, rivals = torch.randint(32000, (1, tokens), device=place), _rivals(forward, target)
         timers = [partial(_seconds, place, partial(rival, ids)) for rival in rivals]
