@@ -273,6 +273,19 @@ def test_tiles_that_intervals_hide_are_skipped(name, target):
     )
 
 
+@pytest.mark.parametrize("same", [True, False])
+def test_documents_that_fill_whole_tiles_and_end_inside_others(same, target):
+    q, k, v = (random((200, 16), "float16", seed) for seed in range(3))
+    documents = np.repeat([7, 3, 5], [150, 1, 49])
+
+    def attend(xp, q, k, v, ids):
+        visible = ids[:, None] == ids if same else ids[:, None] != ids
+        return (softmax if xp is np else fw.softmax)(xp.where(visible, q @ k.T, -np.inf)) @ v
+
+    got = run(lambda *x: attend(fw, *x), q, k, v, documents, target=target)
+    assert_close(got, attend(np, *map(wide, (q, k, v)), documents))
+
+
 def test_scores_that_a_log_sum_exp_needs_are_reported():
     def both(q, k, v):
         scores = q @ k.mT

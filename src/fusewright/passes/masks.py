@@ -129,8 +129,9 @@ class _Intervals:
         except _Unknown:
             return build.TRUE
         if e.op in ("eq", "ne"):
-            overlap = op("and", op("le", a, d), op("le", c, b))
-            return overlap if (e.op == "eq") == holds else build.TRUE
+            if (e.op == "eq") == holds:
+                return op("and", op("le", a, d), op("le", c, b))
+            return op("or", op("lt", a, d), op("lt", c, b))
         return op(e.op, a, d) if holds else op("lt" if e.op == "le" else "le", c, b)
 
     def _range(self, e: Expr) -> tuple[Expr, Expr]:

@@ -204,6 +204,8 @@ def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
         rows, columns = (rows, columns // 2) if columns > 16 * tile.warps else (rows // 2, columns)
     columns = fitted(columns, _columns(part) * _together(part), SMALLEST_DOT)
     decodes = all(weight.affine for section in part.sections for weight in section.weights)
+    # Steps over float weights are short, so more of them must be in flight.
+    hurried = tile == min(_TALL_TILES) and not any(map(_is_computed, part.sections))
     tail = tile.tail and _fitted(tile.tail, part, gpu)
     needs_tail = rows == tile.rows and left_over(part.row.extent, tile) is not ZERO
     tile = tile._replace(
@@ -212,12 +214,17 @@ def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
         columns=columns,
         depth=tile.depth if decodes else min(tile.depth, 64),
         warps=tile.warps if columns >= 16 * tile.warps or gpu.is_amd else 4,
+        stages=tile.stages + hurried,
         crowd=0 if part.owner else tile.crowd,
     )
     room, length = gpu.shared_bytes - SPARE_BYTES // 4, part.depth.extent
     while tile.depth > RUN and (length % tile.depth is not ZERO or _staged(tile, part, gpu) > room):
         tile = tile._replace(depth=tile.depth // 2)
     return tile
+
+
+def _is_computed(section: Section) -> bool:
+    return any(without_float_casts(x.value).op != "load" for x in section.weights)
 
 
 def _staged(tile: Tiling, part: Contraction, gpu: Gpu) -> float:
