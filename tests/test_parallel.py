@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from functools import partial
 
 import checkpoints
@@ -284,6 +285,15 @@ def misuse_is_an_error_on_every_rank(group, paths):
     assert all("out of step" in group.result(rank) for rank in range(2))
     for x in apart(ranks.load, ("x", paths["dense"]), ("x", paths["experts"]), **ON_CPU):
         assert "rank 1 has another model than rank 0" in x
+    for x in apart(ranks.call, ("dense", "logits", [1]), ("experts", "logits", [1])):
+        assert "out of step" in x
+    tuned = shutil.copytree(paths["dense"], paths["dense"].with_name("tuned"))
+    np.memmap(tuned / "model.safetensors", "uint8")[-100_000:] ^= 1
+    for x in apart(ranks.load, ("x", paths["dense"]), ("x", tuned), **ON_CPU):
+        assert "rank 1 has another model than rank 0" in x
+    for rank, kind in enumerate(["float", "int8"]):
+        group.start(rank, ranks.load, "x", tuned, **ON_CPU | {"activations": kind})
+    assert all("another kind of activations" in group.result(rank) for rank in range(2))
     lost = paths["dense"] / "lost"
     first, second = apart(ranks.load, ("x", paths["dense"]), ("x", lost), **ON_CPU)
     assert "rank 1 failed: there is no file" in first and "there is no file" in second

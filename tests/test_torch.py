@@ -18,11 +18,13 @@ ON_A_DEVICE = pytest.mark.parametrize(
 )
 
 
-def causal_model(kind, device):
-    sizes = {"vocab_size": 97, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+def causal_model(kind, device, layers=1):
+    sizes = {"vocab_size": 97, "hidden_size": 64, "intermediate_size": 96}
     heads = {"num_attention_heads": 4, "num_key_value_heads": 2}
     tokens = {"bos_token_id": 1, "eos_token_id": None, "pad_token_id": 0}
-    config = transformers.AutoConfig.for_model(kind, **sizes, **heads, **tokens)
+    config = transformers.AutoConfig.for_model(
+        kind, **sizes, **heads, **tokens, num_hidden_layers=layers
+    )
     return transformers.AutoModelForCausalLM.from_config(config).eval().to(device)
 
 
@@ -41,7 +43,7 @@ def test_one_compile_serves_a_causal_model(kind, target):
 
 @ON_A_DEVICE
 def test_generating_with_a_static_cache(target):
-    model, ids = causal_model("llama", target), torch.randint(1, 97, (1, 5), device=target)
+    model, ids = causal_model("llama", target, 3), torch.randint(1, 97, (1, 5), device=target)
     settings = {"max_new_tokens": 12, "do_sample": False, "cache_implementation": "static"}
     want = model.generate(ids, **settings, disable_compile=True)
     model.forward, plans = compiled(model.forward, "auto", strict=True)
@@ -183,11 +185,71 @@ def test_an_export_follows_its_arguments():
     assert len(ours._traces) == 4
 
 
+CHANGES = {
+    "untied": lambda m: setattr(m[2], "weight", nn.Parameter(torch.randn(4, 4))),
+    "a new bias": lambda m: setattr(m[0], "bias", nn.Parameter(torch.randn(4))),
+    "a setting": lambda m: setattr(m[1], "negative_slope", 0.5),
+    "a part": lambda m: m.__setitem__(2, nn.Sequential(nn.Linear(4, 4))),
+    "a hook": lambda m: m[0].register_forward_hook(lambda _, args, y: y + 1),
+    "a list": lambda m: m[3].terms.__setitem__(0, torch.randn(4)),
+}
+
+
+def test_an_export_follows_its_module():
+    last = Wrapped(lambda x: x + last.terms[0])
+    module = nn.Sequential(nn.Linear(4, 4, bias=False), nn.LeakyReLU(), nn.Linear(4, 4), last)
+    module[2].weight, last.terms, x = module[0].weight, [torch.ones(4)], torch.randn(3, 4)
+    ours = fw.from_torch(module, x)
+    for change in CHANGES.values():
+        change(module)
+        assert_matches(ours(x), module(x))
+    trace, linear = ours._traces[0], fw.from_torch(module[0], x)
+    ours(x)
+    assert ours._traces == [trace]
+    with torch.autocast("cpu"):
+        assert_matches(linear(x), module[0](x), 2e-2)
+
+
+def test_an_export_refuses_to_update_what_it_also_reads():
+    ours = fw.from_torch(Wrapped(lambda a, b: (a.add_(1), b * 2)[1]), *torch.zeros(2, 3).unbind())
+    x = torch.zeros(6)
+    assert ours(x[:3], x[3:]).tolist() == [0] * 3
+    with pytest.raises(fw.Error, match="`a` is updated in place, but shares memory with `b`"):
+        ours(x[2:5], x[:3])
+    assert x.tolist() == [1, 1, 1, 0, 0, 0] and len(ours._traces) == 1
+
+
+def test_batch_norm():
+    norm, x = nn.BatchNorm2d(4), torch.randn(2, 4, 3, 3)
+    norm(x * 3 + 1)
+    for ours in compiled(norm.eval(), strict=True)[0], fw.from_torch(norm, x, strict=True):
+        assert_matches(ours(x), norm(x))
+
+
+def test_a_recompile_repeats_no_warning():
+    ours = compiled(lambda x: x.atan(), dynamic=False)[0]
+    with pytest.warns(fw.FusionWarning) as caught:
+        for size in (2, 3):
+            ours(torch.ones(size))
+    assert sum("aten.atan" in str(w.message) for w in caught) == 1
+
+
+def test_verify_counts_launches_as_explain_does(tmp_path):
+    x = -torch.ones(2, 3)
+    with pytest.warns(fw.FusionWarning):
+        ours = fw.from_torch(Wrapped(lambda x: x.tanh().atan().sqrt()), x)
+    with pytest.raises(fw.VerifyError, match="launch 2") as caught:
+        fw.verify(ours, x, reproducer=tmp_path)
+    assert "sqrt" in ours.explain(x).kernels[caught.value.launch].ops
+
+
 def test_errors():
     layer, x = nn.Linear(4, 4), torch.ones(2, 4)
     with torch.enable_grad():
         with pytest.raises(fw.Error, match=r"(?s)for inference.*torch.no_grad"):
             compiled(layer)[0](x)
+        with pytest.raises(fw.Error, match="for inference"):
+            compiled(lambda x, out: out.copy_(layer(x)).shape)[0](x, x.clone())
         with pytest.raises(fw.Error, match="an argument needs gradients"):
             fw.from_torch(layer, x.clone().requires_grad_())
     with pytest.raises(fw.Error, match="did you mean 'strict'"):

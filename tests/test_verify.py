@@ -534,3 +534,17 @@ def test_the_command(plant, tmp_path):
     run = CliRunner().invoke(app, [*command, f"--reproducer={tmp_path}"])
     assert run.exception.launch == 0 and "experts.mlir:" in str(run.exception) and not run.stdout
     assert (tmp_path / "reproduce.py").exists()
+
+
+def test_bounds_that_say_little_are_noted():
+    total = fw.jit(lambda x: x.sum(), target="cpu")
+    terms = random((500_000,))
+    assert "over a tenth" in str(fw.verify(total, np.concatenate([terms, -terms])))
+    assert not fw.verify(total, np.abs(terms)).notes
+
+
+def test_partial_sums_that_may_overflow_are_not_called_wrong(tmp_path):
+    terms = np.tile(np.float32([3e38, -3e38, 0, 0]), (2, 100))
+    with pytest.raises(fw.VerifyError) as caught:
+        fw.verify(fw.jit(lambda x: x.sum(-1), target="cpu"), terms, reproducer=tmp_path)
+    assert caught.value.kind == "nan"

@@ -124,7 +124,8 @@ class Batch:
         return tokens
 
     def _together(self, *purpose: object) -> AbstractContextManager[None]:
-        return self._link.ranks.together(*purpose) if self._link else nullcontext()
+        link = self._link
+        return link.ranks.together(link.number, *purpose) if link else nullcontext()
 
     def chunks(self, tokens: Sequence[int]) -> list[Sequence[int]]:
         """A long prompt runs a piece at a time, which bounds the temporaries."""

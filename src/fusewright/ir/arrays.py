@@ -36,7 +36,7 @@ def to_numpy(value: Any) -> Array:
     """A NumPy array, which shares the memory of a tensor that is on the host."""
     if not is_torch(value):
         return np.asarray(value)
-    torch, tensor = sys.modules["torch"], value.detach().cpu()
+    torch, tensor = sys.modules["torch"], value.detach().cpu().resolve_neg()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy().view(BF16))
     return np.asarray(tensor.numpy())

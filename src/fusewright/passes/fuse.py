@@ -20,7 +20,7 @@ from fusewright.passes.epilogue import DoesNotFit
 from fusewright.passes.inline import MustStore
 from fusewright.passes.parts import PartBuilder
 from fusewright.passes.structure import is_anchor, is_fold, roles, upstream
-from fusewright.passes.tables import shared_tables
+from fusewright.passes.tables import WHY_STORED, shared_tables
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,7 +61,7 @@ class _Fuser:
         """What readers find in memory. A result that a loop makes is computed again instead."""
         self._assign_times()
         for table in shared_tables(self.nodes, self.readers, self.time):
-            self._store(table, "it is small and costly, and many kernels read it")
+            self._store(table, WHY_STORED)
 
     def _assign_times(self) -> None:
         groups: dict[Hashable, int] = {}

@@ -21,6 +21,7 @@ from fusewright.passes.structure import (
     upstream,
     value_sources,
 )
+from fusewright.passes.tables import WHY_STORED
 
 
 class Breach(NamedTuple):
@@ -69,7 +70,8 @@ def _copied_weights(anchor: Compute, stored: dict[Node, str]) -> Iterator[tuple[
         lambda x: isinstance(x, Update) or (is_map(x) and x not in stored),
     )
     for node in reached:
-        if node in stored and is_map(node) and node.inputs and _is_plain([node]):
+        copied = node in stored and stored[node] != WHY_STORED
+        if copied and is_map(node) and node.inputs and _is_plain([node]):
             yield node, "a copy of a weight", stored[node]
 
 

@@ -13,6 +13,7 @@ from fusewright.ir.graph import Compute, Node, is_map
 COSTLY = frozenset({"sin", "cos"})
 MANY_KERNELS = 3
 """Fewer do not pay for the table's own launch."""
+WHY_STORED = "it is small and costly, and many kernels read it"
 
 
 def shared_tables(

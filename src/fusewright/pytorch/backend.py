@@ -8,13 +8,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._guards import TracingContext
+from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
 
 from fusewright.errors import Error
 from fusewright.frontends.aten.decompositions import decompositions
 from fusewright.pytorch.options import Options, needs_gradients
-from fusewright.pytorch.stitch import stitch
+from fusewright.pytorch.stitch import Announced, stitch
+
+_ANNOUNCED: dict[int | None, Announced] = {}
+"""By torch's number for a function, so that a recompile repeats no warning."""
 
 
 def backend(
@@ -24,8 +27,7 @@ def backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """`mode` is Inductor's. It is taken because libraries pass it, and changes nothing."""
-    results = (x.meta.get("example_value") for x in module.graph.output_node().all_input_nodes)
-    if any(getattr(x, "grad_fn", None) for x in results):
+    if _passes_gradients_on(module, examples):
         return _failing(needs_gradients("this call"))
     try:
         chosen = Options.of(options or {})
@@ -33,12 +35,14 @@ def backend(
         return _failing(error)
     names = [_name(node) for node in module.graph.find_nodes(op="placeholder")]
 
+    announced = _announced()
+
     def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
         inputs = graph.graph.find_nodes(op="placeholder")
         static = TracingContext.get().fw_metadata.static_input_indices
         named = dict(zip(inputs, names, strict=True)) if len(inputs) == len(names) else {}
         try:
-            forward = stitch(graph, chosen, named, [inputs[i] for i in static]).forward
+            forward = stitch(graph, chosen, named, [inputs[i] for i in static], announced).forward
         except (Error, Warning) as error:
             forward = _failing(error)
 
@@ -55,6 +59,22 @@ def backend(
     )
     with torch.no_grad():
         return lower(module, examples)  # type: ignore[no-any-return]
+
+
+def _passes_gradients_on(module: GraphModule, examples: Sequence[Any]) -> bool:
+    """To a result, or to an argument that it updates."""
+    inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
+    plain = (node for node, x in inputs if not getattr(x, "requires_grad", False))
+    nodes = *module.graph.output_node().all_input_nodes, *plain
+    return any(getattr(x.meta.get("example_value"), "grad_fn", None) for x in nodes)
+
+
+def _announced() -> Announced:
+    if not (current := CompileContext.current_compile_id()):
+        return set()
+    if not current.frame_compile_id:
+        _ANNOUNCED.pop(current.frame_id, None)
+    return _ANNOUNCED.setdefault(current.frame_id, set())
 
 
 def _failing(error: Exception) -> Callable[..., NoReturn]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,13 +14,15 @@ from torch.export import Dim
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from fusewright.driver.executable import Executable
 from fusewright.driver.report import KernelReport, Report
 from fusewright.errors import Error
 from fusewright.frontends.aten.decompositions import decompositions
 from fusewright.frontends.aten.importer import example, is_write
+from fusewright.pytorch.assumptions import autocasts, makeup, require_apart
 from fusewright.pytorch.options import Options, needs_gradients
 from fusewright.pytorch.steps import Call, report, steps
-from fusewright.pytorch.stitch import stitch
+from fusewright.pytorch.stitch import Announced, stitch
 
 
 class Exported:
@@ -34,10 +37,13 @@ class Exported:
     ):
         self._module, self._options, self._lock = module, options, threading.Lock()
         self._traces: list[_Trace] = []
+        self._makeup: object = None
+        self._announced: Announced = set()
         self._find(args, named)
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         trace, inputs = self._find(args, named)
+        require_apart(inputs, trace.written, trace.names)
         with torch.no_grad():
             return pytree.tree_unflatten(trace.graph.forward(*inputs), trace.results)
 
@@ -45,8 +51,14 @@ class Exported:
         """The plan for these arguments. It runs the module, on copies of what that would change."""
         return report(type(self._module).__name__, self._steps(args, named))
 
-    def _calls(self, args: tuple[Any, ...]) -> Iterator[Call]:
-        return (step for step in self._steps(args, {}) if isinstance(step, Call))
+    def _calls(self, args: tuple[Any, ...]) -> Iterator[tuple[Executable, list[Any], int]]:
+        earlier = 0
+        for step in self._steps(args, {}):
+            if isinstance(step, Call):
+                yield *step, earlier
+            earlier += (
+                len(step.executable.explain(*step.args).kernels) if isinstance(step, Call) else 1
+            )
 
     def _steps(self, args: tuple[Any, ...], named: dict[str, Any]) -> Iterator[Call | KernelReport]:
         trace, inputs = self._find(args, named)
@@ -58,13 +70,16 @@ class Exported:
         leaves, tree = pytree.tree_flatten((args, named))
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves):
             raise needs_gradients("an argument")
-        kind = tree, self._module.training
+        kind = tree, autocasts()
         with self._lock:
+            if makeup(self._module) != self._makeup:
+                self._traces.clear()
             for trace in self._traces:
                 if trace.kind == kind and trace.accepts(inputs := trace.inputs(leaves)):
                     return trace, inputs
-            trace = _Trace(self._module, args, named, kind, self._options)
+            trace = _Trace(self._module, args, named, kind, self._options, self._announced)
             self._traces.append(trace)
+            self._makeup = makeup(self._module)
         return trace, trace.inputs(leaves)
 
 
@@ -83,6 +98,7 @@ class _Trace:
         named: dict[str, Any],
         kind: object,
         options: Options,
+        announced: Announced,
     ):
         self.kind = kind
         program = _export(module, args, named)
@@ -94,7 +110,9 @@ class _Trace:
         _write_in_place(graph, signature.output_specs, {names.get(x, x.name): x for x in inputs})
         homes = {node.args[0] for node in graph.graph.nodes if is_write(node)}
         self.written = {i for i, node in enumerate(inputs) if node in homes}
-        self.graph, self.results = stitch(graph, options, names, names), program.call_spec.out_spec
+        self.names = [names.get(node, node.name) for node in inputs]
+        self.graph = stitch(graph, options, names, names, announced)
+        self.results = program.call_spec.out_spec
         self._kinds = list(map(_describe, self.inputs(pytree.tree_leaves((args, named)))))
         self._shapes_fit = _guards([example(x) for x in inputs])
 
@@ -105,9 +123,22 @@ class _Trace:
         return list(map(_describe, inputs)) == self._kinds and self._shapes_fit(inputs)
 
 
+def _apart(seen: set[int], x: torch.Tensor) -> torch.Tensor:
+    """Arguments that share memory now may not in the next call. An export reads no values."""
+    address = x.untyped_storage().data_ptr()
+    if x._is_view() or address in seen:
+        return x.new_empty_strided(x.shape, x.stride()).detach()
+    seen.add(address)
+    return x.detach()
+
+
+def _at_the_start(x: torch.Tensor) -> torch.Tensor:
+    """No kernel depends on where in its memory a tensor starts."""
+    return x.as_strided(x.shape, x.stride(), 0) if x.storage_offset() else x
+
+
 def _export(module: torch.nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    # Arguments that are one tensor now may be two in the next call.
-    args, named = pytree.tree_map_only(torch.Tensor, torch.Tensor.detach, (args, named))
+    args, named = pytree.tree_map_only(torch.Tensor, partial(_apart, set()), (args, named))
     shapes = torch.export.ShapesCollection()
     for tensor in filter(torch.is_tensor, pytree.tree_leaves((args, named))):
         shapes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1}
@@ -150,7 +181,16 @@ def _guards(examples: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:
     if not places:
         return lambda _: True
     guards, tensors = detect_fake_mode(examples).shape_env, [examples[i] for i in places]
+    # Parameters are traced where they lie.
+    moved = {
+        i for i in places if type(start := examples[i].storage_offset()) is not int or not start
+    }
     code = compile(
         guards.produce_guards_expression(tensors, ignore_static=False) or "1", "", "eval"
     )
-    return lambda inputs: bool(guards.evaluate_guards_expression(code, [inputs[i] for i in places]))
+
+    def hold(inputs: Sequence[Any]) -> bool:
+        given = [_at_the_start(inputs[i]) if i in moved else inputs[i] for i in places]
+        return bool(guards.evaluate_guards_expression(code, given))
+
+    return hold

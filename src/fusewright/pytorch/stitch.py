@@ -13,7 +13,7 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fusewright.driver.executable import breach
-from fusewright.errors import Error
+from fusewright.errors import Error, Location
 from fusewright.frontends.aten.importer import Importer, example, is_tensor, is_write, line_of
 from fusewright.ir.expr import postorder
 from fusewright.pytorch.options import Options
@@ -21,6 +21,8 @@ from fusewright.pytorch.partition import Partition, Stage, is_view, viewed
 from fusewright.pytorch.region import Region
 
 aten = torch.ops.aten
+Announced = set[tuple[str, Location | None]]
+"""The operations that a warning has named, with their lines."""
 
 
 def name_of(node: Node) -> str:
@@ -40,7 +42,11 @@ def write_back(home: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
 
 
 def stitch(
-    module: GraphModule, options: Options, names: Mapping[Node, str], weights: Collection[Node]
+    module: GraphModule,
+    options: Options,
+    names: Mapping[Node, str],
+    weights: Collection[Node],
+    announced: Announced,
 ) -> GraphModule:
     """`module` is pure but for writes to its arguments at the end. `weights` may be bound."""
     for check in module.graph.find_nodes(
@@ -50,11 +56,11 @@ def stitch(
     module.graph.eliminate_dead_code()
     importer = Importer(module)
     partition = Partition(importer)
-    _announce(partition.reasons, options.strict)
+    _announce(partition.reasons, options.strict, announced)
     return GraphModule(module, _Stitcher(importer, partition, options, names, weights).graph)
 
 
-def _announce(reasons: Mapping[Node, str], strict: bool) -> None:
+def _announce(reasons: Mapping[Node, str], strict: bool, announced: Announced) -> None:
     first: dict[str, Node] = {}
     for node in reasons:
         # A view computes nothing, and neither does a check of sizes.
@@ -62,9 +68,12 @@ def _announce(reasons: Mapping[Node, str], strict: bool) -> None:
         if not checks_sizes and not (is_view(node) and viewed(node).op == "placeholder"):
             first.setdefault(name_of(node), node)
     for name, node in first.items():
+        if not strict and (name, line_of(node)) in announced:
+            continue
         message = f"`{name}` {'would run' if strict else 'runs'} in torch, because {reasons[node]}"
         hint = "what it reads and writes goes through memory; spell it with other operations"
         breach(strict, message, line_of(node), hint, depth=1)
+        announced.add((name, line_of(node)))
 
 
 class _Stitcher:

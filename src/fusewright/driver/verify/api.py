@@ -26,7 +26,8 @@ if TYPE_CHECKING:
 class Several(Protocol):
     """Something that runs executables one after another, as a torch module does."""
 
-    def _calls(self, args: tuple[Any, ...]) -> Iterator[tuple[Executable, list[Any]]]: ...
+    def _calls(self, args: tuple[Any, ...]) -> Iterator[tuple[Executable, list[Any], int]]:
+        """Each with its arguments, and the number of kernels that `explain` lists before it."""
 
 
 def verify(
@@ -40,14 +41,23 @@ def verify(
     The first that is wrong, or makes a NaN, raises a `VerifyError`. A script and data that show the
     fault go to the folder `reproducer`, or to a new temporary one. No argument is changed.
     """
-    from fusewright.driver.verify.search import Search  # It loads the passes.
-
     if isinstance(exe, Several):
-        return _total([verify(x, *given, reproducer=reproducer) for x, given in exe._calls(args)])
+        return _total([_verify(*call, reproducer) for call in exe._calls(args)])
     executable = exe._executable(args) if isinstance(exe, Jitted) else exe
     if not isinstance(executable, Executable):
         got = type(exe).__name__
         raise Error(f"verify takes an executable, but got a {got}", hint="make one with fw.compile")
+    return _verify(executable, args, 0, reproducer)
+
+
+def _verify(
+    executable: Executable,
+    args: Sequence[Any],
+    earlier: int,
+    reproducer: str | os.PathLike[str] | None,
+) -> Verification:
+    from fusewright.driver.verify.search import Search  # It loads the passes.
+
     signature, backend = executable._plan.signature, executable._backend
     if isinstance(backend, Absent):
         problem = f"this machine has no device for target {backend.name!r}"
@@ -64,7 +74,7 @@ def verify(
     with backend.active(), np.errstate(all="ignore"):
         search = Search(executable, executable._source, arrays, planned)
         if finding := next(search.findings(), None):
-            raise _error(finding, executable, executable.explain(*args), folder)
+            raise _error(finding, executable, executable.explain(*args), earlier, folder)
     counts = len(planned.launches), search.elements, search.undecided
     return Verification(signature.name, backend.name, *counts, tuple(search.notes))
 
@@ -78,11 +88,13 @@ def _total(parts: Sequence[Verification]) -> Verification:
     return Verification(parts[0].name, parts[0].target, launches, elements, undecided, notes)
 
 
-def _error(finding: Finding, executable: Executable, report: Report, folder: Path | None) -> Error:
+def _error(
+    finding: Finding, executable: Executable, report: Report, earlier: int, folder: Path | None
+) -> Error:
     from fusewright.driver.verify import reproducer, wording
 
     finding = wording.worst_first(finding)
-    message = wording.describe(finding, report)
+    message = wording.describe(finding, report, earlier)
     try:
         folder = folder or Path(tempfile.mkdtemp(prefix="fusewright-fault-"))
         folder.mkdir(parents=True, exist_ok=True)
@@ -91,7 +103,8 @@ def _error(finding: Finding, executable: Executable, report: Report, folder: Pat
     except (OSError, Error) as failure:
         folder, hint = None, f"no reproducer could be written: {failure}"
     error = VerifyError(message, hint=hint)
-    error.kind, error.launch, error.reproducer = finding.kind, finding.launch, folder
+    error.kind, error.reproducer = finding.kind, folder
+    error.launch = None if finding.launch is None else earlier + finding.launch
     error.kernel = None if finding.launch is None else report.kernels[finding.launch]
     error.lines = error.kernel.lines if error.kernel else ()
     return error

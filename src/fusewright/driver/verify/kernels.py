@@ -40,6 +40,9 @@ class Output:
     nans: list[Mismatch] = field(default_factory=list)
     """That were not read from anywhere."""
     undecided: int = 0
+    leeway: float = 0
+    magnitude: float = 0
+    """The sums of the finite bounds, and of the sizes of their values."""
     is_placed: bool = True
     """False if rounding decides where some store goes."""
 
@@ -162,6 +165,9 @@ def _record(
     output.stored[positions] = True
     output.right[positions[right]] = True
     slack = np.where(limits.high == limits.low, 0, limits.high.astype(float) - limits.low)
+    judged = np.isfinite(slack + estimate.value) & ~limits.unknown
+    output.leeway += float(np.where(judged, slack, 0).sum()) / 2
+    output.magnitude += float(np.where(judged, np.abs(estimate.value.astype(float)), 0).sum())
     if written is not None:
         slack = slack + np.abs(written.value.astype(float) - estimate.value) + written.error
     output.slack[positions] = np.where(limits.unknown, np.inf, slack)

@@ -25,6 +25,11 @@ from fusewright.ir.dtypes import Array
 from fusewright.ir.graph import Compute, Constant, Input, Node, Update
 from fusewright.ir.plan import Storage
 
+LOOSE = 0.1
+LOOSE_NOTE = (
+    "rounding alone could move some results by over a tenth, so a fault that large may pass"
+)
+
 
 class Search:
     def __init__(
@@ -166,6 +171,8 @@ class Search:
         for place, output in outputs.items():
             self.elements += (count := int(output.stored.sum()))
             self.undecided += min(output.undecided, count) if output.is_placed else count
+            if output.leeway > LOOSE * output.magnitude:
+                self.notes[LOOSE_NOTE] = None
             # A prologue that is launched apart rounds only as the program says.
             if place in nodes and isinstance(nodes[place], Compute):
                 self._slacks[place] = output.slack

@@ -98,12 +98,21 @@ def dot(
             leanings = near.error + 0 * near.value, near.error * np.sign(near.value)
             error = error + np.maximum(*(np.abs(_contract(whole(z), far, axis)) for z in leanings))
 
+    most = float(np.finfo(dtypes.widened(dtype)).max)
+    if _largest(x) * _largest(y) * length > most:
+        # Partial sums may overflow in one order, and cancel in another.
+        error = np.where(_contract(np.abs(x), np.abs(y), axis) > most, np.inf, error)
+
     def doubt() -> Array:
         # The order of a sum decides whether infinities meet.
         return either(np.isinf(value), *(_any(np.isinf(z.error), axis) for z in (a, b)))
 
     inherited = either(_any(a.inherited, axis), _any(b.inherited, axis))
     return settled(value, error, dtype, doubt)._replace(inherited=inherited)
+
+
+def _largest(x: Array) -> float:
+    return max(float(x.max(initial=0)), -float(x.min(initial=0)))
 
 
 def _rounding_of_sum(terms: Array, axis: int, alike: bool) -> Array:

@@ -17,13 +17,13 @@ def worst_first(finding: Finding) -> Finding:
     return finding._replace(mismatch=found.where(order))
 
 
-def describe(finding: Finding, report: Report) -> str:
+def describe(finding: Finding, report: Report, earlier: int) -> str:
     whole = f"`{report.name}` on {report.target}"
     if finding.launch is None:
         return f"{whole} {finding.claim}\n  {_evidence(finding)}"
     kernel = report.kernels[finding.launch]
     rows = [
-        f"launch {finding.launch} ({kernel.kind}) of {whole} {finding.claim}",
+        f"launch {earlier + finding.launch} ({kernel.kind}) of {whole} {finding.claim}",
         f"  {_evidence(finding)}",
         f"  it fuses {', '.join(kernel.ops)}",
     ]

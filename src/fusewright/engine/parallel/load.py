@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import hashlib
 import io
 import json
 from collections.abc import Callable, Iterable
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from fusewright.engine.load import Recipe
     from fusewright.engine.parallel.ranks import Ranks
 
+SAMPLES, SAMPLE_BYTES = 128, 64
+
 
 def join() -> Ranks:
     if not find_spec("torch"):
@@ -52,8 +55,9 @@ def load_share(find: Callable[[], Recipe], target: str, threads: int | None) -> 
 def _require_alike(ranks: Ranks, recipe: Recipe, backend: Backend) -> None:
     checkpoint = recipe.checkpoint
     own = {
-        "model": repr((checkpoint.config.values, [x.stat().st_size for x in checkpoint.files])),
+        "model": repr((checkpoint.config.values, [*map(_sampled, checkpoint.files)])),
         "quantization": recipe.format and recipe.format.name,
+        "kind of activations": recipe.is_int8(backend),
         "max_seq_len": recipe.length,
         "kind of target": (backend.ample_rows, isinstance(backend, Asynchronous)),
     }
@@ -62,6 +66,16 @@ def _require_alike(ranks: Ranks, recipe: Recipe, backend: Backend) -> None:
         if odd := [name for name in own if theirs[name] != first[name]]:
             hint = "load the same model with the same options on every rank"
             raise Error(f"rank {rank} has another {odd[0]} than rank 0", hint=hint)
+
+
+def _sampled(path: Path) -> tuple[int, str]:
+    """Tells two trainings of one shape apart, without reading either."""
+    size, digest = path.stat().st_size, hashlib.sha256()
+    with path.open("rb", buffering=0) as file:
+        for i in range(SAMPLES):
+            file.seek(size * i // SAMPLES)
+            digest.update(file.read(SAMPLE_BYTES))
+    return size, digest.hexdigest()
 
 
 def _executables(

@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import gc
 import hashlib
+import itertools
 import os
 import re
 import threading
@@ -69,6 +70,7 @@ class Ranks:
         self._groups = {"gloo": _reaching(dist.new_group, backend="gloo", timeout=TIMEOUT)}
         atexit.register(self._groups.clear)  # Their threads must end before Python does.
         self._failure: str | None = None
+        self._links = itertools.count()
 
     def backend(self, target: str, threads: int | None) -> Backend:
         """By default, the ranks of a machine take a GPU each, or share its cores."""
@@ -87,7 +89,7 @@ class Ranks:
         if kind not in self._groups:
             with self.together("link"), backend.active():
                 self._groups[kind] = _reaching(dist.new_group, backend=kind, timeout=TIMEOUT)
-        return Link(self, backend, kind)
+        return Link(self, backend, kind, next(self._links))
 
     @contextmanager
     def together(self, *purpose: object) -> Iterator[None]:
@@ -169,8 +171,10 @@ class Ranks:
 class Link:
     """Collectives, in place, on a target's memory. They belong inside `Ranks.together`."""
 
-    def __init__(self, ranks: Ranks, backend: Backend, kind: str):
+    def __init__(self, ranks: Ranks, backend: Backend, kind: str, number: int):
         self.ranks, self._backend, self.kind = ranks, backend, kind
+        self.number = number
+        """Each model has a link, so this tells apart ranks that call different models."""
 
     def add_up(self, memory: Memory) -> None:
         self._in_place(dist.all_reduce, memory)

@@ -14,7 +14,8 @@ from fusewright.frontends.aten.table import LOWERINGS
 _BELOW_THE_CORE = """
     _log_softmax native_group_norm _native_batch_norm_legit_no_training native_batch_norm elu
     leaky_relu hardtanh _fused_rms_norm linalg_vector_norm reflection_pad1d reflection_pad2d
-    replication_pad1d replication_pad2d native_dropout _adaptive_avg_pool2d"""
+    replication_pad1d replication_pad2d native_dropout _adaptive_avg_pool2d
+    _native_batch_norm_legit"""
 
 
 @cache
