@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import operator
+from collections.abc import Collection, Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 import torch
@@ -17,32 +19,47 @@ def autocasts() -> list[torch.dtype | None]:
     return [torch.get_autocast_dtype(x) if torch.is_autocast_enabled(x) else None for x in devices]
 
 
-def makeup(root: torch.nn.Module) -> list[object]:
+class Makeup:
     """All of a module that a trace follows, less the tensors that each call looks up by name."""
-    found: list[object] = []
-    first: dict[int, int] = {}
-    pending: list[torch.nn.Module | None] = [root]
-    while pending:
-        found += type(module := pending.pop()), first.setdefault(id(module), len(found))
-        if module is None or found[-1] != len(found) - 2:
-            continue
-        found += *module._modules, *module._forward_hooks, *module._forward_pre_hooks
-        pending += module._modules.values()
-        # Tied weights are one input.
-        for name, x in (*module._parameters.items(), *module._buffers.items()):
-            found += name, x is None or first.setdefault(id(x), len(found))
-        for name in (own := vars(module)).keys() - _TORCHS_OWN:
-            if not isinstance(own[name], torch.Tensor):
-                found += name, _frozen(own[name])
-    return found
 
+    def __init__(self, root: torch.nn.Module):
+        self.facts: list[object] = []
+        self._numbers: dict[int, int] = {}
+        self._containers: list[Iterable[object]] = []
+        self._add(root)
+        self._held = list(chain.from_iterable(self._containers))
 
-def _frozen(value: Any, depth: int = 3) -> object:
-    if isinstance(value, dict | list | tuple) and depth:
-        return [
-            _frozen(x, depth - 1) for x in (value.items() if isinstance(value, dict) else value)
-        ]
-    return repr(value) if isinstance(value, int | float | str) else id(value)
+    def is_untouched(self) -> bool:
+        """Far quicker than finding the facts again."""
+        held = list(chain.from_iterable(self._containers))
+        return len(held) == len(self._held) and all(map(operator.is_, held, self._held))
+
+    def _is_new(self, value: object) -> bool:
+        """Notes which are the same object, because tied weights are one input."""
+        count = len(self._numbers)
+        self.facts += type(value), self._numbers.setdefault(id(value), count)
+        return len(self._numbers) > count
+
+    def _add(self, module: torch.nn.Module | None) -> None:
+        if not self._is_new(module) or module is None:
+            return
+        own, tensors = vars(module), (module._parameters, module._buffers)
+        for each in module._modules, module._forward_hooks, module._forward_pre_hooks, *tensors:
+            self._containers.append(each.values())
+            self.facts += each
+        self._containers.append(own.values())
+        for name in own.keys() - _TORCHS_OWN:
+            self.facts += name, torch.is_tensor(own[name]) or self._frozen(own[name])
+        for tensor in (x for each in tensors for x in each.values()):
+            self._is_new(tensor)
+        for child in module._modules.values():
+            self._add(child)
+
+    def _frozen(self, value: Any, depth: int = 3) -> object:
+        if isinstance(value, dict | list | tuple) and depth:
+            self._containers.append(items := value.values() if isinstance(value, dict) else value)
+            return [self._frozen(x, depth - 1) for x in items]
+        return repr(value) if isinstance(value, int | float | str) else id(value)
 
 
 def require_apart(inputs: Sequence[Any], written: Collection[int], names: Sequence[str]) -> None:

@@ -19,7 +19,7 @@ from fusewright.driver.report import KernelReport, Report
 from fusewright.errors import Error
 from fusewright.frontends.aten.decompositions import decompositions
 from fusewright.frontends.aten.importer import example, is_write
-from fusewright.pytorch.assumptions import autocasts, makeup, require_apart
+from fusewright.pytorch.assumptions import Makeup, autocasts, require_apart
 from fusewright.pytorch.options import Options, needs_gradients
 from fusewright.pytorch.steps import Call, report, steps
 from fusewright.pytorch.stitch import Announced, stitch
@@ -37,7 +37,7 @@ class Exported:
     ):
         self._module, self._options, self._lock = module, options, threading.Lock()
         self._traces: list[_Trace] = []
-        self._makeup: object = None
+        self._makeup = Makeup(module)
         self._announced: Announced = set()
         self._find(args, named)
 
@@ -72,14 +72,16 @@ class Exported:
             raise needs_gradients("an argument")
         kind = tree, autocasts()
         with self._lock:
-            if makeup(self._module) != self._makeup:
-                self._traces.clear()
+            if not self._makeup.is_untouched():
+                before, self._makeup = self._makeup, Makeup(self._module)
+                if before.facts != self._makeup.facts:
+                    self._traces.clear()
             for trace in self._traces:
                 if trace.kind == kind and trace.accepts(inputs := trace.inputs(leaves)):
                     return trace, inputs
             trace = _Trace(self._module, args, named, kind, self._options, self._announced)
             self._traces.append(trace)
-            self._makeup = makeup(self._module)
+            self._makeup = Makeup(self._module)
         return trace, trace.inputs(leaves)
 
 
