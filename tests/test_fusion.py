@@ -173,8 +173,8 @@ def test_a_rotation_joins_its_matmul(pairs, target):
         assert executable.explain(x, angles).launches == 1
 
 
-@pytest.mark.parametrize(("layers", "tables"), [(2, 0), (3, 1)])
-def test_cosines_that_many_kernels_share_are_stored_once(layers, tables):
+@pytest.mark.parametrize(("layers", "rows", "tables"), [(2, 5, 0), (3, 5, 1), (3, "rows", 0)])
+def test_cosines_that_many_kernels_share_are_stored_once(layers, rows, tables):
     def turned(xp, x, w, angles):
         cosines = xp.cos(angles)
         for _ in range(layers):
@@ -182,7 +182,8 @@ def test_cosines_that_many_kernels_share_are_stored_once(layers, tables):
         return x
 
     args = random((5, 32)), random((32, 32)) / 6, random((32,))
-    executable = fw.compile(fw.trace(lambda *x: turned(fw, *x), *args), target="cpu", strict=True)
+    program = fw.trace(lambda *x: turned(fw, *x), fw.spec((rows, 32)), *args[1:])
+    executable = fw.compile(program, target="cpu", strict=True)
     assert_close(executable(*args), turned(np, *map(wide, args)))
     assert executable.explain(*args).launches == layers + tables
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from fusewright.ir.graph import Compute, Node, is_map
+from fusewright.passes.structure import is_anchor, roles
 
 COSTLY = frozenset({"sin", "cos"})
 MANY_KERNELS = 3
@@ -20,6 +21,7 @@ def shared_tables(
     nodes: Sequence[Node], readers: Mapping[Node, Sequence[Node]], time: Mapping[Node, int]
 ) -> list[Node]:
     """`nodes` are in order, and one with an even `time` belongs to the kernel of that time."""
+    tall = {time[x] for x in nodes if isinstance(x, Compute) and is_anchor(x) and _is_tall(x)}
     # For each map outside such kernels: the largest epilogue that it reaches in each of a few.
     reached: dict[Node, dict[int, int]] = {}
     for node in reversed(nodes):
@@ -28,7 +30,8 @@ def shared_tables(
         found: dict[int, int] = {}
         for reader in filter(is_map, readers.get(node, ())):
             for when, size in reached.get(reader, {time[reader]: reader.size.typical}).items():
-                found[when] = max(found.get(when, 0), size)
+                if when in tall:
+                    found[when] = max(found.get(when, 0), size)
         reached[node] = dict(sorted(found.items(), key=lambda x: -x[1])[:MANY_KERNELS])
     return [
         node
@@ -36,3 +39,9 @@ def shared_tables(
         if isinstance(node, Compute) and node.body.op in COSTLY
         if sum(size > node.size.typical for size in sizes.values()) == MANY_KERNELS
     ]
+
+
+def _is_tall(anchor: Compute) -> bool:
+    """A step of one row has short epilogues, and no launch to spare."""
+    pairs = zip(anchor.axes, roles(anchor), strict=True)
+    return any(role == "row" and axis.extent.low > 1 for axis, role in pairs)
