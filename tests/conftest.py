@@ -7,22 +7,9 @@ from support import CHOSEN_TARGETS
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-    from triton.runtime import interpreter
+    import interpreting
 
-    prepared, call = set(), interpreter.InterpretedFunction.__call__
-
-    def call_sooner(self, *args, **kwargs):
-        """Triton patches its language again for every call, which is most of the time it takes."""
-        if self.fn.__module__ in prepared:
-            return self.rewrite()(*args, **kwargs)
-        prepared.add(self.fn.__module__)
-        return call(self, *args, **kwargs)
-
-    interpreter.InterpretedFunction.__call__ = call_sooner
-    # It would test each integer operation for overflow, in most of its time, and drop the answer.
-    interpreter.interpreter_builder.options = interpreter.InterpreterOptions(
-        sanitize_overflow=False
-    )
+    interpreting.speed_up()
 
 
 def pytest_collection_modifyitems(items):
