@@ -4,7 +4,7 @@ import re
 
 import numpy as np
 import pytest
-from support import BF16, EVERY_TARGET, assert_close, packed, random, run, unpacked, wide
+from support import BF16, EVERY_TARGET, ISAS, assert_close, packed, random, run, unpacked, wide
 
 import fusewright as fw
 from fusewright.backends.cpu.backend import host_isas
@@ -263,3 +263,11 @@ def test_rows_that_are_left_over_get_shorter_tiles(rows, counts, generate_for, m
         assert_close(executable(x, added), wide(x) @ unpacked(*parts) + added)
         (kernel,) = executable.explain(x, added).kernels
         assert re.findall(r"tl.full\(\(128, (\d+)\), 0", kernel.code) == ["256", "32"]
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_clang_widens_bytes(isa, monkeypatch):
+    monkeypatch.setenv("CC", "clang")
+    x, w = random((2, 40)), np.arange(-120, 120, dtype=np.int8).reshape(6, 40)
+    got = run(lambda x, w: x @ w.astype("float32").T, x, w, target=isa)
+    assert_close(got, wide(x) @ w.T)

@@ -105,6 +105,9 @@ INTEGER(i32) INTEGER(u32) INTEGER(i64) INTEGER(u64)
 #if defined(__AVX2__) && W >= 8
 #define X86 1
 #define INSTRUCTION(V, text, x) ({ V y_; __asm__(text " %1, %0" : "=v"(y_) : "v"(x)); y_; })
+#endif
+/* clang finds these instructions itself, and takes no operand of 8 bytes. */
+#if defined(X86) && !defined(__clang__)
 #define EXTEND(V, text, x) INSTRUCTION(V, text, x)
 #else
 #define EXTEND(V, text, x) CONVERT(x, V)
