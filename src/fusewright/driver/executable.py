@@ -14,7 +14,7 @@ from fusewright.driver.report import Planned, Report, report
 from fusewright.driver.schedule import Schedule, padded, schedule
 from fusewright.driver.verify.source import Source
 from fusewright.errors import Error, FusionError, FusionWarning, Location, human_bytes
-from fusewright.ir.arrays import is_contiguous, is_writable, like
+from fusewright.ir.arrays import is_contiguous, is_writable, like, overlaps
 from fusewright.ir.dtypes import U8, DType
 from fusewright.ir.plan import Plan
 from fusewright.ir.signature import Parameter, format_type
@@ -221,17 +221,8 @@ class Executable:
         return results
 
     def _overlapping(self, memories: Sequence[Memory | None]) -> set[int]:
-        spans = sorted(
-            (*self._backend.extent(x), i) for i, x in enumerate(memories) if x is not None
-        )
-        found: set[int] = set()
-        end = owner = 0
-        for start, stop, i in spans:
-            if start < end:
-                found |= {i, owner}
-            if stop > end:
-                end, owner = stop, i
-        return found
+        spans = ((*self._backend.extent(x), i) for i, x in enumerate(memories) if x is not None)
+        return {i for pair in overlaps(spans) for i in pair}
 
     def _is_same(self, array: Any, memory: Memory) -> bool:
         view = self._backend.view(array)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any
 
@@ -91,3 +91,13 @@ def is_writable(array: Any) -> bool:
     if is_torch(array):
         return all(step or size < 2 for size, step in zip(array.shape, array.stride(), strict=True))
     return isinstance(array, Resident) or (isinstance(array, np.ndarray) and array.flags.writeable)
+
+
+def overlaps(spans: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int]]:
+    """Of (start, stop, number): pairs of numbers, among which is each that overlaps another."""
+    end = owner = 0
+    for start, stop, i in sorted(spans):
+        if start < end:
+            yield i, owner
+        if stop > end:
+            end, owner = stop, i

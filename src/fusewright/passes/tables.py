@@ -21,6 +21,9 @@ def shared_tables(
     nodes: Sequence[Node], readers: Mapping[Node, Sequence[Node]], time: Mapping[Node, int]
 ) -> list[Node]:
     """`nodes` are in order, and one with an even `time` belongs to the kernel of that time."""
+    costly = [x for x in nodes if isinstance(x, Compute) and is_map(x) and x.body.op in COSTLY]
+    if not costly:
+        return []
     tall = {time[x] for x in nodes if isinstance(x, Compute) and is_anchor(x) and _is_tall(x)}
     # For each map outside such kernels: the largest epilogue that it reaches in each of a few.
     reached: dict[Node, dict[int, int]] = {}
@@ -35,9 +38,8 @@ def shared_tables(
         reached[node] = dict(sorted(found.items(), key=lambda x: -x[1])[:MANY_KERNELS])
     return [
         node
-        for node, sizes in reached.items()
-        if isinstance(node, Compute) and node.body.op in COSTLY
-        if sum(size > node.size.typical for size in sizes.values()) == MANY_KERNELS
+        for node in costly
+        if sum(size > node.size.typical for size in reached.get(node, {}).values()) == MANY_KERNELS
     ]
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from fusewright.errors import Error
+from fusewright.ir.arrays import overlaps
 
 _TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
 
@@ -67,14 +68,11 @@ def require_apart(inputs: Sequence[Any], written: Collection[int], names: Sequen
     if not written:
         return
     spans = [(*_span(x), i) for i, x in enumerate(inputs) if torch.is_tensor(x) and x.numel()]
-    reaching: list[tuple[int, int]] = []
-    for start, stop, i in sorted(spans):
-        reaching = [x for x in reaching if x[0] > start]
-        for changed, other in (x for _, j in reaching for x in ((i, j), (j, i))):
-            if changed in written:
-                problem = f"`{names[changed]}` is updated in place, but shares memory with"
-                raise Error(f"{problem} `{names[other]}`", hint="pass a clone of one")
-        reaching.append((stop, i))
+    for pair in overlaps(spans):
+        changed, other = pair if pair[0] in written else pair[::-1]
+        if changed in written:
+            problem = f"`{names[changed]}` is updated in place, but shares memory with"
+            raise Error(f"{problem} `{names[other]}`", hint="pass a clone of one")
 
 
 def _span(x: torch.Tensor) -> tuple[int, int]:

@@ -96,8 +96,7 @@ def _emit_section(
     zeros = full((tile.columns, tile.rows), 0, register(part.accumulator))
     sums, shape = [k.variable(zeros) for _ in section.weights[::stack]], (width, tile.depth)
 
-    loaded = all(build.without_float_casts(x.value).op == "load" for x in section.weights)
-    computes = dtypes.is_half(part.operands) and not loaded
+    computes = dtypes.is_half(part.operands) and not tiling.is_loaded(section)
 
     def plain(weight: Weight, step: Index) -> str:
         depth = k.block_of(length, step, tile.depth, 1, 2)

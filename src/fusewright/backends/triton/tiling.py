@@ -205,7 +205,7 @@ def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
     columns = fitted(columns, _columns(part) * _together(part), SMALLEST_DOT)
     decodes = all(weight.affine for section in part.sections for weight in section.weights)
     # Steps over float weights are short, so more of them must be in flight.
-    hurried = tile == min(_TALL_TILES) and not any(map(_is_computed, part.sections))
+    hurried = tile == min(_TALL_TILES) and all(map(is_loaded, part.sections))
     tail = tile.tail and _fitted(tile.tail, part, gpu)
     needs_tail = rows == tile.rows and left_over(part.row.extent, tile) is not ZERO
     tile = tile._replace(
@@ -223,8 +223,9 @@ def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
     return tile
 
 
-def _is_computed(section: Section) -> bool:
-    return any(without_float_casts(x.value).op != "load" for x in section.weights)
+def is_loaded(section: Section) -> bool:
+    """Whether its weights lie in memory as floats."""
+    return all(without_float_casts(x.value).op == "load" for x in section.weights)
 
 
 def _staged(tile: Tiling, part: Contraction, gpu: Gpu) -> float:
