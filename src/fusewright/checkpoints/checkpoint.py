@@ -6,7 +6,6 @@ import json
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -14,6 +13,7 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from fusewright.checkpoints.config import Settings
+from fusewright.concurrency import cached_property
 from fusewright.errors import Error
 from fusewright.formats.define import Format
 from fusewright.ir import dtypes

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +23,7 @@ from fusewright.checkpoints.checkpoint import (
 )
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.tensor_files import unknown_type
+from fusewright.concurrency import cached_property
 from fusewright.errors import Error
 from fusewright.formats.define import format_named
 from fusewright.ir import dtypes

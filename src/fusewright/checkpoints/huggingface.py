@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import warnings
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 
 from fusewright.checkpoints import quantized, tensor_files
@@ -20,6 +19,7 @@ from fusewright.checkpoints.checkpoint import (
     stacked,
 )
 from fusewright.checkpoints.config import Settings
+from fusewright.concurrency import cached_property
 from fusewright.errors import Error, SourceWarning
 
 WHOLE = ("model.safetensors", "pytorch_model.bin")

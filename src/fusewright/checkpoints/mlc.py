@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +22,7 @@ from fusewright.checkpoints.checkpoint import (
 )
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.tensor_files import Tensors, unknown_type
+from fusewright.concurrency import cached_property
 from fusewright.errors import Error
 from fusewright.formats import mlc
 from fusewright.formats.define import format_named

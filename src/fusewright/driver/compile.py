@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from fusewright.backends.interface import Backend, Memory, Step
+from fusewright.concurrency import fork_barrier
 from fusewright.driver.absent import Absent
 from fusewright.driver.executable import Built, Executable, breach
 from fusewright.driver.schedule import padded
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from fusewright.passes.pipeline import Lowered
 
 ACTIVATIONS = ("float", "int8")
+_planning = fork_barrier()
+"""Planning imports the passes and the emitters. A child could not finish such an import."""
 
 
 def compile(
@@ -49,7 +52,8 @@ def compile(
         raise Error(f"bind must map positions or names to arrays, but got a {type(bind).__name__}")
     int8 = check_activations(activations) == "int8"
     backend = backend_for(target, threads)
-    built, lowered, bound = _planned(program, backend, bind or {}, donate, strict, int8)
+    with _planning:
+        built, lowered, bound = _planned(program, backend, bind or {}, donate, strict, int8)
     backend.prepare(built.kernels)
     executable = Executable(backend, built, list(_weights(lowered, backend)))
     executable._source = Source(program, lowered.specs, lowered.lineage, originals(bound))
@@ -72,7 +76,8 @@ def build(
     int8: bool = False,
 ) -> tuple[Built, Iterator[Memory]]:
     """The plan with its kernels, and its weights, which are made as they are asked for."""
-    built, lowered, _ = _planned(program, backend, bind, donate, strict, int8)
+    with _planning:
+        built, lowered, _ = _planned(program, backend, bind, donate, strict, int8)
     return built, _weights(lowered, backend)
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable
 from typing import Any
 
+from fusewright.concurrency import Lock
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
 from fusewright.driver.report import Report
@@ -23,7 +23,7 @@ class Jitted:
         functools.update_wrapper(self, fn)
         self._fn, self._options, self._signature = fn, options, inspect.signature(fn)
         self._executables: dict[tuple[Spec, ...], Executable] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __call__(self, *args: Any, out: Any = None, **named: Any) -> Any:
         if any(isinstance(x, Tensor) for x in (*args, *named.values())):

@@ -6,7 +6,6 @@ import json
 import re
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -14,6 +13,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
 from fusewright.checkpoints.checkpoint import Template, integers_in
+from fusewright.concurrency import cached_property
 from fusewright.errors import Error
 
 _BREAK = "\U0010fffe"

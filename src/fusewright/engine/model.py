@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
 from itertools import takewhile
 from numbers import Integral
 from operator import eq
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from fusewright.checkpoints.checkpoint import Checkpoint
+from fusewright.concurrency import Lock, cached_property
 from fusewright.driver.executable import Executable
 from fusewright.driver.report import Report
 from fusewright.engine import batch, text
@@ -49,7 +48,7 @@ class Model:
         self._runner, self._checkpoint = runner, checkpoint
         self._vocabulary, self._slots = vocabulary, slots
         self._idle: list[batch.Batch] = []
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     @property
     def target(self) -> str:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
+from fusewright.concurrency import cached_property
 from fusewright.errors import Location
 from fusewright.ir import build, dtypes
 from fusewright.ir.dtypes import Array, DType

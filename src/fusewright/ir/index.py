@@ -9,10 +9,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import Any, ClassVar, Self, TypeAlias
 from weakref import WeakValueDictionary
 
+from fusewright.concurrency import atomic, cached_property
 from fusewright.errors import Error
 
 LARGEST_SIZE = 2**31 - 1
@@ -34,7 +35,8 @@ class Interned:
         new = super().__new__(cls)
         new.fields = fields
         new._setup(*fields)
-        first: Self = cls._table.setdefault(key, new)
+        with atomic:  # A weak dictionary's setdefault is not atomic.
+            first: Self = cls._table.setdefault(key, new)
         return first
 
     def _setup(self, *fields: Any) -> None:

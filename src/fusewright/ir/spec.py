@@ -8,9 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass, replace
-from functools import cached_property
 from typing import Any, Literal, TypeAlias, TypeVar
 
+from fusewright.concurrency import cached_property
 from fusewright.ir import build, dtypes
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr, find, format_exprs, loaded_atoms, walk

@@ -6,10 +6,11 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from itertools import accumulate
 from typing import NamedTuple
 
+from fusewright.concurrency import cached_property
 from fusewright.ir import build, dtypes
 from fusewright.ir.access import period
 from fusewright.ir.build import cast, op

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -14,6 +13,7 @@ from torch.export import Dim
 from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils import _pytree as pytree
 
+from fusewright.concurrency import Lock
 from fusewright.driver.executable import Executable
 from fusewright.driver.report import KernelReport, Report
 from fusewright.errors import Error
@@ -35,7 +35,7 @@ class Exported:
         named: dict[str, Any],
         options: Options,
     ):
-        self._module, self._options, self._lock = module, options, threading.Lock()
+        self._module, self._options, self._lock = module, options, Lock()
         self._traces: list[_Trace] = []
         self._makeup = Makeup(module)
         self._announced: Announced = set()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 import weakref
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ import torch
 from torch.fx import Node
 
 from fusewright.collector import collector_paused
+from fusewright.concurrency import Lock
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
 from fusewright.frontends.aten.importer import Importer, example, is_number, is_tensor
@@ -69,7 +69,7 @@ class Region:
         """Numbers that are compiled in, for as long as they do not change."""
         self.symbols = self._loose_symbols()
         self._compiled: dict[tuple[int, ...], tuple[Any, Executable, list[int]]] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def __call__(self, *given: Any) -> Sequence[torch.Tensor]:
         executable, args = self.prepare(given)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Sequence
 from functools import cache as remembered
 from types import SimpleNamespace
@@ -15,6 +14,7 @@ from triton.compiler import CompiledKernel
 from fusewright.backends.interface import Kernel
 from fusewright.backends.triton import gpus
 from fusewright.backends.triton.binaries import Variant, function_from
+from fusewright.concurrency import Lock
 from fusewright.errors import OutOfMemory, human_bytes
 from fusewright.ir.dtypes import DType
 
@@ -50,7 +50,7 @@ class Device:
         self._pool = torch.zeros(POOLED_COUNTERS, dtype=torch.int32, device="cpu").to(self.place)
         self._by_stream: dict[tuple[int, int], torch.Tensor] = {}
         self._loaded: dict[Variant, Any] = {}
-        self._lock = threading.Lock()
+        self._lock = Lock()
 
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
         try:

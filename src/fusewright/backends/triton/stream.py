@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import threading
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from operator import or_
 from typing import Any, TypeAlias
 
@@ -15,9 +14,10 @@ import triton
 from fusewright.backends.interface import Fault, Step
 from fusewright.backends.triton.binaries import ALIGNMENT, pointees
 from fusewright.backends.triton.launch import Device, torch_dtype
+from fusewright.concurrency import Lock, cached_property
 from fusewright.ir.index import LARGEST_SIZE
 
-_ONE_AT_A_TIME = threading.Lock()
+_ONE_AT_A_TIME = Lock()
 """Neither Triton's interpreter nor the capture of a graph may run twice at once."""
 _Launch: TypeAlias = tuple[Any, Sequence[tuple[int, int]], tuple[Any, ...]]
 """What to call, where its pointers point, and its other arguments."""

@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import partial
 from itertools import count
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from fusewright.backends.cpu.cores import usable_cores
 from fusewright.bench import ceilings
 from fusewright.bench.llama_cpp.processes import LlamaBench, busy_process, launch
 from fusewright.bench.timing import Result, medians, seconds
+from fusewright.concurrency import cached_property
 from fusewright.engine.load import load_model
 from fusewright.engine.model import Model
 from fusewright.errors import Error

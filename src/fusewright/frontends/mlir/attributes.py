@@ -7,9 +7,9 @@ with a type is a `Dense`, and a dialect's own attribute a `Tagged`.
 from __future__ import annotations
 
 import re
-from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
+from fusewright.concurrency import cached_property
 from fusewright.frontends.mlir import constants, types
 from fusewright.frontends.mlir.constants import Dense
 from fusewright.frontends.mlir.scanner import INTEGER, STRING, WORD, Scanner, whole_number

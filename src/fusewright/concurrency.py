@@ -1,0 +1,66 @@
+"""Locks that a fork cannot leave held by a thread that the child lacks."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from typing import TYPE_CHECKING
+from weakref import WeakSet
+
+__all__ = ["Lock", "atomic", "cached_property", "fork_barrier"]
+
+
+class Lock:
+    """Reentrant, and free in a child. What it guards must be whole at every moment."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        _locks.add(self)
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+
+_locks: WeakSet[Lock] = WeakSet()
+
+
+def _free_locks() -> None:
+    for each in _locks:
+        if each._lock.acquire(blocking=False):
+            each._lock.release()
+        else:
+            each._lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_free_locks)
+
+
+def fork_barrier() -> threading.RLock:
+    """A lock that a fork waits for. A thread that holds one may take only earlier ones."""
+    lock = threading.RLock()
+    os.register_at_fork(
+        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
+    )
+    return lock
+
+
+atomic = fork_barrier()
+"""For a few steps that neither another thread nor a fork may come between."""
+
+
+if TYPE_CHECKING or sys.version_info >= (3, 12):
+    from functools import cached_property
+else:
+
+    class cached_property(functools.cached_property):
+        """Python 3.11's has a lock for all instances, on which threads and forks deadlock."""
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            return instance.__dict__.setdefault(self.attrname, self.func(instance))
