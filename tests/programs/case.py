@@ -1,0 +1,100 @@
+"""A program as lines of Python, which run on fusewright's tensors and on NumPy's arrays alike."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+import fusewright as fw
+
+
+class Argument(NamedTuple):
+    name: str
+    shape: tuple
+    """Integers, and expressions in the names of sizes."""
+    dtype: str
+    fill: Callable
+    """From a shape and the sizes to an array."""
+    role: str = "given"
+    """Or "bound", "constant" or "donated"."""
+
+    def shape_at(self, sizes):
+        return tuple(eval(str(size), {}, sizes) for size in self.shape)
+
+    def array(self, sizes):
+        return np.asarray(self.fill(self.shape_at(sizes), sizes)).astype(self.dtype)
+
+
+class Line(NamedTuple):
+    name: str
+    text: str
+    effect: str
+    """What it does to rounding errors; see `oracle.EFFECTS`."""
+    dtype: np.dtype
+    grain: np.dtype | None = None
+    """A type to which kernels may round its operands."""
+    matrix: np.ndarray | None = None
+    """What a format's own package decodes, if the line is a `dequantize`."""
+
+    @property
+    def operands(self):
+        return list(dict.fromkeys(re.findall(r"\b[at]\d+\b(?!\.shape|\.size)", self.text)))
+
+    @property
+    def names(self):
+        return re.findall(r"\b[at]\d+\b", self.text)
+
+
+@functools.lru_cache(maxsize=4096)
+def code(text):
+    return compile(text, text, "eval")
+
+
+@dataclass(frozen=True)
+class Case:
+    dims: dict
+    """The options of `fw.dim`, by name."""
+    calls: tuple
+    """The sizes of each call."""
+    arguments: tuple
+    lines: tuple
+    results: tuple
+    threads: int = 1
+
+    @property
+    def parameters(self):
+        return [x for x in self.arguments if x.role != "constant"]
+
+    def traced(self):
+        dims = {name: fw.dim(name, **options) for name, options in self.dims.items()}
+        constants = [x for x in self.arguments if x.role == "constant"]
+
+        def program(*tensors):
+            scope = {"fw": fw, **dims, **{x.name: fw.asarray(x.array({})) for x in constants}}
+            scope |= {x.name: each for x, each in zip(self.parameters, tensors, strict=True)}
+            for line in self.lines:
+                scope[line.name] = eval(code(line.text), scope)
+            return [scope[name] for name in self.results]
+
+        return fw.trace(program, *(fw.spec(x.shape_at(dims), x.dtype) for x in self.parameters))
+
+    def only(self, *results):
+        """Without the lines and the arguments that these results do not need."""
+        live = set(results)
+        for line in reversed(self.lines):
+            live.update(line.names if line.name in live else ())
+        kept = [x for x in self.arguments if x.name in live or x.name.startswith("size")]
+        lines = (line for line in self.lines if line.name in live)
+        return replace(self, arguments=tuple(kept), lines=tuple(lines), results=results)
+
+    def __str__(self):
+        dims = (f"{name} = fw.dim({name!r}, **{options})" for name, options in self.dims.items())
+        arguments = (
+            f"{x.name}: {x.dtype}[{', '.join(map(str, x.shape))}]  # {x.role}"
+            for x in self.arguments
+        )
+        lines = (f"{x.name} = {x.text}  # {x.dtype.name}" for x in self.lines)
+        return "\n".join([*dims, *arguments, *lines, f"return {', '.join(self.results)}"])

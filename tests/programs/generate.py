@@ -1,0 +1,37 @@
+"""From a seed to a case."""
+
+from contextlib import suppress
+from dataclasses import replace
+
+from programs.draft import INTEGERS, Draft
+from programs.layers import LAYERS
+from programs.oracle import Unfit
+from programs.steps import STEPS
+
+EVERY_STEP = STEPS | LAYERS
+
+
+def generate(seed):
+    d, made = Draft(seed), []
+    wanted = d.pick([2, 3, 4, 4, 5, 6, 7, 9])
+    while len(made) <= wanted:
+        with suppress(Unfit):
+            made.append(_step(d, made) if made else _first(d))
+    extra = d.rng.sample(made, d.pick([0, 0, 0, 1, 1, 2]))
+    case = d.case([]).only(made[-1], *extra)
+    updated = {line.operands[0] for line in case.lines if ".at[" in line.text and d.chance(0.6)}
+    arguments = (
+        x._replace(role="donated") if x.name in updated and x.role == "given" else x
+        for x in case.arguments
+    )
+    return replace(case, arguments=tuple(arguments))
+
+
+def _first(d):
+    dtype = d.pick([None] * 5 + [d.pick([*INTEGERS, "bool"])])
+    return d.data([d.size() for _ in range(d.pick([1, 2, 2, 2, 3, 3, 4]))], dtype)
+
+
+def _step(d, made):
+    (step,) = d.rng.choices(list(EVERY_STEP), list(EVERY_STEP.values()))
+    return step(d, made[-1] if d.chance(0.85) else d.pick(made))
