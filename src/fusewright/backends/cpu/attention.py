@@ -39,13 +39,12 @@ def emit_attention(k: KernelBuilder, part: Attention) -> None:
         rows = Span.block(part.row, block, height)
         ranges, start, stop = _visible(k, part, rows, products)
         first, count = start // KEYS, ceil_div(stop, KEYS) - start // KEYS
-        sharers = 1 + k.let(k.index(clamp(clamp(count, shares) - 1)), shares)
+        sharers = 1 + k.let(clamp(clamp(count, shares) - 1), shares)
         k.line(f"if ({k.index(share)} >= {k.index(sharers)}) continue;")
         products.stage(part, rows)
         k.clear(sums)
         begin, end = (
-            k.let(k.index(first + clamp(count) * x // sharers), tiles + 1)
-            for x in (share, share + 1)
+            k.let(first + clamp(count) * x // sharers, tiles + 1) for x in (share, share + 1)
         )
         with k.loop(end, begin, barrier=True) as step:
             _skip_unless_seen(k, part, batch, rows.start, height, step)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -18,14 +18,11 @@ from fusewright.ir.index import (
     ZERO,
     Index,
     IndexLike,
-    Var,
     as_index,
     ceil_div,
-    delinearize,
-    product,
 )
 from fusewright.ir.rewrite import Rewriter
-from fusewright.ir.spec import ONCE, Buffer, KernelSpec, Store, filled, rewritten
+from fusewright.ir.spec import Buffer, KernelSpec
 
 
 def round_up(x: IndexLike, multiple: int) -> Index:
@@ -47,7 +44,7 @@ class KernelBuilder(Values):
     def __init__(self, spec: KernelSpec, isa: Isa):
         super().__init__(isa, spec.symbols)
         self.multiplies_bf16 = "-mavx512bf16" in isa.flags
-        self.task_count = self.scratch_bytes = self.shared_bytes = self.counters = ZERO
+        self.scratch_bytes = self.shared_bytes = self.counters = ZERO
         self.products = "f32"
         for i, buffer in enumerate(spec.buffers):
             kind = f"{'' if buffer in spec.written else 'const '}{element(buffer.dtype)}"
@@ -81,33 +78,16 @@ class KernelBuilder(Values):
         size = (rows or tile.rows) * tile.stride * tile.buffer.dtype.itemsize
         self.line(f"__builtin_memset({tile.buffer}, 0, {self.index(size)});")
 
-    def let(self, text: str, extent: IndexLike) -> Index:
-        """An index that C computes, and that is less than `extent`."""
-        self.bind(new := self.var("n", extent))
-        self.line(f"const i64 {new} = {text};")
-        return as_index(new)
-
     @contextmanager
     def tasks(self, *extents: Index) -> Iterator[tuple[Index, ...]]:
         """The body runs once for each point of a grid, on whichever worker claims it."""
-        first, self.task_count = self.task_count, self.task_count + product(extents)
+        first = self._add_tasks(extents)
         mine = f"task < {self.index(self.task_count)}"
         with (
             self.block(f"if ({mine})"),
             self.block(f"for (; {mine}; task = next_task(work))", barrier=False),
         ):
-            flat = self.let(f"task - ({self.index(first)})", product(extents))
-            places = zip(delinearize(flat, extents), extents, strict=True)
-            yield tuple(self.let(self.index(x), extent) for x, extent in places)
-
-    def cases(self, number: Index, counts: Sequence[Index]) -> Iterator[Index]:
-        """A block for each run of `counts` numbers, which yields the position in the run."""
-        first = ZERO
-        for i, count in enumerate(counts):
-            test = f"if ({self.index(number)} < {self.index(first + count)})"
-            with self.block(f"else {test}" if i else test):
-                yield self.let(self.index(number - first), count)
-            first += count
+            yield self._grid_point("task", first, extents)
 
     def stage(self, tile: Tile, value: Expr, rows: Span, columns: Span) -> None:
         with (
@@ -117,15 +97,3 @@ class KernelBuilder(Values):
         ):
             at = {rows.var: rows.start + row, columns.var: columns.start + start + lane}
             self.store(tile(row, start + lane), Rewriter(at)(value))
-
-    def finish(
-        self, stores: Sequence[Store], at: Mapping[Var, Index], holes: Sequence[Expr] = ()
-    ) -> None:
-        """Carry out `stores` at one place, where `holes` are the accumulators."""
-        for store in filled(stores, at, holes):
-            if store.repeat is ONCE:
-                self.store(store.place, store.value)
-                continue
-            with self.loop(store.repeat.extent) as i:
-                again = rewritten(store, Rewriter({store.repeat: i}))
-                self.store(again.place, again.value)

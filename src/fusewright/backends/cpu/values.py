@@ -11,12 +11,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from fusewright.backends.code import Code
 from fusewright.backends.cpu.toolchain import Isa
+from fusewright.backends.emitter import LONGEST_PLAIN_SUM, Emitter, guards, position_type
 from fusewright.ir import build, dtypes, scalar_ops
 from fusewright.ir.access import spread
 from fusewright.ir.dtypes import BOOL, I32, I64, DType
-from fusewright.ir.expr import Expr, loaded_atoms, may_wrap, postorder
+from fusewright.ir.expr import Expr, may_wrap
 from fusewright.ir.index import (
     LARGEST_SIZE,
     ONE,
@@ -39,8 +39,6 @@ from fusewright.ir.rewrite import substitute
 from fusewright.ir.scalar_ops import INFIX
 
 PREFIX = {"neg": "-", "not": "~"}
-LONGEST_PLAIN_SUM = 256
-"""A longer sum of floats is taken in runs of so many steps, which keeps its error small."""
 
 
 def element(dtype: DType) -> str:
@@ -61,10 +59,10 @@ def splat(value: float, dtype: DType) -> str:
     return f"splat_{register(dtype)}({text})"
 
 
-class Values(Code):
+class Values(Emitter):
     def __init__(self, isa: Isa, symbols: Sequence[Symbol]):
-        super().__init__(" {", "}")
-        self.isa, self.lanes, self._symbols = isa, isa.lanes, symbols
+        super().__init__(symbols, " {", "}")
+        self.isa, self.lanes = isa, isa.lanes
         self._full = var("l", isa.lanes)
         self._live: dict[Var, Index] = {self._full: as_index(isa.lanes)}
 
@@ -117,21 +115,12 @@ class Values(Code):
         first = substitute(load, {lane: 0}) if lane else load
         return f"&{load.attr}[{self.index(first.indices[0])}]"
 
-    def value(self, root: Expr) -> str:
-        def pending(e: Expr) -> Sequence[Expr]:
-            return () if e.op == "fold" or self.lookup(e) else e.args
-
-        for e in postorder([root], pending):
-            text = self.define(e, e.free, partial(self._emit, e))
-        return text
-
     def store(self, place: Expr, value: Expr | str) -> None:
         text = value if isinstance(value, str) else self.value(value)
         kind, lane = element(place.dtype), self.lane_of(place)
         live = self.index(self._live[lane]) if lane else "1"
-        checks = (atom for atom in loaded_atoms(place.indices) if atom.checked)
-        valid = " && ".join(f"inside({self._loaded(x)}, {self.index(x.limit)})" for x in checks)
-        guard = f"if ({valid}) " if valid else ""
+        tests = [f"inside({self._loaded(x)}, {self.index(x.limit)})" for x in guards(place)]
+        guard = f"if ({' && '.join(tests)}) " if tests else ""
         if lane is None or place.indices[0].stride(lane) is ONE:
             self.line(f"{guard}store_{kind}({self.address(place)}, {text}, {live});")
             return
@@ -140,10 +129,13 @@ class Values(Code):
             self.line(f"const i64 at = {where};")
             self.line(f"{guard}{place.attr}[at] = narrow_{kind}({text})[{lane}];")
 
+    def _declaration(self, name: Var, text: str) -> str:
+        return f"const i64 {name} = {text};"
+
     def _atom(self, atom: Atom) -> str:
         match atom:
             case Symbol():
-                return f"s{self._symbols.index(atom)}"
+                return self._size(atom)
             case Div() | Mod():
                 name = "divide" if isinstance(atom, Div) else "modulo"
                 return f"{name}({self.index(atom.x)}, {self.index(atom.by)})"
@@ -230,7 +222,7 @@ class Values(Code):
         dtype, name, serial = body.dtype, register(body.dtype), self.lane_of(e) is not None
         start = splat(scalar_ops.identity(kind, dtype), dtype)
         total = self.variable(dtype, start)
-        position = I32 if extent.high <= LARGEST_SIZE else I64
+        position = position_type(e)
         where = self.variable(position, "{0}") if kind == "argmax" else ""
         width = 1 if serial else self.lanes
         long = kind == "sum" and dtypes.is_float(dtype) and extent.high > LONGEST_PLAIN_SUM * width

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import NamedTuple
 
 from fusewright.backends.opencl.spelling import element
@@ -12,9 +12,9 @@ from fusewright.backends.span import Span
 from fusewright.ir import build
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import ZERO, Index, IndexLike, Var, clamp, delinearize, linearize, product
+from fusewright.ir.index import ZERO, Index, IndexLike, clamp, delinearize, linearize, product
 from fusewright.ir.rewrite import Rewriter
-from fusewright.ir.spec import ONCE, Buffer, KernelSpec, Store, filled, rewritten
+from fusewright.ir.spec import Buffer, KernelSpec
 
 
 class Tile(NamedTuple):
@@ -32,18 +32,17 @@ class KernelBuilder(Values):
 
     def __init__(self, spec: KernelSpec, group: int):
         super().__init__(spec.symbols)
-        self.group, self.task_count = group, ZERO
+        self.group = group
         self.local_bytes = self._taken = self._syncs = 0
         self.item = self.let("get_local_id(0)", group)
 
     @contextmanager
     def tasks(self, *extents: Index) -> Iterator[tuple[Index, ...]]:
         """The body runs once for each point of a grid."""
-        first, self.task_count = self.task_count, self.task_count + product(extents)
-        test = f"if (get_group_id(0) < {self.index(self.task_count)})"
-        with self.block(test if first is ZERO else f"else {test}"), self.tiles():
-            flat = self.let(f"get_group_id(0) - ({self.index(first)})", product(extents))
-            yield tuple(map(self.let, delinearize(flat, extents), extents))
+        first = self._add_tasks(extents)
+        test = f"get_group_id(0) < {self.index(self.task_count)}"
+        with self._case(self._branch(test, follows=first is not ZERO)):
+            yield self._grid_point("get_group_id(0)", first, extents)
 
     @contextmanager
     def block(self, header: str, *, barrier: bool = True) -> Iterator[None]:
@@ -52,15 +51,6 @@ class KernelBuilder(Values):
             yield
             if header and self._syncs > before:
                 self.line("REJOIN;")
-
-    def cases(self, number: Index, counts: Sequence[Index]) -> Iterator[Index]:
-        """A block for each run of `counts` numbers, which yields the position in the run."""
-        first = ZERO
-        for i, count in enumerate(counts):
-            test = f"if ({self.index(number)} < {self.index(first + count)})"
-            with self.block(("else " * bool(i) + test) if counts[1:] else ""), self.tiles():
-                yield self.let(number - first, count)
-            first += count
 
     def below(self, *pairs: tuple[Index, IndexLike]) -> AbstractContextManager[None]:
         """A block for the items in which each index is below its limit."""
@@ -107,15 +97,7 @@ class KernelBuilder(Values):
         """Items past the end work on its last step, so that their loads need no guard."""
         return self.let(span.start + clamp(step, span.count - 1), span.var.extent)
 
-    def finish(
-        self, stores: Sequence[Store], at: Mapping[Var, Index], holes: Sequence[Expr] = ()
-    ) -> None:
-        """Carry out `stores` at one place, where `holes` are the accumulators."""
-        for store in filled(stores, at, holes):
-            with (
-                self.loop(store.repeat.extent)
-                if store.repeat is not ONCE
-                else nullcontext(ZERO) as i
-            ):
-                again = rewritten(store, Rewriter({store.repeat: i}))
-                self.store(again.place, again.value)
+    @contextmanager
+    def _case(self, header: str) -> Iterator[None]:
+        with self.block(header), self.tiles():
+            yield

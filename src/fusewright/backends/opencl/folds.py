@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from fusewright.backends.emitter import position_type
 from fusewright.backends.opencl import spelling
 from fusewright.backends.opencl.builder import KernelBuilder
 from fusewright.backends.opencl.spelling import component
-from fusewright.backends.opencl.values import contiguous_width, position_type
+from fusewright.backends.opencl.values import contiguous_width
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import I64
 from fusewright.ir.expr import Expr, find

@@ -10,14 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
-from fusewright.backends.code import Code
+from fusewright.backends.emitter import LONGEST_PLAIN_SUM, Emitter, guards, position_type
 from fusewright.backends.opencl import spelling
 from fusewright.backends.opencl.spelling import component, constant, element, register
 from fusewright.ir import build, dtypes, scalar_ops
-from fusewright.ir.dtypes import BOOL, F32, F64, I32, I64, DType
-from fusewright.ir.expr import Expr, find, loaded_atoms, postorder
+from fusewright.ir.dtypes import BOOL, F32, F64, I64, DType
+from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import (
-    LARGEST_SIZE,
     ONE,
     ZERO,
     Atom,
@@ -37,8 +36,6 @@ from fusewright.ir.spec import Buffer
 
 ALIGNMENT = 16
 """Every buffer starts at a multiple of so many bytes."""
-LONGEST_PLAIN_SUM = 256
-"""A longer sum of floats is taken in runs of so many steps, which keeps its error small."""
 
 _LANES = {var(f"l{width}", width): width for width in (2, 4, 8)}
 
@@ -85,13 +82,10 @@ def _is_single(e: Expr) -> bool:
     return e.op == "cast" and dtypes.is_float(e.args[0].dtype)
 
 
-class Values(Code):
+class Values(Emitter):
     def __init__(self, symbols: Sequence[Symbol]):
-        super().__init__(" {", "}")
-        self._symbols = symbols
+        super().__init__(symbols, " {", "}")
         self.local: set[Buffer] = set()
-        self.reach: dict[Index, None] = {}
-        """Sizes that must fit in 32 bits, for indices to have 32 bits."""
         self.uses_doubles = False
 
     @contextmanager
@@ -119,12 +113,6 @@ class Values(Code):
             self.bind(i)
             yield as_index(i)
 
-    def let(self, value: IndexLike | str, extent: IndexLike) -> Index:
-        """An index that the algebra knows only to be less than `extent`."""
-        self.bind(new := self.var("n", extent))
-        self.line(f"const idx {new} = {value if isinstance(value, str) else self.index(value)};")
-        return as_index(new)
-
     def variable(self, dtype: DType, text: str, width: int = 1) -> str:
         name = self.name("v")
         self.line(f"{register(dtype, width)} {name} = {text};")
@@ -148,14 +136,7 @@ class Values(Code):
 
     def value(self, root: Expr, width: int = 1) -> str:
         """A scalar is repeated to `width`."""
-
-        def pending(e: Expr) -> Sequence[Expr]:
-            if e.op == "fold" or self.lookup(e):
-                return ()
-            return [narrow] if (narrow := _without_doubles(e)) else e.args
-
-        for e in postorder([root], pending):
-            text = self.define(e, e.free, partial(self._emit, e))
+        text = super().value(root)
         return text if width <= width_of(root) else f"(({register(root.dtype, width)})({text}))"
 
     def store(self, place: Expr, value: Expr | str) -> None:
@@ -169,14 +150,14 @@ class Values(Code):
             bits = text
         if width == 1 or not _is_contiguous(x):
             for i in range(width):
-                self._store(x, i, f"{buffer}[{self.index(x, i)}]", component(bits, width, i))
+                self._store(place, i, f"{buffer}[{self.index(x, i)}]", component(bits, width, i))
         elif pieces := self._aligned(place):
             size = width // len(pieces)
             for i, piece in enumerate(pieces):
                 picked = "".join(map(str, range(i * size, (i + 1) * size)))
-                self._store(x, 0, piece, f"{bits}.s{picked}" if size < width else bits)
+                self._store(place, 0, piece, f"{bits}.s{picked}" if size < width else bits)
         else:
-            self._store(x, 0, None, f"vstore{width}({bits}, 0, {self._address(place)})")
+            self._store(place, 0, None, f"vstore{width}({bits}, 0, {self._address(place)})")
 
     def partial_fold(
         self, e: Expr, first: Index = ZERO, step: int = 1, width: int = 1
@@ -205,15 +186,17 @@ class Values(Code):
             self.line(f"{total} += {earlier};")
         return total, where
 
-    def _reaches(self, x: Index) -> None:
-        if max(x.high, -x.low) > LARGEST_SIZE:
-            self.reach.update(dict.fromkeys([x.upper, (-x).upper]))
+    def _declaration(self, name: Var, text: str) -> str:
+        return f"const idx {name} = {text};"
+
+    def _operands(self, e: Expr) -> Sequence[Expr]:
+        return [narrow] if (narrow := _without_doubles(e)) else e.args
 
     def _atom(self, number: int, atom: Atom) -> str:
         index: Callable[[Index], str] = partial(self.index, number=number)
         match atom:
             case Symbol():
-                return f"s{self._symbols.index(atom)}"
+                return self._size(atom)
             case Div() | Mod():
                 name = "DIVIDE" if isinstance(atom, Div) else "MODULO"
                 return f"{name}({index(atom.x)}, {index(atom.by)})"
@@ -237,11 +220,10 @@ class Values(Code):
         self.line(f"const idx {name} = {text};")
         return name
 
-    def _store(self, x: Index, number: int, place: str | None, text: str) -> None:
-        checks = (atom for atom in loaded_atoms([x]) if atom.checked)
-        tests = [f"INSIDE({self._loaded(a, number)}, {self.index(a.limit)})" for a in checks]
+    def _store(self, place: Expr, number: int, left: str | None, text: str) -> None:
+        tests = [f"INSIDE({self._loaded(x, number)}, {self.index(x.limit)})" for x in guards(place)]
         guard = f"if ({' && '.join(tests)}) " if tests else ""
-        self.line(f"{guard}{place} = {text};" if place else f"{guard}{text};")
+        self.line(f"{guard}{left} = {text};" if left else f"{guard}{text};")
 
     def _first(self, x: Index) -> Index:
         return x - lane(width_of(x))
@@ -292,7 +274,3 @@ class Values(Code):
         (x,), width = e.indices, width_of(e)
         each = (f"({register(e.dtype)})({self.index(x, i)})" for i in range(width))
         return f"({register(e.dtype, width)})({', '.join(each)})" if width > 1 else next(each)
-
-
-def position_type(fold: Expr) -> DType:
-    return I32 if fold.var.extent.high <= LARGEST_SIZE else I64

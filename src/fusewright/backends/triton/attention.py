@@ -40,7 +40,7 @@ def emit_attention(k: KernelBuilder, part: Attention) -> None:
     with k.tasks(blocks[0], part.batch.extent, blocks[1], among) as task:
         # Later rows mostly see more keys, and the longest programs should start first.
         row_block, batch, column_block, share = blocks[0] - 1 - task[0], *task[1:]
-        row_block = k.let(k.index(row_block), blocks[0])
+        row_block = k.let(row_block, blocks[0])
         k.load_early(*(substitute(x, {part.batch: batch}) for x in (part.keys, part.values)))
         at = {
             part.batch: batch,
@@ -68,8 +68,8 @@ def emit_attention(k: KernelBuilder, part: Attention) -> None:
                 softmax.share((number * among + share) * size)
 
         with k.block(f"if {k.index(share)} < {used}"):
-            first = k.let(k.index(keys.first + share * each), limit)
-            last = k.let(k.index(clamp(first + each, keys.last)), limit)
+            first = k.let(keys.first + share * each, limit)
+            last = k.let(clamp(first + each, keys.last), limit)
             softmax.run(first, last, keys, finish_or_share)
             counter = f"counters + ({k.index(number)})"
             with k.block(f"if {used} > 1"), k.block(f"if arrives_last({counter}, {used})"):
@@ -134,7 +134,7 @@ class _Softmax:
         k, part, count = self._k, self._part, self._tile.keys
         self._top, self._total, self._sums = map(k.variable, self._blank)
         limit, whole = last.upper + 1, part.key.extent // count
-        end = k.let(k.index(clamp(last, whole)), limit) if self._bare else last
+        end = k.let(clamp(last, whole), limit) if self._bare else last
         end = k.let(f"tl.where({keys.sparse}, {first}, {end})", limit) if keys.sparse else end
         with k.loop(end, first) as step:
             self._step(step, keys, count)

@@ -11,9 +11,9 @@ from fusewright.backends.triton.values import Values, element
 from fusewright.ir import build
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr, find
-from fusewright.ir.index import ZERO, Index, Var, delinearize, product
+from fusewright.ir.index import ZERO, Index, Var
 from fusewright.ir.rewrite import Rewriter
-from fusewright.ir.spec import ONCE, KernelSpec, Store, filled, rewritten
+from fusewright.ir.spec import KernelSpec, Store
 
 
 class KernelBuilder(Values):
@@ -22,7 +22,7 @@ class KernelBuilder(Values):
         self.gpu, self.warps, self.stages = gpu, 4, 1
         self.registers: int | None = None
         self.bound, self.shared_bytes = spec.bound, 0
-        self.task_count = self.scratch = self.counters = ZERO
+        self.scratch = self.counters = ZERO
         self.alone = len(spec.parts) == 1
         if gpu.overlaps:
             self.line("begin()")
@@ -33,12 +33,10 @@ class KernelBuilder(Values):
     @contextmanager
     def tasks(self, *extents: Index, waits: bool = True) -> Iterator[tuple[Index, ...]]:
         """The body is one program, for each point of a grid. Unless it `waits`, it must itself."""
-        first, self.task_count = self.task_count, self.task_count + product(extents)
+        first = self._add_tasks(extents)
         mine = f"(task >= {self.index(first)}) & (task < {self.index(self.task_count)})"
         with self.block("" if self.alone else f"if {mine}"):
-            flat = self.let(f"task - ({self.index(first)})", product(extents))
-            places = zip(delinearize(flat, extents), extents, strict=True)
-            at = tuple(self.let(f"tl.cast({self.index(x)}, INDEX)", size) for x, size in places)
+            at = self._grid_point("task", first, extents)
             if waits:
                 self.wait()
             with self.block(""):
@@ -65,15 +63,6 @@ class KernelBuilder(Values):
         """Each step of a loop that computes a dot's left operand must begin with this."""
         if self.gpu.has_async_dots and self.gpu.has_ptx:
             self.line("settle()")
-
-    def cases(self, number: Index, counts: Sequence[Index]) -> Iterator[Index]:
-        """A branch for each run of `counts` numbers, which yields the position in the run."""
-        first = ZERO
-        for i, count in enumerate(counts):
-            test = f"{'elif' if i else 'if'} {self.index(number)} < {self.index(first + count)}"
-            with self.block(test if len(counts) > 1 else ""):
-                yield self.let(f"tl.cast({self.index(number - first)}, INDEX)", count)
-            first += count
 
     @contextmanager
     def only_if(self, count: Expr) -> Iterator[None]:
@@ -104,15 +93,3 @@ class KernelBuilder(Values):
         hole = build.hole(marker.name, dtype, marker, *lanes)
         self.remember(hole, text)
         return hole
-
-    def finish(
-        self, stores: Sequence[Store], at: Mapping[Var, Index], holes: Sequence[Expr] = ()
-    ) -> None:
-        """Carry out `stores` on one tile, where `holes` are the accumulators."""
-        for store in filled(stores, at, holes):
-            if store.repeat is ONCE:
-                self.store(store.place, store.value)
-                continue
-            with self.loop(store.repeat.extent) as i:
-                again = rewritten(store, Rewriter({store.repeat: i}))
-                self.store(again.place, again.value)

@@ -68,7 +68,7 @@ def tiles(
             task = k.let(f"{k.index(task)} - {rest} + {rest} // {count}", product(extents))
         at["t"] = task
         places = zip(shared, delinearize(task, extents), extents, strict=True)
-        at |= {name: k.let(f"tl.cast({k.index(x)}, INDEX)", size) for name, x, size in places}
+        at |= {name: k.coordinate(x, size) for name, x, size in places}
         with k.block(""), ExitStack() as loops:
             for name in (name for name in order if name not in shared):
                 at[name] = loops.enter_context(k.loop(counts[name]))

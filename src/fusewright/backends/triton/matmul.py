@@ -64,7 +64,7 @@ def _emit_rows(k: KernelBuilder, part: Contraction, tile: Tiling) -> None:
         if among is not ONE and not (whole is ZERO and among.constant):
             others = f"tl.where({k.index(number)} < 0, 0, {k.index(among - 1)})"
             count = k.let(others, among.high) + 1
-        place = k.let(k.index(clamp(number)), tile.crowd * k.gpu.processors + 1)
+        place = k.let(clamp(number), tile.crowd * k.gpu.processors + 1)
         share, rows = _Share(task["s"], count, place), part.rows_of(batch)
         with k.only_if(build.index(rows - row_block * tile.rows if part.filled else 1)):
             at = {part.batch: batch, part.row: k.block_of(rows, row_block, tile.rows, 1, 2)}
@@ -88,7 +88,7 @@ def _emit_section(
     start, stop = ZERO, steps
     if share.among is not ONE:
         ends = (steps * (share.number + i) // share.among for i in (0, 1))
-        start, stop = (k.let(k.index(x), steps + 1) for x in ends)
+        start, stop = (k.let(x, steps + 1) for x in ends)
     first = {**outer, section.column: block * width, part.depth: start * tile.depth}
     prefetch(k, part, section, first, width, tiling.FETCHED_DEPTH)
     at = {**outer, section.column: k.block_of(columns, block, width, 0, 2)}

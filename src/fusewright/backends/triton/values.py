@@ -9,12 +9,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import NamedTuple
 
-from fusewright.backends.code import Code
+from fusewright.backends.emitter import Emitter, guards, position_type
 from fusewright.ir import build, dtypes, scalar_ops
-from fusewright.ir.dtypes import BF16, BOOL, F32, I32, I64, DType
-from fusewright.ir.expr import Expr, find, loaded_atoms, may_wrap, postorder
+from fusewright.ir.dtypes import BF16, BOOL, F32, DType
+from fusewright.ir.expr import Expr, find, may_wrap
 from fusewright.ir.index import (
-    LARGEST_SIZE,
     ONE,
     ZERO,
     Atom,
@@ -74,13 +73,14 @@ def full(shape: Sequence[int], value: float, kind: str) -> str:
     return f"tl.full({tuple(shape)}, {number}, {kind})"
 
 
-class Values(Code):
+class Values(Emitter):
+    """A value has at least 32 bits, unless it is `raw` or `narrow`."""
+
+    SCALAR = "i"
+
     def __init__(self, symbols: Sequence[Symbol]):
-        super().__init__(":", None)
-        self._symbols = symbols
+        super().__init__(symbols, ":", None)
         self.lanes: dict[Var, Lane] = {}
-        self.reach: dict[Index, None] = {}
-        """Sizes that must fit in 32 bits, for indices to have 32 bits."""
         self.fold_tile, self._exact = FOLD_TILE, True
         self._runs: dict[Expr, tuple[Expr, ...]] = {}
 
@@ -89,11 +89,8 @@ class Values(Code):
         self.line(f"{name} = {text}")
         return name
 
-    def let(self, text: str, extent: IndexLike) -> Index:
-        """A scalar index that is less than `extent`."""
-        self.bind(new := self.var("i", extent))
-        self.line(f"{new} = {text}")
-        return as_index(new)
+    def coordinate(self, x: Index, extent: Index) -> Index:
+        return self.let(f"tl.cast({self.index(x)}, INDEX)", extent)
 
     def lane(self, size: int, live: IndexLike, dim: int, rank: int, apart: bool = False) -> Index:
         """Counts along one dimension of a tile, of which only the first `live` hold data.
@@ -129,7 +126,7 @@ class Values(Code):
         if start is ZERO and stop is ONE:
             yield ZERO
             return
-        i = self.var("i", stop.upper)
+        i = self.var(self.SCALAR, stop.upper)
         ends = f"{self.index(start)}, {self.index(stop)}"
         header = f"for {i} in " + (
             f"tl.range({ends}, num_stages={stages})" if stages else f"range({ends})"
@@ -155,20 +152,8 @@ class Values(Code):
         return [sizes.get(dim, 1) for dim in range(rank)]
 
     def index(self, x: IndexLike) -> str:
-        x = as_index(x)
-        if max(x.high, -x.low) > LARGEST_SIZE:
-            self.reach.update(dict.fromkeys([x.upper, (-x).upper]))
+        self._reaches(x := as_index(x))
         return x.format(self._atom)
-
-    def value(self, root: Expr) -> str:
-        """In at least 32 bits."""
-
-        def pending(e: Expr) -> Sequence[Expr]:
-            return () if e.op == "fold" or self.lookup(e) else e.args
-
-        for e in postorder([root], pending):
-            text = self.define(e, e.free, partial(self._emit, e))
-        return text
 
     def narrow(self, e: Expr, dtype: DType) -> str:
         """As `dtype` lies in memory. A load stays untouched, so that Triton can pipeline it."""
@@ -179,15 +164,20 @@ class Values(Code):
         return text if element(dtype) == register(dtype) else f"narrow({text}, {element(dtype)})"
 
     def store(self, place: Expr, value: Expr) -> None:
-        checks = (atom for atom in loaded_atoms(place.indices) if atom.checked)
-        valid = (f"inside({self.value(x.value)}, {self.index(x.limit)})" for x in checks)
+        valid = (f"inside({self.value(x.value)}, {self.index(x.limit)})" for x in guards(place))
         mask = " & ".join([*self.mask(place, value), *valid]) or None
         self.line(f"store({self.pointer(place)}, {self.narrow(value, place.dtype)}, {mask})")
+
+    def _declaration(self, name: Var, text: str) -> str:
+        return f"{name} = {text}"
+
+    def _branch(self, test: str, follows: bool) -> str:
+        return f"{'elif' if follows else 'if'} {test}"
 
     def _atom(self, atom: Atom) -> str:
         match atom:
             case Symbol():
-                return f"s{self._symbols.index(atom)}"
+                return self._size(atom)
             case Div() | Mod():
                 by = self.index(atom.by)
                 by = f"({by})" if atom.by.low > 0 else f"tl.maximum({by}, 1)"
@@ -317,7 +307,7 @@ class Values(Code):
         shape = shape if used or size > 1 else []
         identity = scalar_ops.identity(kind, body.dtype)
         total = self.variable(full(shape, identity, register(body.dtype)))
-        position = I32 if extent.high <= LARGEST_SIZE else I64
+        position = position_type(e)
         where = self.variable(full(shape, 0, register(position))) if kind == "argmax" else ""
         with self.loop(ceil_div(extent, size)) as step:
             at = self.block_of(extent, step, size, dim or 0, len(shape))

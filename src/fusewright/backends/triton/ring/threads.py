@@ -18,7 +18,7 @@ class Threads:
         """Its row of an MMA, and its place among the four threads there."""
 
     def let(self, x: Index) -> Index:
-        return x if x.constant is not None else self.k.let(self.k.index(x), x.high + 1)
+        return x if x.constant is not None else self.k.let(x, x.high + 1)
 
     def address(self, byte: IndexLike) -> str:
         return f"{self.memory} + tl.cast({self.k.index(byte)}, tl.int32)"
