@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import difflib
 import linecache
+import reprlib
 from collections.abc import Iterable
 from typing import NamedTuple
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 200
 
 
 class Location(NamedTuple):
@@ -67,14 +71,32 @@ class SourceWarning(_Warning):
     """A program says something that is doubtful, or that is not acted on."""
 
 
+def quoted(value: object) -> str:
+    """As `repr` gives it, but short, whatever a file holds."""
+    return _SHORT.repr(value)
+
+
+def suggestion(name: object, known: Iterable[str]) -> str:
+    """The start of a hint, if a known name is near."""
+    names, text = {x.lower(): x for x in known}, str(name).strip().lower()[:100]
+    begun = [x for x in names if text and x.startswith(text)]
+    near = [text] if text in names else begun or difflib.get_close_matches(text, names)
+    return f"did you mean {names[near[0]]!r}? " if near else ""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
     """The error for a name that is not in a closed list."""
     names = list(known)
-    text = str(name).lower()
-    begun = [x for x in names if text and x.startswith(text)]
-    near = begun or difflib.get_close_matches(text, names)
-    suggestion = f"did you mean {near[0]!r}? " if near else ""
-    return Error(f"unknown {kind} {name!r}", hint=f"{suggestion}choose from {', '.join(names)}")
+    hint = f"{suggestion(name, names)}choose from {', '.join(names)}"
+    return Error(f"unknown {kind} {quoted(name)}", hint=hint)
+
+
+def chosen(kind: str, name: object, known: Iterable[str]) -> str:
+    """The one of a closed list that `name` is, in any letter case."""
+    names = {x.lower(): x for x in known}
+    if (text := str(name).strip().lower()) not in names:
+        raise unknown(kind, name, names.values())
+    return names[text]
 
 
 def human_bytes(count: float) -> str:

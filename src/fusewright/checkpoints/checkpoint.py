@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import json
 import math
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,32 +14,29 @@ import numpy as np
 from tokenizers import Tokenizer
 
 from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.files import LONGEST_TOKENIZER, read_json, read_text
 from fusewright.concurrency import cached_property
-from fusewright.errors import Error
+from fusewright.errors import Error, human_bytes
 from fusewright.formats.define import Format
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Array, DType
+from fusewright.ir.index import LARGEST_SIZE
 from fusewright.tensor.core import Tensor
 
 Shape = tuple[int, ...]
 
-
-def cannot_read(path: Path, error: Exception) -> Error:
-    return Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}")
+MOST_AXES = 16
 
 
-def missing_shard(shard: Path, tensor: str) -> Error:
-    return Error(f"{shard} is missing, and with it the tensor {tensor}", hint="download it again")
-
-
-def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
+@contextmanager
+def tokenizing(problem: str) -> Iterator[None]:
+    """Around calls into `tokenizers`, which raises `Exception` itself, or passes on a panic."""
     try:
-        value = {} if optional and not path.exists() else json.loads(path.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise cannot_read(path, error) from None
-    if not isinstance(value, dict):
-        raise Error(f"{path} must hold a JSON object")
-    return value
+        yield
+    except BaseException as error:
+        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
+            raise
+        raise Error(f"{problem}: {str(error)[:300]}") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,11 +58,31 @@ class Stored:
         except (OSError, ValueError) as error:
             raise self.error(f"cannot be read: {error}") from None
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
     def __str__(self) -> str:
         return f"{self.name} is {dtypes.SHORT_NAMES[self.dtype].upper()} {list(self.shape)}"
 
     def error(self, problem: str, hint: str | None = None) -> Error:
         return Error(f"{self.file}: the tensor {self.name} {problem}", hint=hint)
+
+
+def is_shape(value: Any) -> bool:
+    fits = isinstance(value, list) and len(value) <= MOST_AXES
+    return fits and all(type(x) is int and 0 <= x < 1 << 63 for x in value)
+
+
+def require_room(tensors: Iterable[Stored]) -> None:
+    """Tensors that lie on top of each other could make a model of any size from a small file."""
+    claimed: Counter[Path] = Counter()
+    for stored in tensors:
+        claimed[stored.file] += stored.nbytes
+    for file, count in claimed.items():
+        if count > file.stat().st_size:
+            problem = f"its tensors take {human_bytes(count)}, which is more than it holds"
+            raise Error(f"{file} is damaged: {problem}", hint="download or save it again")
 
 
 def mapped(file: Path, name: str, shape: Shape, dtype: DType, start: int) -> Stored:
@@ -163,10 +181,9 @@ class Checkpoint:
         if not path.exists():
             hint = "save the model's tokenizer there; model.logits works without one"
             raise Error(f"{self.path} has no tokenizer.json", hint=hint)
-        try:
-            tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
-        except Exception as error:  # The library raises nothing narrower.
-            raise cannot_read(path, error) from None
+        text = read_text(path, LONGEST_TOKENIZER)
+        with tokenizing(f"cannot read {path}"):
+            tokenizer = Tokenizer.from_str(text)
         tokenizer.no_truncation()
         tokenizer.no_padding()
         return tokenizer
@@ -185,10 +202,7 @@ class Checkpoint:
             usual = (x for x in source if isinstance(x, dict) and x.get("name") == "default")
             source = next(usual, {}).get("template")
         if (own := self.path / "chat_template.jinja").exists():
-            try:
-                source, origin = own.read_text("utf-8-sig"), own
-            except (OSError, ValueError) as error:
-                raise cannot_read(own, error) from None
+            source, origin = read_text(own), own
         if not source or not isinstance(source, str):
             return None
         older = read_json(self.path / "special_tokens_map.json", optional=True)
@@ -200,7 +214,7 @@ class Checkpoint:
 
 def integers_in(value: Any) -> frozenset[int]:
     values = value if isinstance(value, list) else [value]
-    return frozenset(x for x in values if isinstance(x, int))
+    return frozenset(x for x in values if type(x) is int and 0 <= x <= LARGEST_SIZE)
 
 
 def section(joined: Weight, sections: Sequence[int], number: int) -> Weight:

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fusewright.errors import Error
+from fusewright.errors import Error, quoted, suggestion
 from fusewright.ir.index import LARGEST_SIZE
 
 T = TypeVar("T")
+
+MOST_LAYERS, LARGEST_HEAD = 1024, 4096
+LARGEST_NUMBER = 1e38
+"""Models compute in float32."""
 
 
 class Settings:
@@ -36,9 +39,9 @@ class Settings:
     def count(self, name: str, default: int | None = None, most: int = LARGEST_SIZE) -> int:
         value = self._get(name, default)
         if type(value) is not int or value < 1:
-            raise self.error(name, f"must be a positive integer, but is {value!r}")
+            raise self.error(name, f"must be a positive integer, but is {quoted(value)}")
         if value > most:
-            raise self.error(name, f"must be at most {most}, but is {value}")
+            raise self.error(name, f"must be at most {most}, but is {quoted(value)}")
         return value
 
     def listed(
@@ -53,27 +56,29 @@ class Settings:
 
     def number(self, name: str, default: float | None = None) -> float:
         value = self._get(name, default)
-        if type(value) not in (int, float) or not 0 <= value < math.inf:
-            raise self.error(name, f"must be a number, not negative, but is {value!r}")
+        if type(value) not in (int, float) or not value >= 0:
+            raise self.error(name, f"must be a number, not negative, but is {quoted(value)}")
+        if value > LARGEST_NUMBER:
+            raise self.error(name, f"must be at most {LARGEST_NUMBER}, but is {quoted(value)}")
         return float(value)
 
     def flag(self, name: str, default: bool = False) -> bool:
         value = self._get(name, default)
         if not isinstance(value, bool):
-            raise self.error(name, f"must be true or false, but is {value!r}")
+            raise self.error(name, f"must be true or false, but is {quoted(value)}")
         return value
 
     def section(self, name: str) -> Settings:
         value = self._get(name, {})
         if not isinstance(value, dict):
-            raise self.error(name, f"must be an object, but is {value!r}")
+            raise self.error(name, f"must be an object, but is {quoted(value)}")
         return Settings(value, self._path, f"{self._prefix}{name}.")
 
     def choice(self, name: str, supported: list[str], default: str | None = None) -> str:
         value = self._get(name, default)
         if (plain := str(value).strip().lower()) not in supported:
-            hint = f"fusewright supports {', '.join(supported)}"
-            raise self.error(name, f"is {value!r}, which is not supported", hint)
+            hint = f"{suggestion(value, supported)}fusewright supports {', '.join(supported)}"
+            raise self.error(name, f"is {quoted(value)}, which is not supported", hint)
         return plain
 
     def refuse(self, name: str, harmless: Any = None, hint: str | None = None) -> None:

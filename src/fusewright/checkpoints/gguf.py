@@ -13,15 +13,17 @@ from fusewright.checkpoints import gguf_file, gguf_tokenizer
 from fusewright.checkpoints.checkpoint import (
     Checkpoint,
     Shape,
+    Stored,
     Template,
     Weight,
     by_heads,
     integers_in,
     mapped,
-    missing_shard,
     regrouped,
+    require_room,
 )
-from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.config import LARGEST_HEAD, Settings
+from fusewright.checkpoints.files import missing_shard
 from fusewright.checkpoints.tensor_files import unknown_type
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error
@@ -106,7 +108,7 @@ class Gguf(Checkpoint):
         self.is_whole = not self._missing
         (self._keys, self._entries), *others = map(gguf_file.read, self.files)
         self._entries.update(entry for _, entries in others for entry in entries.items())
-        self._unread = dict.fromkeys(self._entries)
+        self._read: dict[str, Stored] = {}
         self.formats = {_FORMATS[x.type] for x in self._entries.values() if x.type in _FORMATS}
         self._architecture = self._under("general.").choice("architecture", list(_MODEL_TYPES))
         self._vocabulary = self._under("tokenizer.ggml.")
@@ -142,10 +144,12 @@ class Gguf(Checkpoint):
             factor = own.number("rope.scaling.factor", own.number("rope.scale_linear", 1)) or 1
             values["rope_scaling"] = {"rope_type": "linear", "factor": factor}
         if "rope_freqs.weight" in self._entries:
+            own.count("attention.key_length", size, most=LARGEST_HEAD)
             weight = self._own("rope_freqs.weight", (size // 2,))
             values["rope_divisors"] = np.asarray(weight.parts["values"]).tolist()
         names = {name: f"{self._architecture}.{key}" for name, key in _KEYS.items()}
         names["partial_rotary_factor"] = f"{self._architecture}.rope.dimension_count"
+        names["rope_divisors"] = "rope_freqs.weight"
         return Settings(values, self.path, names=names)
 
     def lacks(self, name: str) -> Error:
@@ -158,21 +162,22 @@ class Gguf(Checkpoint):
 
     def _own(self, name: str, shape: Shape) -> Weight:
         file, found, kind, start = self._entry(name)
-        self._unread.pop(name, None)
         if kind not in _FLOATS and kind not in _FORMATS:
             raise unknown_type(file, name, _OTHER_TYPES.get(kind, kind))
         described = f"{file}: {name} has shape {list(found)}"
         if found != shape:
             raise Error(f"{described}, but the keys call for {list(shape)}")
         if kind in _FLOATS:
-            return Weight({"values": mapped(file, name, shape, _FLOATS[kind], start)}, shape)
+            self._read[name] = mapped(file, name, shape, _FLOATS[kind], start)
+            return Weight({"values": self._read[name]}, shape)
         format = format_named(_FORMATS[kind])
         blocks, rest = divmod(shape[-1], format.values_per_block or 1)
         if rest or len(shape) < 2:
             raise Error(f"{described}, which is no matrix of {format.name} blocks")
         held = *shape[:-1], blocks * format.block_bytes
-        parts = {"blocks": mapped(file, name, held, dtypes.U8, start)}
-        return Weight(parts, shape, format, grain=(1, format.values_per_block or 1))
+        self._read[name] = mapped(file, name, held, dtypes.U8, start)
+        grain = 1, format.values_per_block or 1
+        return Weight({"blocks": self._read[name]}, shape, format, grain=grain)
 
     def weight(self, name: str, shape: Shape) -> Weight:
         found = _WEIGHT_NAME.fullmatch(name)
@@ -191,8 +196,10 @@ class Gguf(Checkpoint):
         if self._missing:
             absent = (x for x in ("output.weight", "rope_freqs.weight") if x not in self._entries)
             raise self.lacks(" or ".join(absent))
-        for name in self._unread:
-            raise Error(f"{self._entries[name].file}: the tensor {name} is not supported")
+        for name, entry in self._entries.items():
+            if name not in self._read:
+                raise Error(f"{entry.file}: the tensor {name[:200]} is not supported")
+        require_room(self._read.values())
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

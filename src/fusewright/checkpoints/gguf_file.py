@@ -7,8 +7,9 @@ import struct
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fusewright.checkpoints.checkpoint import Shape, cannot_read
-from fusewright.errors import Error
+from fusewright.checkpoints.checkpoint import Shape
+from fusewright.checkpoints.files import opened
+from fusewright.errors import Error, human_bytes, quoted
 
 _NUMBERS = {
     0: "B",
@@ -26,6 +27,9 @@ _NUMBERS = {
 _STRING, _ARRAY = 8, 9
 _LENGTH = struct.Struct("<Q")
 MOST_AXES = 4
+MOST_ENTRIES = 1 << 16
+"""Of keys, and of tensors."""
+MOST_VALUES, LONGEST_HEADER = 1 << 22, 64 << 20
 
 
 class Entry(NamedTuple):
@@ -38,22 +42,27 @@ class Entry(NamedTuple):
 
 class _Reader:
     def __init__(self, data: mmap.mmap):
-        self.data, self.position = data, 0
+        self.data, self.position, self._values = data, 0, 0
+        self._end = min(len(data), LONGEST_HEADER)
+
+    def _beyond(self, position: int) -> Exception:
+        limit = f"its end past {human_bytes(LONGEST_HEADER)}, the limit of a header"
+        return EOFError() if position > len(self.data) else ValueError(limit)
 
     def numbers(self, code: str, count: int = 1) -> tuple[Any, ...]:
         start, self.position = self.position, self.position + count * struct.calcsize(f"<{code}")
-        if self.position > len(self.data):
-            raise EOFError
+        if self.position > self._end:
+            raise self._beyond(self.position)
         return struct.unpack_from(f"<{count}{code}", self.data, start)
 
     def strings(self, count: int = 1) -> list[str]:
         data, position, found = self.data, self.position, []
-        length_at, end = _LENGTH.unpack_from, len(data)
+        length_at, end = _LENGTH.unpack_from, self._end
         for _ in range(count):
             start = position + 8
             position = start + length_at(data, position)[0]
             if position > end:
-                raise EOFError
+                raise self._beyond(position)
             found.append(data[start:position].decode("utf-8", "replace"))
         self.position = position
         return found
@@ -65,6 +74,9 @@ class _Reader:
         if kind != _STRING and kind not in _NUMBERS:
             raise ValueError(f"a value of the type {kind}")
         many = 1 if count is None else count
+        self._values += many
+        if self._values > MOST_VALUES:
+            raise ValueError(f"{many:,} values, and a header's limit is {MOST_VALUES:,} in all")
         values = self.strings(many) if kind == _STRING else list(self.numbers(_NUMBERS[kind], many))
         return values[0] if count is None else values
 
@@ -74,7 +86,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
     tensors: dict[str, Entry] = {}
     place = "its header"
     try:
-        with path.open("rb") as file:
+        with opened(path) as file:
             if file.read(4) != b"GGUF":
                 hint = "name a .gguf file, or a model's folder"
                 raise Error(f"{path} is no GGUF file", hint=hint)
@@ -83,6 +95,8 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
                 (_, version), (count, key_count) = reader.numbers("I", 2), reader.numbers("Q", 2)
                 if version not in (2, 3):
                     raise Error(f"{path} has GGUF version {version}, not little-endian 2 or 3")
+                if (most := max(count, key_count)) > MOST_ENTRIES:
+                    raise ValueError(f"{most:,} keys or tensors, and the limit is {MOST_ENTRIES:,}")
                 for _ in range(key_count):
                     (name,) = reader.strings()
                     place = f"the key {name[:100]}"
@@ -98,10 +112,9 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
         raise Error(f"{path} ends in or after {place}", hint="download it again") from None
     except ValueError as error:
         raise Error(f"{path} is damaged: {place} has {error}") from None
-    except OSError as error:
-        raise cannot_read(path, error) from None
     alignment = keys.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1:
-        raise Error(f"{path}: general.alignment must be a positive integer, but is {alignment!r}")
+        problem = f"must be a positive integer, but is {quoted(alignment)}"
+        raise Error(f"{path}: general.alignment {problem}")
     first = -(-reader.position // alignment) * alignment
     return keys, {name: x._replace(start=first + x.start) for name, x in tensors.items()}

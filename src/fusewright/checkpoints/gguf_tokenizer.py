@@ -10,6 +10,8 @@ from tokenizers import pre_tokenizers as splitters
 from fusewright.checkpoints.config import Settings
 
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
+LONGEST_TOKEN = 4096
+"""In characters. Finding merges takes time with its square."""
 
 _WORDS = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
 _LINES = (
@@ -33,6 +35,8 @@ def build(keys: Settings, architecture: str) -> Tokenizer:
     """`keys` are those under `tokenizer.ggml.`."""
     pieces = keys.choice("model", ["gpt2", "llama"]) == "llama"
     tokens = keys.listed("tokens", str)
+    if (longest := max(map(len, tokens), default=0)) > LONGEST_TOKEN:
+        raise keys.error("tokens", f"has one of {longest} characters; the limit is {LONGEST_TOKEN}")
     kinds = keys.listed("token_type", int, [NORMAL] * len(tokens), len(tokens))
     numbers = {token: number for number, token in enumerate(tokens)}
     pre = None if pieces else _splitting(keys, architecture)
@@ -53,7 +57,7 @@ def build(keys: Settings, architecture: str) -> Tokenizer:
 
 
 def special(keys: Settings, role: str) -> str | None:
-    number, tokens = keys.values.get(f"{role}_token_id"), keys.values.get("tokens", [])
+    number, tokens = keys.values.get(f"{role}_token_id"), keys.listed("tokens", str, [])
     return tokens[number] if type(number) is int and 0 <= number < len(tokens) else None
 
 

@@ -13,12 +13,11 @@ from fusewright.checkpoints.checkpoint import (
     Shape,
     Stored,
     Weight,
-    missing_shard,
-    read_json,
     section,
     stacked,
 )
 from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.files import read_json, shard_in
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error, SourceWarning
 
@@ -69,10 +68,8 @@ class Folder(Checkpoint):
                 return [self.path / name]
             if (index := self.path / f"{name}.index.json").exists():
                 homes = Settings(read_json(index), index).section("weight_map").values
-                shards = {self.path / Path(str(x)).name: tensor for tensor, x in homes.items()}
-                for shard, tensor in shards.items():
-                    if not shard.is_file():
-                        raise missing_shard(shard, tensor)
+                each = {str(home): tensor for tensor, home in homes.items()}
+                shards = {shard_in(index, homes[tensor], tensor) for tensor in each.values()}
                 if not shards:
                     raise Error(f"{index} has no weight_map")
                 return sorted(shards)
@@ -103,9 +100,8 @@ class Folder(Checkpoint):
             unread = [x for x in unread if not x.endswith(".bias")]
         if unread:
             more = f" and {len(unread) - 1} more" * (len(unread) > 1)
-            problem = (
-                f"{self.path} has the tensor {unread[0]}{more}, which config.json has no use for"
-            )
+            problem = f"{self.path} has the tensor {unread[0][:200]}{more}"
+            problem += ", which config.json has no use for"
             warnings.warn(SourceWarning(problem, hint="check that they match"), stacklevel=1)
 
     def weight(self, name: str, shape: Shape) -> Weight:

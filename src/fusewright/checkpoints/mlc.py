@@ -15,12 +15,13 @@ from fusewright.checkpoints.checkpoint import (
     Weight,
     by_heads,
     integers_in,
+    is_shape,
     mapped,
-    missing_shard,
-    read_json,
+    require_room,
     section,
 )
 from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.files import read_json, shard_in
 from fusewright.checkpoints.tensor_files import Tensors, unknown_type
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error
@@ -58,7 +59,7 @@ class MlcFolder(Checkpoint):
     def __init__(self, path: Path):
         self.path, self._chat = path, Settings(read_json(path / CONFIG), path / CONFIG)
         self._index = path / next((x for x in INDICES if (path / x).exists()), INDICES[0])
-        self._shards = self._read_index()
+        self._shards, self._halved = self._read_index(), set[str]()
         self.files = [self._index, *self._shards]
         self._quantization = self._chat.choice("quantization", mlc.NAMES)
         self.formats = [self._quantization]
@@ -71,46 +72,44 @@ class MlcFolder(Checkpoint):
         self.config = Settings(values, path / CONFIG, "model_config.")
 
     def _read_index(self) -> dict[Path, list[dict[str, Any]]]:
-        try:
-            records = read_json(self._index)["records"]
-            shards = {
-                self.path / Path(x["dataPath"]).name: [*map(dict, x["records"])] for x in records
-            }
-            for shard, (first, *_) in shards.items():
-                if first["name"].startswith("param_"):
-                    problem = f"{self._index} has the tensor {first['name']}, from 2023's build.py"
-                    hint = "convert the model again, or load its float checkpoint"
-                    raise Error(problem, hint=hint)
-                if not shard.is_file():
-                    raise missing_shard(shard, first["name"])
-        except (LookupError, TypeError, ValueError, AttributeError) as error:
-            raise Error(f"{self._index} is damaged: {error!r}") from None
+        shards: dict[Path, list[dict[str, Any]]] = {}
+        for entry in Settings(read_json(self._index), self._index).listed("records", dict):
+            records = Settings(entry, self._index, "a shard's ").listed("records", dict)
+            if not records or not all(isinstance(x.get("name"), str) for x in records):
+                raise Error(f"{self._index} is damaged: a shard's tensors lack their names")
+            if (first := records[0]["name"]).startswith("param_"):
+                problem = f"{self._index} has the tensor {first[:200]}, from 2023's build.py"
+                raise Error(problem, hint="convert the model again, or load its float checkpoint")
+            shard = shard_in(self._index, entry.get("dataPath"), first)
+            shards.setdefault(shard, []).extend(records)
         return shards
 
     @cached_property
     def _tensors(self) -> Tensors:
         records = ((shard, x) for shard, each in self._shards.items() for x in each)
-        return {str(x.get("name")): self._stored(shard, x) for shard, x in records}
+        tensors = {x["name"]: self._stored(shard, x) for shard, x in records}
+        require_room(x for x in tensors.values() if isinstance(x, Stored))
+        return tensors
 
     def _stored(self, shard: Path, record: dict[str, Any]) -> Stored | Error:
-        name, shape, start = str(record.get("name")), record.get("shape"), record.get("byteOffset")
-        if not isinstance(shape, list) or any(type(x) is not int or x < 0 for x in (*shape, start)):
-            raise Error(f"{self._index}: the record of the tensor {name} is damaged")
+        name, start = record["name"], record.get("byteOffset")
+        if not is_shape(record.get("shape")) or not is_shape([start]):
+            raise Error(f"{self._index}: the record of the tensor {name[:200]} is damaged")
         dtype = next((x for x in dtypes.SHORT_NAMES if x.name == record.get("dtype")), None)
         if dtype is None or record.get("format") not in ("raw", "f32-to-bf16"):
             return unknown_type(shard, name, f"{record.get('dtype')} ({record.get('format')})")
         # Every record has this label, but it means something only for float32.
-        if dtype != dtypes.F32 or record["format"] == "raw":
-            return mapped(shard, name, tuple(shape), dtype, record["byteOffset"])
-        halves = mapped(shard, name, tuple(shape), dtypes.BF16, record["byteOffset"])
-        return replace(halves, dtype=dtype)
+        if dtype == dtypes.F32 and record["format"] != "raw":
+            self._halved.add(name)
+            dtype = dtypes.BF16
+        return mapped(shard, name, tuple(record["shape"]), dtype, record["byteOffset"])
 
     def _find(self, name: str) -> Stored:
         if name not in self._tensors:
             raise Error(f"{self._index} lacks the tensor {name}, which {CONFIG} calls for")
         if isinstance(found := self._tensors[name], Error):
             raise found
-        return found
+        return replace(found, dtype=dtypes.F32) if name in self._halved else found
 
     def _own(self, name: str, shape: Shape) -> Weight:
         prefix = name.removesuffix("weight")
@@ -131,7 +130,7 @@ class MlcFolder(Checkpoint):
         if found := re.fullmatch(r"(.*\.self_attn\.)([qkv])_proj\.(\w+)", name):
             keys = self.config.count("num_key_value_heads", heads)
             sections = [heads * size, keys * size, keys * size]
-            is_qwen = "qwen" in self.config.values["model_type"]
+            is_qwen = "qwen" in str(self.config.values["model_type"]).lower()
             fused = found[1] + ("c_attn" if is_qwen else "qkv_proj")
             whole = self._own(f"{fused}.{found[3]}", (sum(sections), *shape[1:]))
             return section(whole, sections, "qkv".index(found[2]))
@@ -154,6 +153,8 @@ class MlcFolder(Checkpoint):
         if not (conversation := self._chat.section("conv_template")).values:
             return None
         first = conversation.listed("system_prefix_token_ids", int, [])
+        if set(first) != integers_in(first):
+            raise conversation.error("system_prefix_token_ids", "must be a list of token ids")
         prefix = "".join(self.tokenizer.id_to_token(token) or "" for token in first)
         variables = {"c": conversation.values, "prefix": prefix}
         stops = [*filter(None, conversation.listed("stop_str", str, []))]

@@ -44,7 +44,9 @@ class Method:
         count, depth = (*scales.shape, 1, 1)[self.name == "compressed_tensors"], shape[-1]
         stated = (x for x in self.group_sizes if isinstance(x, int) and x > 0)
         size = next((x for x in stated if -(-depth // x) == count), depth // (count or 1) or 1)
-        if self.groups in parts and np.array_equal(parts[self.groups], np.arange(depth) // size):
+        if (order := parts.get(self.groups)) and order.shape != (depth,):
+            raise Weight(parts, shape).mismatch()
+        if order and np.array_equal(order, np.arange(depth) // size):
             del parts[self.groups]
         options = {"group_size": size, **self.options(parts, shape)}
         (outputs, inputs), common = self.packing(parts, shape), []

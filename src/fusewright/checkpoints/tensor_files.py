@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import math
 import zipfile
 from collections.abc import Callable
@@ -11,8 +10,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fusewright.checkpoints.checkpoint import Stored, cannot_read, mapped
-from fusewright.errors import Error
+from fusewright.checkpoints.checkpoint import Stored, is_shape, mapped, require_room
+from fusewright.checkpoints.files import LONGEST_TABLE, as_object, opened
+from fusewright.errors import Error, human_bytes
 from fusewright.ir import dtypes
 from fusewright.ir.arrays import dtype_name, is_torch, to_numpy
 from fusewright.ir.dtypes import Array
@@ -21,7 +21,6 @@ Tensors: TypeAlias = dict[str, Stored | Error]
 """A tensor of an unknown type is an error only if the model asks for it."""
 
 _TYPES = {name.upper(): dtype for dtype, name in dtypes.SHORT_NAMES.items()}
-LONGEST_HEADER = 100 << 20
 
 
 def unknown_type(file: Path, name: str, kind: object) -> Error:
@@ -33,30 +32,32 @@ def read(path: Path) -> Tensors:
 
 
 def _in_safetensors(path: Path) -> Tensors:
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            if length > min(path.stat().st_size - 8, LONGEST_HEADER):
-                raise ValueError("it ends inside its table of tensors, or is no safetensors file")
-            header = dict(json.loads(file.read(length)))
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise cannot_read(path, error) from None
+    with opened(path) as file:
+        length = int.from_bytes(file.read(8), "little")
+        if length > path.stat().st_size - 8:
+            cause = "it ends inside its table of tensors, or is no safetensors file"
+            raise Error(f"cannot read {path}: {cause}")
+        if length > LONGEST_TABLE:
+            limit = human_bytes(LONGEST_TABLE)
+            raise Error(f"{path}: its table of tensors is over the limit of {limit}")
+        header = as_object(path, file.read(length))
     header.pop("__metadata__", None)
-    return {name: _stored(path, name, entry, 8 + length) for name, entry in header.items()}
+    tensors = {name: _stored(path, name, entry, 8 + length) for name, entry in header.items()}
+    require_room(x for x in tensors.values() if isinstance(x, Stored))
+    return tensors
 
 
 def _stored(path: Path, name: str, entry: Any, first: int) -> Stored | Error:
-    try:
-        kind, shape = entry["dtype"], tuple(entry["shape"])
-        start, stop = entry["data_offsets"]
-        if kind not in _TYPES:
+    match entry:
+        case {"dtype": str(kind)} if kind not in _TYPES:
             return unknown_type(path, name, kind)
-        counts = all(type(x) is int and x >= 0 for x in (*shape, start, stop))
-        if counts and stop - start == math.prod(shape) * _TYPES[kind].itemsize:
-            return mapped(path, name, shape, _TYPES[kind], first + start)
-    except (LookupError, TypeError, ValueError):
-        pass
-    raise Error(f"{path}: the entry of the tensor {name} is damaged")
+        case {"dtype": str(kind), "shape": shape, "data_offsets": [start, stop]} if (
+            is_shape(shape)
+            and is_shape([start, stop])
+            and stop - start == math.prod(shape) * _TYPES[kind].itemsize
+        ):
+            return mapped(path, name, tuple(shape), _TYPES[kind], first + start)
+    raise Error(f"{path}: the entry of the tensor {name[:200]} is damaged")
 
 
 def _in_pickle(path: Path) -> Tensors:
@@ -82,10 +83,14 @@ def _in_pickle(path: Path) -> Tensors:
     if not isinstance(listed := state(), dict):
         raise Error(f"{path} must hold a dictionary of tensors")
     types = {dtype.name: dtype for dtype in dtypes.SHORT_NAMES}
-    return {
+    tensors: Tensors = {
         name: Stored(path, name, tuple(x.shape), types[dtype_name(x)], partial(array, name))
         if dtype_name(x) in types
         else unknown_type(path, name, dtype_name(x))
         for name, x in listed.items()
-        if is_torch(x)
+        if isinstance(name, str) and is_torch(x)
     }
+    # Tied tensors share their bytes here, so each is weighed alone.
+    for stored in tensors.values():
+        require_room([stored] if isinstance(stored, Stored) else [])
+    return tensors

@@ -12,10 +12,12 @@ import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from tokenizers import Tokenizer
 
-from fusewright.checkpoints.checkpoint import Template, integers_in
+from fusewright.checkpoints.checkpoint import Template, integers_in, tokenizing
 from fusewright.concurrency import cached_property
+from fusewright.engine.text import checked, encoded
 from fusewright.errors import Error
 
+LONGEST_TEMPLATE = 1 << 18
 _BREAK = "\U0010fffe"
 """A noncharacter. Inside a special token's name, it marks that name as a message's own text."""
 _TRAINING = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
@@ -33,6 +35,9 @@ def _as_json(
 
 
 def _compiled(template: Template) -> jinja2.Template:
+    if len(template.source) > LONGEST_TEMPLATE:
+        problem = f"the chat template is over the limit of {LONGEST_TEMPLATE:,} characters"
+        raise Error(f"{template.origin}: {problem}")
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
@@ -44,7 +49,7 @@ def _compiled(template: Template) -> jinja2.Template:
     )
     try:
         return sandbox.from_string(source)
-    except (jinja2.TemplateError, RecursionError, SyntaxError) as error:
+    except (jinja2.TemplateError, RecursionError, SyntaxError, ValueError) as error:
         line = getattr(error, "lineno", 1)
         raise Error(f"{template.origin}: line {line} of the chat template: {error}") from None
 
@@ -57,7 +62,8 @@ class Chat:
         longest_first = map(re.escape, sorted(names, key=len, reverse=True))
         self._special = re.compile(f"({'|'.join(longest_first) or '(?!)'})")
         ends = (template.variables.get("eos_token"), *template.stops)
-        self.end_tokens = integers_in([tokenizer.token_to_id(x) for x in ends if x])
+        spelled = (checked(f"an end token in {template.origin}", x) for x in ends if x)
+        self.end_tokens = integers_in([*map(tokenizer.token_to_id, spelled)])
         self.stops = template.stops
 
     def ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
@@ -69,12 +75,12 @@ class Chat:
         except Exception as error:  # A template is a program, and fails as programs do.
             origin = self._template.origin
             raise Error(f"the chat template in {origin} refuses these messages: {error}") from None
-        if _BREAK not in text:
-            return list(self._tokenizer.encode(text, add_special_tokens=False).ids)
+        if _BREAK not in checked(f"what the template in {self._template.origin} writes", text):
+            return encoded(self._tokenizer, text, special=False)
         ids: list[int] = []
         for i, piece in enumerate(self._special.split(text)):
             tokenizer = self._tokenizer if i % 2 else self._plain
-            ids += tokenizer.encode(piece.replace(_BREAK, ""), add_special_tokens=False).ids
+            ids += encoded(tokenizer, piece.replace(_BREAK, ""), special=False)
         return ids
 
     def _marked(self, value: Any) -> Any:
@@ -87,6 +93,7 @@ class Chat:
     @cached_property
     def _plain(self) -> Tokenizer:
         """It spells out the names of special tokens."""
-        plain = Tokenizer.from_str(self._tokenizer.to_str())
+        with tokenizing("the model's tokenizer cannot be copied"):
+            plain = Tokenizer.from_str(self._tokenizer.to_str())
         plain.encode_special_tokens = True
         return plain

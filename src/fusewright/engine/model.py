@@ -177,7 +177,7 @@ class Model:
         return self._continue(prompt, request, ends, replies=True)
 
     def _encode(self, prompt: object, role: str = "the prompt") -> list[int]:
-        ids = self.tokenizer.encode(prompt).ids if text.checked(role, prompt) else []
+        ids = text.encoded(self.tokenizer, given) if (given := text.checked(role, prompt)) else []
         return self._accept(ids, role)
 
     def _continue(

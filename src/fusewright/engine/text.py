@@ -7,17 +7,30 @@ from collections.abc import Iterable, Iterator, Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
+from fusewright.checkpoints.checkpoint import tokenizing
 from fusewright.errors import Error
+
+
+def encoded(tokenizer: Tokenizer, text: str, special: bool = True) -> list[int]:
+    """`special` lets the tokenizer add tokens of its own, such as one that starts a text."""
+    with tokenizing("the model's tokenizer cannot encode this text"):
+        return list(tokenizer.encode(text, add_special_tokens=special).ids)
 
 
 def pieces(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
     """Whole characters only, though a token may hold part of one."""
     stream = DecodeStream(skip_special_tokens=True)
+
+    def piece(token: int) -> str | None:
+        with tokenizing(f"the model's tokenizer cannot decode token {token}"):
+            found: str | None = stream.step(tokenizer, token)
+        return found
+
     # Some decoders drop the space that starts a text, and a cut could fall inside a character,
     # so the whole prompt comes first.
     for token in prompt:
-        stream.step(tokenizer, token)
-    return filter(None, (stream.step(tokenizer, token) for token in tokens))
+        piece(token)
+    return filter(None, map(piece, tokens))
 
 
 def stop_strings(stop: str | Iterable[str] | None) -> list[str]:

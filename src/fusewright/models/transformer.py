@@ -7,13 +7,13 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.config import LARGEST_HEAD, LARGEST_NUMBER, MOST_LAYERS, Settings
 from fusewright.ir.dtypes import Array
+from fusewright.ir.index import LARGEST_SIZE
 from fusewright.models.step import Step
 from fusewright.tensor.core import Tensor
 
 _ROPE_SECTIONS = ("rope_scaling", "rope_parameters")
-MOST_LAYERS, LARGEST_HEAD = 1024, 4096
 
 
 class Transformer:
@@ -31,7 +31,10 @@ class Transformer:
         self.longest = config.count("max_position_embeddings", 2048)
         self.tied = config.flag("tie_word_embeddings")
         config.refuse("is_causal", True)
-        self.frequencies = _frequencies(config, self.head_size)
+        with np.errstate(all="ignore"):
+            self.frequencies = _frequencies(config, self.head_size)
+        if not (abs(self.frequencies) < LARGEST_NUMBER / LARGEST_SIZE).all():
+            raise config.error("rope_theta", "and RoPE's scaling give angles that are not finite")
 
     def __call__(self, step: Step) -> Tensor:
         """The logits of the wanted tokens."""

@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 from fusewright import progress
 from fusewright.backends.interface import Asynchronous, Backend, Memory
 from fusewright.cache import entry
-from fusewright.checkpoints.checkpoint import read_json
+from fusewright.checkpoints.files import read_json
 from fusewright.collector import collector_paused
 from fusewright.driver.compile import build
 from fusewright.driver.executable import Built, Executable
