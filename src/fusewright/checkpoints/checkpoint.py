@@ -195,6 +195,9 @@ class Checkpoint:
 
     @cached_property
     def template(self) -> Template | None:
+        return self._jinja_template()
+
+    def _jinja_template(self) -> Template | None:
         origin = self.path / "tokenizer_config.json"
         settings = read_json(origin, optional=True)
         source = settings.get("chat_template")

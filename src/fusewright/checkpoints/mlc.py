@@ -148,7 +148,7 @@ class MlcFolder(Checkpoint):
 
     @cached_property
     def template(self) -> Template | None:
-        if own := super().template:
+        if own := self._jinja_template():
             return own
         if not (conversation := self._chat.section("conv_template")).values:
             return None
