@@ -50,6 +50,32 @@ def test_a_reshape_and_its_inverse_vanish(shape):
     assert linearize(delinearize(flat, shape), shape) is flat
 
 
+def test_digits_rejoin_although_their_divisions_were_spelled_apart():
+    flat = linearize([var("a", 3), var("b", 5), var("c", 2352)], (3, 5, 2352))
+    other = [as_index(size) for size in (35, 3, 336)]
+    assert linearize(delinearize(flat, other), other) is flat
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_chain_of_reshapes_that_comes_back_is_no_view_at_all(seed):
+    rng = random.Random(seed)
+    factors = [N, *rng.choices([2, 3, 4, 5, 7, 16, 100, N + 1], k=5)]
+
+    def shape():
+        sizes = [as_index(1)] * rng.randint(1, 4)
+        for factor in factors:
+            sizes[rng.randrange(len(sizes))] *= factor
+        return sizes
+
+    first = shape()
+    program = fw.trace(
+        lambda _, x: x.reshape(shape()).reshape(shape()).reshape(first),
+        *(fw.spec(sizes, "float32") for sizes in ([N], first)),
+    )
+    (result,) = program.results
+    assert result.body.indices == tuple(map(as_index, result.axes))
+
+
 def test_a_vector_inside_a_group_has_one_scale():
     step, lane = var("step", 100), var("lane", 8)
     assert (step * 8 + lane) // 32 is step // 4

@@ -4,14 +4,18 @@ PYTHONPATH=tests python -m programs --targets cpu,opencl 0-999 4711
 """
 
 import argparse
+import atexit
 import collections
 import faulthandler
+import os
 import sys
+import tempfile
 import time
 import traceback
 import warnings
 
 from programs.check import Mismatch, check, shrunk
+from programs.faults import FAULTS
 from programs.generate import generate
 
 
@@ -31,7 +35,12 @@ def main():
     parser.add_argument("--targets", default="cpu", help="with commas; seeds take them in turn")
     parser.add_argument("--respell", type=int, default=1, help="one program in so many")
     parser.add_argument("--shrink", action="store_true", help="cut each program that fails")
+    parser.add_argument("--plant", choices=FAULTS, help="a fault in the compiler")
     options = parser.parse_args()
+    if options.plant:
+        os.environ["FUSEWRIGHT_CACHE"] = (own := tempfile.TemporaryDirectory()).name
+        atexit.register(own.cleanup)
+        FAULTS[options.plant]()
     ranges = [[int(end) for end in each.split("-")] for each in options.seeds]
     targets, counts = options.targets.split(","), collections.Counter()
     faulthandler.enable()

@@ -6,17 +6,20 @@ from dataclasses import replace
 from programs.draft import INTEGERS, Draft
 from programs.layers import LAYERS
 from programs.oracle import Unfit
-from programs.steps import STEPS
+from programs.steps import STEPS, VIEWS
 
 EVERY_STEP = STEPS | LAYERS
+MOSTLY_VIEWS = STEPS | {step: 12 * STEPS[step] for step in VIEWS}
+"""For one seed in four, since only views of views reach most rules of the index algebra."""
 
 
 def generate(seed):
     d, made = Draft(seed), []
     wanted = d.pick([2, 3, 4, 4, 5, 6, 7, 9])
+    menu, wanted = (MOSTLY_VIEWS, wanted + 3) if seed % 4 == 1 else (EVERY_STEP, wanted)
     while len(made) <= wanted:
         with suppress(Unfit):
-            made.append(_step(d, made) if made else _first(d))
+            made.append(_step(d, menu, made) if made else _first(d))
     extra = d.rng.sample(made, d.pick([0, 0, 0, 1, 1, 2]))
     case = d.case([]).only(made[-1], *extra)
     updated = {line.operands[0] for line in case.lines if ".at[" in line.text and d.chance(0.6)}
@@ -32,6 +35,6 @@ def _first(d):
     return d.data([d.size() for _ in range(d.pick([1, 2, 2, 2, 3, 3, 4]))], dtype)
 
 
-def _step(d, made):
-    (step,) = d.rng.choices(list(EVERY_STEP), list(EVERY_STEP.values()))
+def _step(d, menu, made):
+    (step,) = d.rng.choices(list(menu), list(menu.values()))
     return step(d, made[-1] if d.chance(0.85) else d.pick(made))

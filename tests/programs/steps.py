@@ -331,3 +331,4 @@ STEPS = {
     **{cast: 4, reduce: 6, normalize: 2, rank: 1},
 }
 """With how often each is taken."""
+VIEWS = reshape, permute, subscript, rearrange

@@ -562,14 +562,22 @@ def _modulo(x: Index, by: Index) -> Index:
 
 
 @_memo
+def _quotients(digit: Mod) -> tuple[Index, ...]:
+    """The spellings of what lies above a digit: `(a + x//c) // by` is `(a*c + x) // (c*by)`."""
+    inner = (a for a in digit.x.atoms if isinstance(a, Div) and digit.x.terms.get((a,)) == 1)
+    flat = (((digit.x - a) * a.by + a.x) // (a.by * digit.by) for a in inner)
+    return tuple(dict.fromkeys((digit.x // digit.by, *flat)))
+
+
+@_memo
 def _rejoin(x: Index) -> Index:
     """Put neighbouring digits together again, so that a reshape and its inverse vanish."""
     digits = [atom for atom in x.atoms if isinstance(atom, Mod)]
     for (monomial, scale), low in itertools.product(x.terms.items(), digits):
         if len(x.terms) < 2 or (rest := _cofactor(monomial, (low,))) is None:
             continue
-        weight, above = _build({rest: scale}), low.x // low.by
-        for high in (None, *(digit for digit in digits if digit is not low)):
+        weight, others = _build({rest: scale}), (digit for digit in digits if digit is not low)
+        for high, above in itertools.product((None, *others), _quotients(low)):
             if high is not None and above % high.by is not as_index(high):
                 continue
             upper_part = weight * low.by * (high or above)

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from itertools import accumulate
 from typing import Any
 
 from fusewright.ir import build, dtypes
 from fusewright.ir.expr import Expr
-from fusewright.ir.graph import Node
-from fusewright.ir.index import ZERO, Index, clamp, delinearize, linearize, product
+from fusewright.ir.graph import Compute, Node
+from fusewright.ir.index import ZERO, Index, IndexLike, clamp, delinearize, linearize, product
 from fusewright.ir.signature import Shape
 from fusewright.tensor.nodes import Op, element
 
@@ -25,24 +26,35 @@ def reshape(tracing: Op, value: Any, new: Any) -> Node:
             raise tracing.error(problem)
         sizes[inferred[0]] = node.size // known
     shape = tracing.shape(sizes)
-    runs = _matching_runs(node.shape, shape)
-    old_rest, new_rest = runs[-1]
+    old_rest, new_rest = _matching_runs(node.shape, shape)[-1]
     tracing.same(node.size, product(shape), problem)
     if product(node.shape[old_rest]) is not product(shape[new_rest]):
         # Where the other runs are not empty, this sharper check lets a symbol be solved.
         others = product(node.shape[: old_rest.start]) * product(node.shape[old_rest.stop :])
         if others.low > 0:
             tracing.same(product(node.shape[old_rest]), product(shape[new_rest]), problem)
+    if source := _source_of_reshape(node):
+        # Two in a row are one. The index algebra cannot always join the digits of the first.
+        both = tracing.compute(shape, partial(_in_order, source, shape))
+        return replace(both, origins=node.origins + both.origins, checks=node.checks + both.checks)
+    return tracing.compute(shape, partial(_in_order, node, shape))
 
-    def define(at: Shape) -> Expr:
-        parts = {
-            old.start: delinearize(linearize(at[now], shape[now]), node.shape[old])
-            for old, now in runs
-            if old.stop > old.start
-        }
-        return node[(index for start in sorted(parts) for index in parts[start])]
 
-    return tracing.compute(shape, define)
+def _in_order(node: Node, shape: Shape, at: Sequence[IndexLike]) -> Expr:
+    parts = {
+        old.start: delinearize(linearize(at[now], shape[now]), node.shape[old])
+        for old, now in _matching_runs(node.shape, shape)
+        if old.stop > old.start
+    }
+    return node[(index for start in sorted(parts) for index in parts[start])]
+
+
+def _source_of_reshape(node: Node) -> Node | None:
+    if not isinstance(node, Compute) or node.pinned or node.body.op != "load":
+        return None
+    source: Node = node.body.attr
+    same = source.size is node.size and node.body is _in_order(source, node.shape, node.axes)
+    return source if same else None
 
 
 def _matching_runs(old: Shape, new: Shape) -> list[tuple[slice, slice]]:

@@ -1,0 +1,39 @@
+"""Faults to plant in the compiler, which show that a campaign finds such faults."""
+
+from fusewright.backends.cpu.values import Values as CpuValues
+from fusewright.backends.triton.values import Values as TritonValues
+from fusewright.ir import index
+
+
+def lanes_straddle_groups():
+    """The simplifier takes an index that may reach the divisor for one that stays below it."""
+
+    def nearly_small(x, by):
+        return index.ZERO if index.within(x, by + 1) else None
+
+    index.QUOTIENT_RULES = (nearly_small, *index.QUOTIENT_RULES)
+
+
+def remainders_nest():
+    """The simplifier drops an inner remainder, whatever its divisor."""
+
+    def any_remainder(x, by):
+        return x.atom.x % by if isinstance(x.atom, index.Mod) else None
+
+    index.REMAINDER_RULES = (*index.REMAINDER_RULES, any_remainder)
+
+
+def cpu_tail():
+    """The lanes past the end of a vector's data count in a fold."""
+    CpuValues.padded = lambda self, text, *_: text
+
+
+def triton_tail():
+    """A tile's mask ends one lane early."""
+    lane = TritonValues.lane
+    TritonValues.lane = lambda self, size, live, *rest, **options: lane(
+        self, size, index.clamp(index.as_index(live) - 1), *rest, **options
+    )
+
+
+FAULTS = {x.__name__: x for x in (lanes_straddle_groups, remainders_nest, cpu_tail, triton_tail)}
