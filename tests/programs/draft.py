@@ -112,11 +112,14 @@ class Draft:
         self.arguments.append(argument)
         return name
 
-    def line(self, text, effect, *, infinite=False, grain=None, matrix=None):
+    def line(self, text, effect, *, infinite=False, shrinks=0, grain=None, matrix=None):
+        """`shrinks` is the chance that the line is refused if it leaves little of its operand."""
         name = f"t{len(self.tensors)}"
         line = Line(name, text, effect, np.dtype("float32"), grain, matrix)
         if matrix is None:  # NumPy goes first, so that fusewright may refuse nothing.
-            self._each(lambda oracle: self._tame(oracle.plain(line), infinite))
+            sizes = self._each(lambda oracle: self._tame(oracle.plain(line), infinite).size)
+            if self.chance(shrinks) and max(sizes) * 8 < self._most_elements(line):
+                raise Unfit("little is left")
         try:
             tensor = eval(code(text), {"fw": fw, **self.symbols, **self.tensors})
         except fw.Error as error:
@@ -150,6 +153,10 @@ class Draft:
             finite = np.isfinite(array)
             if abs(array[finite]).max(initial=0) > LARGEST or not (infinite or finite.all()):
                 raise Unfit("out of range")
+        return array
+
+    def _most_elements(self, line):
+        return max(x.values[name].clean.size for x in self.oracles for name in line.operands)
 
     def _range(self):
         return self.pick([{}] * 4 + [{"min": 1}, {"min": 2}, {"max": 40}, {"multiple_of": 4}])

@@ -5,7 +5,7 @@ from fusewright.backends.triton.values import Values as TritonValues
 from fusewright.ir import index
 
 
-def lanes_straddle_groups():
+def quotient_off_by_one():
     """The simplifier takes an index that may reach the divisor for one that stays below it."""
 
     def nearly_small(x, by):
@@ -18,7 +18,9 @@ def remainders_nest():
     """The simplifier drops an inner remainder, whatever its divisor."""
 
     def any_remainder(x, by):
-        return x.atom.x % by if isinstance(x.atom, index.Mod) else None
+        inner = next((a for a in x.atoms if isinstance(a, index.Mod)), None)
+        scale = x.terms.get((inner,), 0)
+        return (x + (inner.x - inner) * scale) % by if scale > 0 else None
 
     index.REMAINDER_RULES = (*index.REMAINDER_RULES, any_remainder)
 
@@ -36,4 +38,4 @@ def triton_tail():
     )
 
 
-FAULTS = {x.__name__: x for x in (lanes_straddle_groups, remainders_nest, cpu_tail, triton_tail)}
+FAULTS = {x.__name__: x for x in (quotient_off_by_one, remainders_nest, cpu_tail, triton_tail)}

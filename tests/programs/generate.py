@@ -9,14 +9,19 @@ from programs.oracle import Unfit
 from programs.steps import STEPS, VIEWS
 
 EVERY_STEP = STEPS | LAYERS
-MOSTLY_VIEWS = STEPS | {step: 12 * STEPS[step] for step in VIEWS}
+MOSTLY_VIEWS = STEPS | {step: 20 * STEPS[step] for step in VIEWS}
 """For one seed in four, since only views of views reach most rules of the index algebra."""
+DIVISIBLE = 4, 6, 6, 8, 9, 10, 12, 12, 15, 16, 24
 
 
 def generate(seed):
     d, made = Draft(seed), []
     wanted = d.pick([2, 3, 4, 4, 5, 6, 7, 9])
-    menu, wanted = (MOSTLY_VIEWS, wanted + 3) if seed % 4 == 1 else (EVERY_STEP, wanted)
+    menu = MOSTLY_VIEWS if seed % 4 == 1 else EVERY_STEP
+    if menu is MOSTLY_VIEWS:
+        shape = [d.size(1) if d.dims and d.chance(0.2) else d.pick(DIVISIBLE) for _ in range(3)]
+        with suppress(Unfit):
+            made, wanted = [d.data(shape[d.chance(0.4) :], whole=False)], wanted + 4
     while len(made) <= wanted:
         with suppress(Unfit):
             made.append(_step(d, menu, made) if made else _first(d))
@@ -37,4 +42,4 @@ def _first(d):
 
 def _step(d, menu, made):
     (step,) = d.rng.choices(list(menu), list(menu.values()))
-    return step(d, made[-1] if d.chance(0.85) else d.pick(made))
+    return step(d, made[-1] if d.chance(0.9) else d.pick(made))

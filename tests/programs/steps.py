@@ -83,7 +83,7 @@ def subscript(d, x):
     items = [item(axis) for axis in range(d.rank(x))]
     if d.chance(0.15) or not items:
         items.insert(d.rng.randint(0, len(items)), None)
-    return d.line(f"{x}[{', '.join(map(str, items))}]", "moves")
+    return d.line(f"{x}[{', '.join(map(str, items))}]", "moves", shrinks=0.9)
 
 
 def rearrange(d, x):
