@@ -193,3 +193,28 @@ def test_a_weight_scaled_by_a_reduction_stays_packed():
     executable = fw.compile(fw.trace(layer, *args), target="cpu", threads=1)
     assert_close(executable(*args), args[0] @ unpacked(*args[1:3]) * args[3].mean())
     assert executable.explain().temp_bytes < 512 * 512 / 2
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        lambda x, ids: x[10**9 :] * 2,
+        lambda x, ids: x[10**9 :].sum(1, keepdims=True) + x[0],
+        lambda x, ids: x[ids],
+        lambda x, ids: x[ids[::-1]][:, ::-1],
+    ],
+)
+def test_a_join_s_empty_part_reads_nothing_out_of_range(part, target, monkeypatch):
+    program = fw.trace(
+        lambda x, ids: fw.concat([part(x, ids), x]), fw.spec(("m", 4)), fw.spec(("n",), "int32")
+    )
+    executable, x = fw.compile(program, target=target), random((3, 4))
+    empty = executable._backend.empty
+
+    def with_old_content(shape, dtype):
+        memory = empty(shape, dtype)
+        executable._backend.assign(memory, np.full(shape, 99, dtype))
+        return memory
+
+    monkeypatch.setattr(executable._backend, "empty", with_old_content)
+    assert_close(executable(x, np.zeros(0, "int32")), x)

@@ -10,6 +10,7 @@ from fusewright.concurrency import cached_property
 from fusewright.errors import Location
 from fusewright.ir import build, dtypes
 from fusewright.ir.dtypes import Array, DType
+from fusewright.ir.emptiness import harmless_if_empty, may_be_idle
 from fusewright.ir.expr import (
     BINDERS,
     Expr,
@@ -121,7 +122,12 @@ class Compute(Node):
         """The definition of one element."""
         if (key := (body, *indices)) not in self._elements:
             at = dict(zip(self.axes, indices, strict=True))
-            self._elements[key] = substitute(body or self.body, at)
+            body = body or self.body
+            for axis, position in at.items():
+                # What a contraction computes is stored, never substituted.
+                if may_be_idle(position, axis) and self.body.op not in ("dot", "attend"):
+                    body = harmless_if_empty(body, axis)
+            self._elements[key] = substitute(body, at)
         return self._elements[key]
 
     @cached_property
