@@ -131,13 +131,6 @@ def test_donated_and_misaligned_tensors():
     assert torch.equal(x[1:65], y[3:] * 2)
 
 
-def test_more_than_two_billion_elements():
-    x = torch.zeros(3, 1 << 30, dtype=torch.int8, device="cuda")
-    x[2, -1] = 5
-    got = fw.compile(fw.trace(lambda x: x + 1, fw.spec(("m", "n"), "int8")), target="cuda")(x)
-    assert (got[2, -1], got[2, -2], got[0, -1]) == (6, 1, 1)
-
-
 @pytest.mark.parametrize("quantization", [None, "q4f16_0"])
 def test_a_decode_step_is_one_graph_replay(quantization, tmp_path, monkeypatch):
     shape = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 8}

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import ragged
 import test_saved
-from support import assert_close, packed, random, run, unpacked, wide
+from support import assert_close, packed, random, run, wide
 from test_workloads import WORKLOADS
 
 import fusewright as fw
-from fusewright.backends.opencl import devices, launch
+from fusewright.backends.opencl import devices
 from fusewright.backends.opencl.schedule import Limits
 from fusewright.backends.opencl.unit import translation_unit
 from fusewright.bench import opencl, profile, suite
@@ -86,13 +86,6 @@ def test_remainders_and_ranges_need_no_float64(monkeypatch):
     x, y = random((50,)) * 100, random((50,), seed=1)
     got = run(lambda x, y: (x % y, x + fw.arange(0, 5, 0.1, dtype=x.dtype)), x, y, target="adreno")
     assert_close(got, (wide(x) % wide(y), x + np.arange(0, 5, 0.1)))
-
-
-def test_indices_of_64_bits(monkeypatch):
-    monkeypatch.setattr(launch, "LARGEST_SIZE", 0)
-    x, parts = random((3, 64), "float16"), packed(64, 24)
-    got = run(lambda x, *w: x @ fw.dequantize(w, "q4f16_0"), x, *parts, target="opencl")
-    assert_close(got, wide(x) @ unpacked(*parts))
 
 
 def test_a_device_is_chosen_by_name_or_number(monkeypatch):

@@ -126,4 +126,6 @@ class Emitter(Code, ABC):
 
     def _reaches(self, x: Index) -> None:
         if max(x.high, -x.low) > LARGEST_SIZE:
-            self.reach.update(dict.fromkeys([x.upper, (-x).upper]))
+            # Triton refuses a number that the other operand's type cannot hold.
+            numbers = (as_index(abs(n)) for n in x.terms.values() if abs(n) > LARGEST_SIZE)
+            self.reach.update(dict.fromkeys([x.upper, (-x).upper, *numbers]))

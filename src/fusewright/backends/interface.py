@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from fusewright.ir.dtypes import DType
-from fusewright.ir.index import ZERO, Index, Symbol
+from fusewright.ir.index import LARGEST_SIZE, ZERO, Index, Symbol
 from fusewright.ir.layout import Preferences
 from fusewright.ir.plan import When
 from fusewright.ir.signature import Sizes
@@ -50,6 +50,11 @@ class Kernel:
     def forms(self) -> list[Kernel]:
         return [self, *(self.beyond[1].forms if self.beyond else ())]
 
+    @property
+    def is_always_wide(self) -> bool:
+        """Whether its indices need 64 bits, whatever the sizes."""
+        return any(x.low > LARGEST_SIZE for x in self.reach)
+
     def form_at(self, sizes: Sizes) -> Kernel:
         return (
             self.beyond[1].form_at(sizes) if self.beyond and self.beyond[0].holds(sizes) else self
@@ -74,6 +79,12 @@ class Step(NamedTuple):
     scratch: int
     counters: int = 0
     shared: int = 0
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its indices need 64 bits."""
+        sizes = dict(zip(self.kernel.symbols, self.sizes, strict=True))
+        return max((0, *self.sizes, *(x.evaluate(sizes) for x in self.kernel.reach))) > LARGEST_SIZE
 
 
 class Fault(NamedTuple):

@@ -121,7 +121,9 @@ class Tensor:
         return (total / count).astype(dtype)
 
     def any(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
-        return self.astype(bool).sum(axis, dtype=dtypes.I32, keepdims=keepdims) != 0
+        count = product(self.shape[i] for i in Op("any").axes(axis, self.ndim))
+        dtype = dtypes.I32 if count.high < 2**32 else dtypes.I64  # The sum must not wrap to 0.
+        return self.astype(bool).sum(axis, dtype=dtype, keepdims=keepdims) != 0
 
     def all(self, axis: Axes = None, *, keepdims: bool = False) -> Tensor:
         return ~(~self.astype(bool)).any(axis, keepdims=keepdims)

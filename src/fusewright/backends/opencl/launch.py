@@ -16,7 +16,6 @@ from fusewright.backends.opencl.memory import Context, DeviceArray
 from fusewright.backends.opencl.unit import BUILD_OPTIONS, kernel_name, translation_unit
 from fusewright.errors import Error
 from fusewright.ir.dtypes import I64
-from fusewright.ir.index import LARGEST_SIZE
 
 _BUILD_LOG, _STARTED, _ENDED = 0x1183, 0x1282, 0x1283
 
@@ -67,11 +66,6 @@ class Programs:
 programs_of = cache(Programs)
 
 
-def _is_wide(step: Step) -> bool:
-    sizes = dict(zip(step.kernel.symbols, step.sizes, strict=True))
-    return max((0, *step.sizes, *(x.evaluate(sizes) for x in step.kernel.reach))) > LARGEST_SIZE
-
-
 class OpenClQueue:
     scratch_bytes = 0
 
@@ -111,7 +105,7 @@ class OpenClQueue:
     def _instances(self) -> list[api.Handle]:
         """Kernels are built when they first run. A model has dozens, and starts with a few."""
         kinds = {(id(step.kernel), step.sizes): step for step in self._steps}
-        wide = {kind: _is_wide(step) for kind, step in kinds.items()}
+        wide = {kind: step.is_wide for kind, step in kinds.items()}
         wanted = [(x.kernel.source, wide[id(x.kernel), x.sizes]) for x in self._steps]
         return [entry.instance() for entry in self._programs.entries(wanted)]
 

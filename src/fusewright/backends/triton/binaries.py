@@ -53,7 +53,7 @@ class Variant(NamedTuple):
     def of(
         cls, kernel: Kernel, gpu: Gpu, unaligned: Iterable[int] = (), wide: bool = False
     ) -> Variant:
-        numbers = ["i64" if wide else "i32"] * (1 + len(kernel.symbols))
+        numbers = ["i64" if wide or kernel.is_always_wide else "i32"] * (1 + len(kernel.symbols))
         types = *map(_spelled, pointees(kernel)), *numbers
         options = tuple(kernel.options.items())
         return cls(kernel.source, types, tuple(unaligned), options, kernel.shared_bytes, gpu)
@@ -94,7 +94,7 @@ class Variant(NamedTuple):
 
 
 def missing(kernels: Iterable[Kernel], gpu: Gpu) -> list[Variant]:
-    """For aligned buffers and 32-bit indices. Others are made when a call needs them."""
+    """For aligned buffers and the narrowest indices. Others are made when a call needs them."""
     variants = dict.fromkeys(Variant.of(form, gpu) for x in kernels for form in x.forms)
     return [variant for variant in variants if not variant.is_compiled]
 

@@ -56,14 +56,15 @@ class TritonCompiler:
         return max((step.scratch for step in steps), default=0)
 
     def binary(self, kernel: Kernel) -> bytes:
-        """The code object of one form, for buffers aligned to 16 bytes and 32-bit indices."""
+        """The code object of one form, for buffers aligned to 16 bytes."""
         return self._files(kernel)[0].read_bytes()
 
     def launch_settings(self, kernel: Kernel) -> dict[str, Any]:
         """What a launch of that code object needs."""
         about = json.loads(self._files(kernel)[1].read_text())
         threads = about["num_warps"] * self.gpu.warp
-        return {"symbol": about["name"], "threads": threads, "shared_bytes": about["shared"]}
+        needs = {"shared_bytes": about["shared"], "index_bits": 64 if kernel.is_always_wide else 32}
+        return {"symbol": about["name"], "threads": threads, **needs}
 
     def _files(self, kernel: Kernel) -> tuple[Path, Path]:
         self.prepare([kernel])

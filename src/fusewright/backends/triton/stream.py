@@ -15,18 +15,13 @@ from fusewright.backends.interface import Fault, Step
 from fusewright.backends.triton.binaries import ALIGNMENT, pointees
 from fusewright.backends.triton.launch import Device, torch_dtype
 from fusewright.concurrency import Lock, cached_property
+from fusewright.errors import Error
 from fusewright.ir.index import LARGEST_SIZE
 
 _ONE_AT_A_TIME = Lock()
 """Neither Triton's interpreter nor the capture of a graph may run twice at once."""
 _Launch: TypeAlias = tuple[Any, Sequence[tuple[int, int]], tuple[Any, ...]]
 """What to call, where its pointers point, and its other arguments."""
-
-
-def _is_wide(step: Step) -> bool:
-    sizes = dict(zip(step.kernel.symbols, step.sizes, strict=True))
-    reach = (x.evaluate(sizes) for x in step.kernel.reach)
-    return max((0, *step.sizes, *reach)) > LARGEST_SIZE
 
 
 class StreamQueue:
@@ -36,7 +31,9 @@ class StreamQueue:
         self._counters = max((step.counters for step in steps), default=0)
         self.scratch_bytes = max((step.scratch for step in steps), default=0)
         kinds = {(id(step.kernel), step.sizes): step for step in steps}
-        self._wide = {kind for kind, step in kinds.items() if _is_wide(step)}
+        self._wide = {kind for kind, step in kinds.items() if step.is_wide}
+        for step in kinds.values():
+            _require_one_grid(step, device)
 
     def run(self, memories: Sequence[torch.Tensor]) -> Fault | None:
         # Inside the caller's graph nothing may wait, so a fault is harmless but goes unreported.
@@ -116,6 +113,15 @@ class StreamQueue:
 
     def _is_wide(self, step: Step) -> bool:
         return (id(step.kernel), step.sizes) in self._wide
+
+
+def _require_one_grid(step: Step, device: Device) -> None:
+    most = LARGEST_SIZE
+    if device.gpu and device.gpu.is_amd:  # It counts a grid's threads, in 32 bits.
+        most = (2**32 - 1) // (step.kernel.options["num_warps"] * device.gpu.warp)
+    if step.tasks > most:
+        problem = f"a launch needs {step.tasks} programs, but the GPU starts at most {most}"
+        raise Error(problem, hint="call it on a part of the arguments at a time")
 
 
 def _read(fault: torch.Tensor) -> Fault | None:
