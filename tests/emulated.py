@@ -1,9 +1,10 @@
 """A back end whose kernels are compiled for ARM, and run under qemu by `arm_driver.c`."""
 
 import functools
+import shutil
 import subprocess
 import tempfile
-from itertools import accumulate, chain
+from itertools import accumulate, chain, count
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ ISAS = {isa.name: isa for isa in toolchain.ARM_ISAS}
 CORES = {"dotprod": "cortex-a76", "neon": "cortex-a53"}
 """The second dies of any instruction that the first ARMv8 lacks."""
 THREADS = 3
+FOLDER, NUMBERS = tempfile.TemporaryDirectory(), count()
 
 
 def compiled(command, source, suffix):
@@ -28,7 +30,10 @@ def compiled(command, source, suffix):
         line = [*command, f"-I{toolchain.HERE}", "-", "-o", path]
         subprocess.run(line, input=source, text=True, check=True)
 
-    return cache.entry("emulated", (command, source), suffix, write)
+    def copied(path):
+        return Path(shutil.copy(path, f"{FOLDER.name}/{next(NUMBERS)}{suffix}"))
+
+    return cache.entry("emulated", (command, source), suffix, write, copied)
 
 
 def flags(isa):

@@ -72,6 +72,9 @@ def test_explain(folder):
     assert "matmul, many rows" in {kernel["kind"] for kernel in report["kernels"]}
 
 
+NOWHERE = {"FUSEWRIGHT_CACHE": "/dev/null/cache", "TMPDIR": "/dev/null/spare"}
+
+
 @pytest.mark.parametrize(
     ("args", "variables", "message"),
     [
@@ -82,7 +85,7 @@ def test_explain(folder):
         ([None, "x", "--target", "cuda"], {"CUDA_VISIBLE_DEVICES": ""}, "found no NVIDIA GPU"),
         ([None, "x"], {"PATH": "", "CC": ""}, "found no C compiler"),
         ([None, "x"], {"CC": "false"}, "CC must name gcc or clang"),
-        ([None, "x"], {"FUSEWRIGHT_CACHE": "/dev/null/cache"}, "set FUSEWRIGHT_CACHE"),
+        ([None, "x"], NOWHERE, "set FUSEWRIGHT_CACHE"),
         ([None, ""], {}, "the prompt is empty"),
         ([None, "too long", "--max-seq-len", 4], {}, "8 tokens, but max_seq_len is 4"),
     ],

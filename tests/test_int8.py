@@ -249,9 +249,9 @@ def test_only_quantized_models_default_to_it(tmp_path):
     want = checkpoints.logits(checkpoints.oracle(folder, "q4f16_0"), ids)
     assert checkpoints.divergence(want, model.logits(ids)) < 2e-3
     assert checkpoints.divergence(want[37:], checkpoints.decoded_logits(model, ids, 37)) < 2e-3
-    entries = set((cache.folder() / "models").iterdir())
+    entries = set((cache.folder() / "models").rglob("*.bin"))
     fw.load_model(folder, quantization="q4f16_0", target="cpu", activations="int8")
-    assert set((cache.folder() / "models").iterdir()) == entries
+    assert set((cache.folder() / "models").rglob("*.bin")) == entries
     for options in ({}, {"quantization": "q4f16_0", "activations": "float"}):
         assert "int8" not in str(fw.load_model(folder, target="cpu", **options).explain())
 

@@ -1,4 +1,4 @@
-"""Locks that a fork cannot leave held by a thread that the child lacks."""
+"""Locks that a fork cannot leave held, and threads that an exit does not wait for."""
 
 from __future__ import annotations
 
@@ -6,10 +6,16 @@ import functools
 import os
 import sys
 import threading
-from typing import TYPE_CHECKING
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from contextlib import suppress
+from typing import TYPE_CHECKING, TypeVar
 from weakref import WeakSet
 
-__all__ = ["Lock", "atomic", "cached_property", "fork_barrier"]
+__all__ = ["Lock", "atomic", "cached_property", "fork_barrier", "in_background"]
+
+T = TypeVar("T")
 
 
 class Lock:
@@ -51,6 +57,25 @@ def fork_barrier() -> threading.RLock:
 
 atomic = fork_barrier()
 """For a few steps that neither another thread nor a fork may come between."""
+
+
+def in_background(jobs: Sequence[Callable[[], T]], threads: int) -> list[Future[T]]:
+    """After Ctrl-C, a ThreadPoolExecutor would keep the process until all its jobs were done."""
+    futures: list[Future[T]] = [Future() for _ in jobs]
+    waiting = deque(zip(jobs, futures, strict=True))
+
+    def work() -> None:
+        with suppress(IndexError):
+            while True:
+                job, future = waiting.popleft()
+                try:
+                    future.set_result(job())
+                except BaseException as error:
+                    future.set_exception(error)
+
+    for _ in range(min(threads, len(jobs))):
+        threading.Thread(target=work, daemon=True).start()
+    return futures
 
 
 if TYPE_CHECKING or sys.version_info >= (3, 12):

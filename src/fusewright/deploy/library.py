@@ -53,7 +53,7 @@ def write_library(
     units += (Unit(f'#include "{name}"', _FLAGS) for name in names)
     units.append(Unit(f'#define BUILD "{build}"\n{tables}', _FLAGS))
     library = tools.library(units, [_MACH_O if tools.host.startswith("darwin") else _ELF])
-    (folder / LIBRARY).write_bytes(library.read_bytes())
+    (folder / LIBRARY).write_bytes(library)
     (folder / HEADER).write_bytes((RUNTIME / HEADER).read_bytes())
     if not tools.is_hosted:
         (folder / SYSTEM).write_text(_flattened(RUNTIME / "posix.c"), "utf-8")

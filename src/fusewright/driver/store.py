@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import mmap
 import pickle
+import sys
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -17,7 +18,6 @@ from fusewright import cache
 from fusewright.backends.interface import Backend, Memory
 from fusewright.collector import collector_paused
 from fusewright.driver.executable import Built, Executable
-from fusewright.errors import Error
 from fusewright.ir.arrays import to_numpy
 
 ALIGNMENT = 256
@@ -68,14 +68,14 @@ def cached(
         with path.open("wb") as file:
             file.writelines(in_huge_pages(_contents(built, weights)))
 
-    path = cache.entry("models", (content, backend.fingerprint), ".bin", write)
-    try:
+    def read(path: Path) -> mmap.mmap:
         with path.open("rb") as file:
-            data = mapped(file)
-        built, places = pickle.loads(data[int.from_bytes(data[-TRAILER:]) : -TRAILER])
-        arrays = [np.ndarray(shape, dtype, data, start) for shape, dtype, start in places]
-    except (OSError, ValueError, TypeError, EOFError, pickle.UnpicklingError) as error:
-        raise Error(f"{path} is damaged: {error}", hint="delete it, and it is made again") from None
+            return mapped(file)
+
+    pickler = sys.version_info[:2], np.__version__
+    data = cache.entry("models", (content, backend.fingerprint, pickler), ".bin", write, read)
+    built, places = pickle.loads(data[int.from_bytes(data[-TRAILER:]) : -TRAILER])
+    arrays = [np.ndarray(shape, dtype, data, start) for shape, dtype, start in places]
     before = time.perf_counter()
     with backend.active():
         weights = [backend.copy(x) if backend.view(x) is None else x for x in arrays]

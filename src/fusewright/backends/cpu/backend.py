@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import platform
 from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 from fusewright.backends.cpu import pool, toolchain
 from fusewright.backends.cpu.cores import usable_cores
 from fusewright.backends.cpu.unit import translation_unit
 from fusewright.backends.interface import Kernel, Step
+from fusewright.concurrency import in_background
 from fusewright.errors import Error, unknown
 from fusewright.ir.arrays import is_torch, to_numpy, to_torch
 from fusewright.ir.dtypes import Array, DType
@@ -69,12 +71,13 @@ class CpuBackend:
 
     def prepare(self, kernels: Sequence[Kernel]) -> None:
         wanted = dict.fromkeys(x.source for x in kernels if x.source not in self._files)
-        sources, workers = sorted(wanted, key=len), ThreadPoolExecutor(usable_cores())
+        sources = sorted(wanted, key=len)
         count = -(-len(sources) // 2) if len(sources) < 2 * FILES else FILES
         flags = " -O1" if all(kernel.is_setup for kernel in kernels) else ""
-        for file in (sources[i::count] for i in range(count)):
-            self._files |= dict.fromkeys(file, workers.submit(self._load_file, flags, file))
-        workers.shutdown(wait=False)
+        files = [sources[i::count] for i in range(count)]
+        jobs = [partial(self._load_file, flags, file) for file in files]
+        for file, started in zip(files, in_background(jobs, usable_cores()), strict=True):
+            self._files |= dict.fromkeys(file, started)
 
     def load(self, kernels: Sequence[Kernel]) -> list[int]:
         self.prepare(kernels)

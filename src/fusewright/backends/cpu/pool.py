@@ -5,23 +5,34 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
+import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache
 from itertools import accumulate
+from time import perf_counter
 
 import numpy as np
 
 from fusewright.backends.cpu import toolchain
 from fusewright.backends.interface import Fault, Step
+from fusewright.concurrency import Lock
 from fusewright.ir.dtypes import U8, Array, DType
 
 CACHE_LINE = 64
 SOURCE = '#include "pool.c"'
+PATIENCE = 0.1
+"""A plan that may take more seconds returns to Python after each step, where Ctrl-C is seen."""
+_lock = Lock()
+
+
+def library() -> ctypes.CDLL:
+    with _lock:  # Threads that each loaded one would each have a pool.
+        return _library()
 
 
 @cache
-def library() -> ctypes.CDLL:
+def _library() -> ctypes.CDLL:
     return declared(toolchain.load(SOURCE))
 
 
@@ -66,6 +77,7 @@ class PoolQueue:
         starts = accumulate((8 * len(each) for each in lists), initial=address(self._numbers))
         rows = [(s.code, s.tasks, len(s.operands), next(starts), next(starts)) for s in steps]
         self._steps = np.array(rows, np.int64)
+        self._may_be_slow = len(steps) > 1
 
     def run(self, memories: Sequence[Array]) -> Fault | None:
         return self.record(memories)()
@@ -92,7 +104,26 @@ class PoolQueue:
         )
 
         def call(_alive: object = (self, memories, scratch, addresses, counters)) -> Fault | None:
+            if self._may_be_slow and not clock and _gets_signals():
+                return self._stepwise(arguments, fault)
+            start = perf_counter()
             step = run(*arguments)
+            self._may_be_slow = count > 1 and perf_counter() - start > PATIENCE
             return None if step < 0 else Fault(step, int(fault[1]), int(fault[2]))
 
         return call
+
+    def _stepwise(self, arguments: tuple[int, ...], fault: Array) -> Fault | None:
+        first, count, *rest, _ = arguments
+        clock, found, spent = (ctypes.c_int64 * 2)(), None, 0
+        for step in range(count):
+            row = first + step * self._steps.strides[0]
+            if self._pool.fw_run(row, 1, *rest, ctypes.addressof(clock)) == 0 and not found:
+                found = Fault(step, int(fault[1]), int(fault[2]))
+            spent += max(clock[1] - clock[0], 0)  # Waiting for Python's lock does not count.
+        self._may_be_slow = spent / 1e9 > PATIENCE
+        return found
+
+
+def _gets_signals() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -7,12 +7,17 @@ import os
 import platform
 import shlex
 import shutil
-import subprocess
+import signal
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from subprocess import PIPE, STDOUT, Popen
+from typing import NamedTuple, TypeVar
 
 from fusewright import cache
+from fusewright.concurrency import atomic
 from fusewright.errors import Error
+
+T = TypeVar("T")
 
 HERE = Path(__file__).parent
 
@@ -56,33 +61,63 @@ def compiler() -> list[str]:
     raise Error(problem, hint="install gcc or clang (apt install gcc), or point CC at one")
 
 
-def build(source: str, flags: str = "") -> Path:
-    """A shared library, from the cache if it is there."""
-    program, *given = compiler()
-    options = [*given, *FLAGS.split(), *flags.split()]
+class Failed(Error, OSError):
+    """The disk may be the cause, so the cache tries its spare folder."""
+
+
+def compiled(
+    kind: str,
+    command: Sequence[str],
+    inputs: Mapping[str, bytes],
+    suffix: str,
+    read: Callable[[Path], T],
+    failure: str,
+    hint: str | None = None,
+) -> T:
+    """A compiler's output, by way of the cache. The command names its inputs, and "-" is stdin."""
 
     def write(path: Path) -> None:
-        command = [program, *options, f"-I{HERE}", "-xc", "-", "-o", str(path), "-lm", "-pthread"]
-        done = subprocess.run(command, input=source, capture_output=True, text=True)
-        if done.returncode:
-            said = "\n".join(done.stderr.splitlines()[:8])
-            hint = "CC must name gcc or clang, with the C library's headers installed"
-            raise Error(
-                f"{program} failed with status {done.returncode}\n{said}".strip(), hint=hint
-            )
+        for name, data in {"-": b"", **inputs}.items():
+            path.with_name(name).write_bytes(data)
+        line = [str(path.with_name(x)) if x in inputs and x != "-" else x for x in command]
+        status, said = _run([*line, "-o", str(path)], path.with_name("-"))
+        if status == -signal.SIGINT:
+            raise Error(f"{command[0]} was interrupted")
+        if status:
+            lines = f"{command[0]} {failure}, with status {status}", *said.splitlines()[:8]
+            raise Failed("\n".join(lines), hint=hint)
 
-    installed = os.stat(program)
-    identity = platform.machine(), program, installed.st_size, installed.st_mtime_ns
-    return cache.entry("cpu", (identity, options, source), ".so", write)
+    installed = os.stat(command[0])
+    identity = platform.machine(), installed.st_size, installed.st_mtime_ns
+    return cache.entry(kind, (identity, command, inputs), suffix, write, read)
+
+
+def _run(line: list[str], stdin: Path) -> tuple[int, str]:
+    # The compiler's own temporary files then go with the others, even if it is killed.
+    variables = {**os.environ, "TMPDIR": str(stdin.parent)}
+    # A child that is forked meanwhile must get no end of a pipe that we wait to see closed.
+    with stdin.open("rb") as file, atomic:
+        process = Popen(line, stdin=file, stdout=PIPE, stderr=STDOUT, env=variables)
+    try:
+        said = process.communicate()[0].decode(errors="replace")
+    finally:
+        process.terminate()
+    return process.returncode, said
 
 
 def load(source: str, flags: str = "") -> ctypes.CDLL:
-    path = build(source, flags)
+    """A shared library."""
+    options = *FLAGS.split(), *flags.split(), f"-I{HERE}", "-xc", "-", "-lm", "-pthread"
+    hint = "CC must name gcc or clang, with the C library's headers, and the disk must have room"
+    inputs = {"-": source.encode()}
+    return compiled("cpu", [*compiler(), *options], inputs, ".so", _opened, "failed", hint)
+
+
+def _opened(path: Path) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(str(path))
     except OSError as error:
-        hint = "delete that file, or set FUSEWRIGHT_CACHE to a folder that may hold programs"
-        raise Error(f"cannot load a kernel library: {error}", hint=hint) from None
+        raise OSError(str(error).replace(str(path), "a library cannot be loaded")) from None
 
 
 def function(library: ctypes.CDLL, name: str) -> int:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from fusewright.backends.interface import Fetch, Kernel, Step
-from fusewright.backends.triton.binaries import compile_all, missing
+from fusewright.backends.triton.binaries import Variant, compile_all, missing
 from fusewright.backends.triton.compiler import TritonCompiler
 from fusewright.backends.triton.gpus import INTERPRETED
 from fusewright.backends.triton.launch import device_numbered, gpu_numbered, torch_dtype
@@ -47,7 +47,7 @@ class TritonBackend(TritonCompiler):
 
     def prepare(self, kernels: Sequence[Kernel]) -> None:
         if self._device.gpu:
-            compile_all(missing(kernels, self._device.gpu))
+            compile_all(missing(kernels, self._device.gpu), Variant.binary)
 
     def load(self, kernels: Sequence[Kernel]) -> list[None]:
         """Each form is loaded when it first runs. A model has dozens, and starts with a few."""

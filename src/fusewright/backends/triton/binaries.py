@@ -5,13 +5,14 @@ Triton has a cache too, but to look there it parses the source and hashes its ow
 
 from __future__ import annotations
 
-import importlib.util
 import json
-from collections.abc import Collection, Iterable
+import os
+import shutil
+from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache as remembered
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import triton
 import triton.language as tl
@@ -21,9 +22,12 @@ from triton.backends.compiler import GPUTarget
 from fusewright import cache
 from fusewright.backends.interface import Kernel
 from fusewright.backends.triton.gpus import Gpu
+from fusewright.backends.triton.modules import module_from
 from fusewright.backends.triton.values import LINE, rounded
 from fusewright.collector import collector_paused
 from fusewright.ir.dtypes import BF16, BOOL, F32, I32, I64, U8, DType
+
+T = TypeVar("T")
 
 ALIGNMENT = 16
 
@@ -36,6 +40,12 @@ def pointees(kernel: Kernel) -> list[DType]:
 def _spelled(dtype: DType) -> str:
     kind = "bf" if dtype == BF16 else dtype.kind.replace("f", "fp")
     return f"*{kind}{8 * dtype.itemsize}"
+
+
+class Binary(NamedTuple):
+    about: bytes
+    """What Triton says of it, as a line of JSON."""
+    code: bytes
 
 
 class Variant(NamedTuple):
@@ -64,19 +74,21 @@ class Variant(NamedTuple):
 
     @property
     def is_compiled(self) -> bool:
-        return cache.place("triton", self._key, ".json").exists()
+        return cache.holds("triton", self._key)
 
-    def files(self) -> tuple[Path, Path]:
-        """The machine code, and what Triton says of it in JSON. They are made if need be."""
-        made, suffix = remembered(self.compile), ".hsaco" if self.gpu.is_amd else ".cubin"
+    def binary(self, make: Callable[[], Binary] | None = None) -> Binary:
+        """From the cache if it is there."""
 
-        def describe(path: Path) -> None:
-            about = made().metadata._asdict()
-            about["shared"] = _enlarged(about["shared"], self.shared_bytes)
-            path.write_text(json.dumps(about, default=vars))
+        def write(path: Path) -> None:
+            path.write_bytes(b"\n".join((make or self.made)()))
 
-        code = cache.entry("triton", self._key, suffix, lambda x: x.write_bytes(made().kernel))
-        return code, cache.entry("triton", self._key, ".json", describe)
+        return Binary(*cache.contents("triton", self._key, ".bin", write).split(b"\n", 1))
+
+    def made(self) -> Binary:
+        compiled = self.compile()
+        about = compiled.metadata._asdict()
+        about["shared"] = _enlarged(about["shared"], self.shared_bytes)
+        return Binary(json.dumps(about, default=vars).encode(), compiled.kernel)
 
     def compile(self) -> Any:
         function, gpu = function_from(self.source), self.gpu
@@ -85,8 +97,13 @@ class Variant(NamedTuple):
         aligned = (i for i, x in enumerate(self.types) if "*" in x and i not in self.unaligned)
         facts = {(i,): [["tt.divisibility", ALIGNMENT]] for i in aligned}
         source = triton.compiler.ASTSource(function, types, {"INDEX": index}, facts)
+        # Triton's cache would give back a damaged file. Under a new name, it has none to give.
+        name = os.urandom(16).hex()
+        source.hash = lambda: name
         target = GPUTarget("hip" if gpu.is_amd else "cuda", gpu.architecture, gpu.warp)
-        return triton.compile(source, target, dict(self.options))
+        compiled = triton.compile(source, target, dict(self.options))
+        shutil.rmtree(Path(min(compiled.metadata_group.values())).parent, ignore_errors=True)
+        return compiled
 
     @property
     def _key(self) -> object:
@@ -99,12 +116,12 @@ def missing(kernels: Iterable[Kernel], gpu: Gpu) -> list[Variant]:
     return [variant for variant in variants if not variant.is_compiled]
 
 
-def compile_all(variants: Collection[Variant]) -> None:
+def compile_all(variants: Collection[Variant], each: Callable[[Variant], T]) -> list[T]:
     for variant in variants:
         function_from(variant.source)
     # Python 3.11's parser fails if a finalizer lets another thread parse in the meantime.
     with collector_paused(), ThreadPoolExecutor() as workers:
-        list(workers.map(Variant.files, variants))
+        return list(workers.map(each, variants))
 
 
 def _enlarged(shared: int, extra: int) -> int:
@@ -118,10 +135,4 @@ def _enlarged(shared: int, extra: int) -> int:
 
 @remembered
 def function_from(source: str) -> Any:
-    """Triton reads a kernel's text from its file, so there must be one."""
-    path = cache.entry("triton", source, ".py", lambda path: path.write_text(source))
-    found = importlib.util.spec_from_file_location("fusewright_kernel", path)
-    assert found and found.loader
-    module = importlib.util.module_from_spec(found)
-    found.loader.exec_module(module)
-    return module.kernel
+    return module_from(source).kernel

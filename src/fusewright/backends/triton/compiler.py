@@ -8,13 +8,13 @@ import pickle
 import subprocess
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from functools import partial
 from typing import Any
 
 import triton
 
 from fusewright.backends.interface import Kernel, Step
-from fusewright.backends.triton.binaries import Variant, compile_all, missing
+from fusewright.backends.triton.binaries import Binary, Variant, compile_all, missing
 from fusewright.backends.triton.generate import PREFERENCES, generate
 from fusewright.backends.triton.gpus import Gpu
 from fusewright.errors import Error
@@ -38,9 +38,13 @@ class TritonCompiler:
     def prepare(self, kernels: Sequence[Kernel]) -> None:
         variants = missing(kernels, self.gpu)
         if not variants or not triton.knobs.runtime.interpret:
-            compile_all(variants)
+            compile_all(variants, Variant.binary)
             return
-        # Triton compiles nothing in a process where it interprets.
+        for variant, made in zip(variants, self._made_apart(variants), strict=True):
+            variant.binary(partial(Binary, *made))
+
+    def _made_apart(self, variants: list[Variant]) -> list[Binary]:
+        """Triton compiles nothing in a process where it interprets."""
         variables = {"TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
         done = subprocess.run(
             [sys.executable, "-P", "-m", __name__],
@@ -51,25 +55,28 @@ class TritonCompiler:
         if done.returncode:
             said = "\n".join(done.stderr.decode(errors="replace").splitlines()[-8:])
             raise Error(f"Triton could not compile for {self.name}\n{said}")
+        return list(pickle.loads(done.stdout))
 
     def scratch_bytes(self, steps: Sequence[Step]) -> int:
         return max((step.scratch for step in steps), default=0)
 
     def binary(self, kernel: Kernel) -> bytes:
         """The code object of one form, for buffers aligned to 16 bytes."""
-        return self._files(kernel)[0].read_bytes()
+        return self._binary(kernel).code
 
     def launch_settings(self, kernel: Kernel) -> dict[str, Any]:
         """What a launch of that code object needs."""
-        about = json.loads(self._files(kernel)[1].read_text())
+        about = json.loads(self._binary(kernel).about)
         threads = about["num_warps"] * self.gpu.warp
         needs = {"shared_bytes": about["shared"], "index_bits": 64 if kernel.is_always_wide else 32}
         return {"symbol": about["name"], "threads": threads, **needs}
 
-    def _files(self, kernel: Kernel) -> tuple[Path, Path]:
-        self.prepare([kernel])
-        return Variant.of(kernel, self.gpu).files()
+    def _binary(self, kernel: Kernel) -> Binary:
+        variant = Variant.of(kernel, self.gpu)
+        if triton.knobs.runtime.interpret:
+            return variant.binary(lambda: self._made_apart([variant])[0])
+        return variant.binary()
 
 
 if __name__ == "__main__":
-    compile_all(pickle.load(sys.stdin.buffer))
+    pickle.dump(compile_all(pickle.load(sys.stdin.buffer), Variant.made), sys.stdout.buffer)

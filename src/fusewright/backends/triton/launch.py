@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import tempfile
 from collections.abc import Sequence
 from functools import cache as remembered
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -85,8 +87,12 @@ class Device:
         if (variant := Variant.of(kernel, self.gpu, unaligned, wide)) not in self._loaded:
             # Of a kernel's source, a launcher needs only the types.
             source = SimpleNamespace(signature=dict(enumerate(variant.signature)))
-            files = {path.name: str(path) for path in variant.files()}
-            self._loaded.setdefault(variant, CompiledKernel(source, files, None))
+            names = "kernel.json", "kernel.hsaco" if self.gpu.is_amd else "kernel.cubin"
+            with tempfile.TemporaryDirectory() as folder:  # It reads them at once.
+                files = {name: f"{folder}/{name}" for name in names}
+                for file, data in zip(files.values(), variant.binary(), strict=True):
+                    Path(file).write_bytes(data)
+                self._loaded.setdefault(variant, CompiledKernel(source, files, None))
         return self._loaded[variant]
 
     def interpret(self, kernel: Kernel, tasks: int, arguments: Sequence[Any], wide: bool) -> None:

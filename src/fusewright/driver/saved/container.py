@@ -10,7 +10,6 @@ import stat
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
@@ -126,9 +125,8 @@ class Container:
         """Any write changes a file's ctime, and no program can set that back."""
         seen = status.st_dev, status.st_ino, status.st_mtime_ns, status.st_ctime_ns, self.checksum
         is_large = status.st_size > ALWAYS_CHECKED
-        if is_large and os.path.exists(cache.place("checked", seen, "")):
+        if is_large and cache.holds("checked", seen):
             return
         self._verify()
         if is_large:
-            with suppress(Error):  # With no cache to write to, each start checks it.
-                cache.entry("checked", seen, "", Path.touch)
+            cache.mark("checked", seen)

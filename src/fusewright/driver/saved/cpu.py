@@ -46,13 +46,13 @@ def _condition(isa: Isa) -> str:
     return " && ".join(f'HAS("{name}")' for name in named) or "1"
 
 
-def describe(tools: Toolchain, isas: Sequence[Isa], library: Path) -> Json:
+def describe(tools: Toolchain, isas: Sequence[Isa], library: bytes) -> Json:
     """Python's pool needs a C library. With none, the file is only for the C loader."""
     about = {"kind": "cpu", "host": tools.host, "isas": [[x.name, x.flags] for x in isas]}
     if not tools.is_hosted:
         return about
     files = {"library": library, "pool": tools.library([Unit(pool.SOURCE)])}
-    return about | {name: b64encode(path.read_bytes()).decode() for name, path in files.items()}
+    return about | {name: b64encode(data).decode() for name, data in files.items()}
 
 
 @cache

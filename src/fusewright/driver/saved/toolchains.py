@@ -6,16 +6,15 @@ import os
 import platform
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Iterable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from fusewright import cache
 from fusewright.backends.cpu import toolchain
 from fusewright.backends.cpu.cores import usable_cores
+from fusewright.concurrency import in_background
 from fusewright.errors import Error
 
 HOST = f"{sys.platform}-{platform.machine()}"
@@ -41,28 +40,18 @@ class Toolchain(NamedTuple):
     is_hosted: bool = True
     """Whether its libraries may use a C library."""
 
-    def library(self, units: Iterable[Unit], linking: Sequence[str] = ()) -> Path:
-        with ThreadPoolExecutor(usable_cores()) as workers:
-            objects = [str(path) for path in workers.map(self._object, units)]
-        return self._made(".so", ["-shared", *objects, *self.linking, *linking], "")
+    def library(self, units: Iterable[Unit], linking: Sequence[str] = ()) -> bytes:
+        started = in_background([partial(self._object, x) for x in units], usable_cores())
+        objects = {f"{i}.o": each.result() for i, each in enumerate(started)}
+        return self._made(".so", ["-shared", *objects, *self.linking, *linking], objects)
 
-    def _object(self, unit: Unit) -> Path:
+    def _object(self, unit: Unit) -> bytes:
         flags = *toolchain.FLAGS.split(), *unit.flags, f"-I{toolchain.HERE}"
-        return self._made(".o", [*flags, "-c", "-xc", "-"], unit.source)
+        return self._made(".o", [*flags, "-c", "-xc", "-"], {"-": unit.source.encode()})
 
-    def _made(self, suffix: str, options: list[str], source: str) -> Path:
-        command = [*self.command, *options]
-
-        def write(path: Path) -> None:
-            line = [*command, "-o", str(path)]
-            done = subprocess.run(line, input=source.encode(), capture_output=True)
-            if done.returncode:
-                said = "\n".join(done.stderr.decode(errors="replace").splitlines()[:8])
-                raise Error(f"{command[0]} could not build for {self.host}\n{said}".strip())
-
-        installed = os.stat(command[0])
-        identity = installed.st_size, installed.st_mtime_ns
-        return cache.entry("native", (identity, command, source), suffix, write)
+    def _made(self, suffix: str, options: list[str], inputs: dict[str, bytes]) -> bytes:
+        command, failure = [*self.command, *options], f"could not build for {self.host}"
+        return toolchain.compiled("native", command, inputs, suffix, Path.read_bytes, failure)
 
 
 def toolchain_for(target: str) -> Toolchain:

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import hashlib
 import re
-import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cache as remembered
-from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 
-from fusewright import cache
 from fusewright.backends.interface import Backend, Kernel
 from fusewright.backends.triton import device
 from fusewright.backends.triton.compiler import TritonCompiler
+from fusewright.backends.triton.modules import module_from
 from fusewright.driver.absent import Absent
 from fusewright.driver.saved.container import Json
 from fusewright.errors import Error
@@ -57,16 +53,7 @@ def relinked(kernel: Kernel, modules: Mapping[str, str]) -> Kernel:
 
 
 def _relinked(text: str, modules: Mapping[str, str]) -> str:
-    return _IMPORT.sub(lambda x: f"from {_module(_relinked(modules[x[1]], modules))} import", text)
+    def imported(line: re.Match[str]) -> str:
+        return f"from {module_from(_relinked(modules[line[1]], modules)).__name__} import"
 
-
-@remembered
-def _module(text: str) -> str:
-    """The name under which it is now imported. Triton reads its text from a file."""
-    name = f"fusewright_saved_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
-    path = cache.entry("triton", text, ".py", lambda path: path.write_text(text, "utf-8"))
-    found = spec_from_file_location(name, path)
-    assert found and found.loader
-    sys.modules[name] = module = module_from_spec(found)
-    found.loader.exec_module(module)
-    return name
+    return _IMPORT.sub(imported, text)

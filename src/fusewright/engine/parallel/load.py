@@ -15,8 +15,7 @@ from typing import TYPE_CHECKING
 
 from fusewright import progress
 from fusewright.backends.interface import Asynchronous, Backend, Memory
-from fusewright.cache import entry
-from fusewright.checkpoints.files import read_json
+from fusewright.cache import contents
 from fusewright.collector import collector_paused
 from fusewright.driver.compile import build
 from fusewright.driver.executable import Built, Executable
@@ -104,7 +103,7 @@ def _executables(
         return made, weights
 
     with ExitStack() as shown:
-        gives = read_json(entry("models", identity, ".json", write))["gives"]
+        gives = json.loads(contents("models", identity, ".json", write))["gives"]
         return [
             (cached((identity, number), backend, partial(make, number)), names)
             for number, names in enumerate(gives)

@@ -1,0 +1,167 @@
+"""Finding and making entries.
+
+A file's name is a digest of what it was made from, then a seal over that digest and its own bytes.
+So none goes stale, and one that is damaged or stands in another's place is noticed and made again.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import warnings
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+from pathlib import Path
+from typing import BinaryIO, NamedTuple, TypeAlias, TypeVar
+
+from fusewright.cache import upkeep
+from fusewright.cache.folders import folder, make_private, require_private, spare
+from fusewright.cache.partial import sweep, workplace
+from fusewright.errors import Error, human_bytes
+
+T = TypeVar("T")
+Writer: TypeAlias = Callable[[Path], object]
+
+ALWAYS_CHECKED = 64 << 20
+"""A larger file is checked once, and again whenever it has changed."""
+_HINT = "set FUSEWRIGHT_CACHE to a folder of your own that has room, and may hold programs"
+
+
+def entry(kind: str, content: object, suffix: str, write: Writer, read: Callable[[Path], T]) -> T:
+    """What `read` takes from the file for `content`, which `write` makes if need be.
+
+    The file may be gone once `read` returns. If either raises an OSError, the spare folder gets
+    a turn.
+    """
+    try:
+        return _slot(folder(), kind, content).get(suffix, write, read)
+    except OSError as error:
+        problem = f"cannot use the cache at {folder()}: {_cause(error)}"
+    try:
+        found = _slot(spare(), kind, content).get(suffix, write, read)
+    except Error:
+        raise
+    except OSError as error:
+        raise Error(f"{problem}; nor the one at {spare()}: {_cause(error)}", hint=_HINT) from None
+    _warn(f"{problem}; using {spare()}\nhint: {_HINT}")
+    return found
+
+
+def contents(kind: str, content: object, suffix: str, write: Writer) -> bytes:
+    return entry(kind, content, suffix, write, Path.read_bytes)
+
+
+def holds(kind: str, content: object) -> bool:
+    return any(_slot(root, kind, content).find() for root in (folder(), spare()))
+
+
+def mark(kind: str, content: object) -> None:
+    """An empty entry, which only `holds` asks for. It is not worth a warning."""
+    with suppress(OSError):
+        _slot(folder(), kind, content).get("", Path.touch, Path.stat)
+
+
+@cache
+def compiler_version() -> str:
+    """A digest of this package's source, so that any change to it starts afresh."""
+    files = (x for x in Path(__file__).parents[1].rglob("*") if x.suffix in (".py", ".h", ".c"))
+    return hashlib.sha256(b"".join(x.read_bytes() for x in sorted(files))).hexdigest()
+
+
+def _slot(root: Path, kind: str, content: object) -> _Slot:
+    key = hashlib.sha256(repr((compiler_version(), kind, content)).encode()).hexdigest()[:32]
+    return _Slot((root, root / kind, root / kind / key[:2]), f"fw-{key}-")
+
+
+class _Slot(NamedTuple):
+    """The place of one entry. Processes that make it at once do not wait for each other."""
+
+    folders: tuple[Path, Path, Path]
+    prefix: str
+
+    def get(self, suffix: str, write: Writer, read: Callable[[Path], T]) -> T:
+        if path := self.find():
+            try:
+                return read(path)
+            except OSError:
+                if path.exists():
+                    raise
+        root, most = self.folders[0], upkeep.limit()
+        make_private(*self.folders)
+        sweep(root)
+        with workplace(root) as place:
+            write(path := place / f"new{suffix}")
+            found, size = read(path), path.stat().st_size
+            if max(size, upkeep.SMALLEST) > most:
+                if most:
+                    problem = f"the cache keeps nothing above its limit of {human_bytes(most)}"
+                    _warn(f"{problem}\nhint: raise FUSEWRIGHT_CACHE_LIMIT")
+            elif not self.find():
+                with suppress(OSError):  # The caller has what it came for.
+                    upkeep.make_room(root, size)
+                    self._keep(path)
+            return found
+
+    def find(self) -> Path | None:
+        with suppress(OSError):
+            require_private(*self.folders)
+            for name in os.listdir(self.folders[-1]):
+                if name.startswith(self.prefix) and not name.endswith(".checked"):
+                    with suppress(OSError):
+                        if self._is_whole(path := self.folders[-1] / name):
+                            return path
+                        path.unlink()
+        return None
+
+    def _is_whole(self, path: Path) -> bool:
+        """Also notes that it has been used."""
+        with path.open("rb") as file:
+            status, note = os.fstat(file.fileno()), path.with_suffix(".checked")
+            is_large = status.st_size > ALWAYS_CHECKED
+            is_known = is_large and note.is_file() and note.read_bytes() == _version(status)
+            if not is_known and self._name(file) != path.stem:
+                return False
+        with suppress(OSError):  # A read-only cache still serves.
+            if is_large and not is_known:
+                note.write_bytes(_version(status))
+            os.utime(note if is_large else path)
+        return True
+
+    def _keep(self, made: Path) -> None:
+        made.chmod(0o600)
+        with made.open("rb") as file:
+            path = self.folders[-1] / (self._name(file) + made.suffix)
+            if is_large := file.tell() > ALWAYS_CHECKED:
+                os.fsync(file)  # Or else its note could outlive it in a power cut.
+            make_private(*self.folders)
+            made.replace(path)
+            if is_large:
+                path.with_suffix(".checked").write_bytes(_version(os.fstat(file.fileno())))
+
+    def _name(self, file: BinaryIO) -> str:
+        total = 0
+        for block in iter(partial(file.read, 1 << 18), b""):
+            total = zlib.crc32(block, total)
+        seal = hashlib.sha256(f"{self.prefix}{file.tell()} {total}".encode())
+        return self.prefix + seal.hexdigest()[:16]
+
+
+def _version(status: os.stat_result) -> bytes:
+    """Any write changes a file's ctime, and no program can set that back."""
+    return b"%d %d %d %d" % (status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+
+
+def _cause(error: OSError) -> str:
+    if isinstance(error, Error):
+        return error.problem.splitlines()[0]
+    # The names of our own files change with each try, and would make each warning a new one.
+    is_elsewhere = error.filename and not any(
+        Path(str(error.filename)).is_relative_to(root) for root in (folder(), spare())
+    )
+    return f"{error.filename}: " * bool(is_elsewhere) + (error.strerror or str(error))
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, RuntimeWarning, stacklevel=1)

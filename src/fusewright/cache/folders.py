@@ -1,0 +1,36 @@
+"""Where the cache lies, and whether to trust it. What it holds is loaded as code."""
+
+from __future__ import annotations
+
+import os
+import stat
+from pathlib import Path
+
+PRIVATE = 0o700
+
+
+def folder() -> Path:
+    shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
+    named = os.environ.get("FUSEWRIGHT_CACHE") or f"{shared}/fusewright"
+    return Path(os.path.expanduser(named)).absolute()
+
+
+def spare() -> Path:
+    """For when the other is full, read-only or not trusted."""
+    return Path(os.environ.get("TMPDIR") or "/tmp", f"fusewright-{os.geteuid()}").absolute()
+
+
+def require_private(*folders: Path) -> None:
+    """Outermost first. A link counts if it is the user's own, or root's."""
+    for each in folders:
+        status, user = each.stat(), os.geteuid()
+        if status.st_uid != user or each.lstat().st_uid not in (user, 0):
+            raise PermissionError(f"{each} belongs to another user")
+        if status.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError(f"other users can write to {each}, which chmod 700 would stop")
+
+
+def make_private(*folders: Path) -> None:
+    for each in folders:
+        each.mkdir(PRIVATE, parents=True, exist_ok=True)
+        require_private(each)

@@ -1,0 +1,97 @@
+"""What the cache holds, and its limit. A process keeps what it has loaded, even once it is gone."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from fusewright.cache.partial import sweep
+from fusewright.concurrency import Lock
+from fusewright.errors import Error
+
+DEFAULT_LIMIT = "32G"
+SMALLEST = 4096
+"""What an empty file counts for, so that there cannot be any number of them."""
+_SHELF = "[0-9a-f]" * 2
+_OURS = re.compile(r"(fw-[0-9a-f]{32}-[0-9a-f]{16})(\.\w+)?")
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?) *(?:([kmgt])i?)?b?")
+
+_unlooked: dict[tuple[Path, int], int] = {}
+"""By folder and limit, the bytes that this process may add before it counts them all again."""
+_lock = Lock()
+
+
+class Stored(NamedTuple):
+    used: float
+    kind: str
+    size: int
+    files: list[str]
+
+
+def limit() -> int:
+    text = os.environ.get("FUSEWRIGHT_CACHE_LIMIT") or DEFAULT_LIMIT
+    if not (size := _SIZE.fullmatch(text.strip().lower())):
+        raise Error(f"FUSEWRIGHT_CACHE_LIMIT must be a size such as 500M or 20G, but is {text!r}")
+    return int(float(size[1]) * 1024 ** " kmgt".index(size[2] or " "))
+
+
+def inventory(root: Path) -> list[Stored]:
+    """The longest unused come first."""
+    return sorted(x for shelf in _shelves(root) for x in _on(shelf))
+
+
+def _shelves(root: Path) -> list[Path]:
+    return list(root.glob(f"*/{_SHELF}/"))
+
+
+def _on(shelf: Path) -> Iterator[Stored]:
+    groups: dict[str, dict[str, os.stat_result]] = defaultdict(dict)
+    with suppress(OSError):
+        for file in list(os.scandir(shelf)):
+            if (name := _OURS.fullmatch(file.name)) and file.is_file(follow_symlinks=False):
+                with suppress(FileNotFoundError):
+                    status = file.stat()
+                    groups[name[1]][file.path] = status
+    for files in groups.values():
+        size = max(sum(x.st_size for x in files.values()), SMALLEST)
+        yield Stored(max(x.st_mtime for x in files.values()), shelf.parent.name, size, [*files])
+
+
+def make_room(root: Path, added: int) -> None:
+    """Before an entry goes in. Others may be adding too, so each takes a share of the room."""
+    most, added = limit(), max(added, SMALLEST)
+    with _lock:
+        left = _unlooked.get((root, most), 0) - added
+        if left < 0:
+            stored = inventory(root)
+            total = added + sum(x.size for x in stored)
+            # Going well below the limit spares the next entries a count.
+            goal = total if total <= most else most - min(most // 8, (most - added) // 2)
+            for each in stored:
+                if total > goal:
+                    _remove(each)
+                    total -= each.size
+            left = (most - total) // 16
+        _unlooked[root, most] = left
+
+
+def clear(root: Path) -> list[Stored]:
+    """Gives what it removed. Other files stay, and so do the entries that are being made."""
+    sweep(root)
+    for each in (stored := inventory(root)):
+        _remove(each)
+    shelves = {Path(x.files[0]).parent for x in stored}
+    for folder in (*shelves, *{x.parent for x in shelves}):
+        with suppress(OSError):  # It is not empty.
+            folder.rmdir()
+    return stored
+
+
+def _remove(stored: Stored) -> None:
+    for file in stored.files:
+        Path(file).unlink(missing_ok=True)
