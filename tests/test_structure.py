@@ -43,12 +43,13 @@ def imports(layer):
 
 def test_every_layer_has_a_rule():
     layers = {path.relative_to(ROOT).parts[0].removesuffix(".py") for path in ROOT.rglob("*.py")}
-    assert layers - {"__init__", "__main__"} == set(MAY_IMPORT)
+    assert layers - {"__init__", "__main__", "public"} == set(MAY_IMPORT)
 
 
 @pytest.mark.parametrize("layer", MAY_IMPORT)
 def test_imports_point_one_way(layer):
-    assert {name.split(".")[0] for name in imports(layer)} <= {layer, *BASE, *MAY_IMPORT[layer]}
+    allowed = {layer, "__version__", *BASE, *MAY_IMPORT[layer]}
+    assert {name.split(".")[0] for name in imports(layer)} <= allowed
 
 
 def test_back_ends_never_see_the_graph():

@@ -13,7 +13,7 @@ from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.cpu.cores import usable_cores
 from fusewright.backends.interface import Backend
 from fusewright.backends.opencl.backend import OpenClBackend
-from fusewright.bench import cpu, decode, formats, opencl
+from fusewright.bench import calls, cpu, decode, formats, opencl
 from fusewright.bench.attention import causal
 from fusewright.bench.ceilings import UNCACHED_BYTES
 from fusewright.bench.llama_cpp.comparison import Comparison
@@ -62,8 +62,14 @@ def run(
         loaded = load_model(name, quantization=quantization, target=backend.name, threads=threads)
         return [decode.decode(loaded, f"{Path(name).name} {quantization}", place, threads)]
 
+    def memory() -> Iterable[Result]:
+        yield from calls.program_calls(backend.name, threads)
+        if model:
+            options: dict[str, Any] = {"target": backend.name, "threads": threads}
+            yield calls.model_calls(load_model(model, quantization=quantization, **options))
+
     if isinstance(backend, OpenClBackend):
-        parts = _on_opencl(backend, model or DEFAULT_MODEL, quantization)
+        parts = _on_opencl(backend, model or DEFAULT_MODEL, quantization) | {"calls": memory}
         return _run(
             backend.name, parts, only, ("matmul", "block", *["model"] * bool(model)), backend
         )
@@ -75,7 +81,7 @@ def run(
         parts[name] = partial(_beside_inductor, name, backend.name, place, threads)
     if model or place == "cpu":
         parts["model"] = named_model
-    return _run(device, parts, only, USUAL, backend)
+    return _run(device, parts | {"calls": memory}, only, USUAL, backend)
 
 
 def beside_llama_cpp(

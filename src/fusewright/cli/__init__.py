@@ -1,19 +1,35 @@
-"""The `fusewright` command. Results go to stdout, and everything else to stderr."""
+"""The `fusewright` command. Results go to stdout, and everything else to stderr.
+
+Each command imports the compiler only once it runs, so that help comes at once.
+"""
 
 import gc
 import sys
 import warnings
+from typing import Any
 
 import typer
+from typer.core import TyperCommand
 
-from fusewright.cli import bench, build, explain, generate, run
+from fusewright.cli import bench, build, cache, doctor, explain, generate, run
+from fusewright.cli.interrupt import interruptible
 from fusewright.errors import Error
+
+
+class _Command(TyperCommand):
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args == ["--help"]:  # To parse even that flag, typer would import its validators.
+            typer.echo(ctx.get_help())
+            ctx.exit()
+        return super().parse_args(ctx, args)
+
 
 app = typer.Typer(
     help="A tensor compiler for quantized language models.",
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
+    rich_markup_mode=None,
 )
 for command in (
     generate.generate,
@@ -22,15 +38,18 @@ for command in (
     explain.explain,
     build.build,
     bench.bench,
+    doctor.doctor,
+    cache.cache,
 ):
-    app.command()(command)
+    app.command(cls=_Command, short_help=command.__doc__)(command)
 
 
 def main() -> None:
     gc.set_threshold(100_000)  # A start makes many objects that last, and little garbage.
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        app(prog_name="fusewright")
+        with interruptible():
+            app(prog_name="fusewright")
     except Error as error:
         sys.exit(f"error: {error}")
     except MemoryError as error:

@@ -10,15 +10,12 @@ import typer
 from fusewright import progress
 from fusewright.cli.common import emit, is_mlir, loaded_model, refuse, size_requests
 from fusewright.cli.options import Activations, Entry, Json, Output, Size, Target, Threads
-from fusewright.driver import samples
-from fusewright.driver.compile import compile
 from fusewright.errors import Error
-from fusewright.frontends.mlir.load import load_mlir
 
 BENCHMARKS = (
-    "matmul, model, formats, attention, torch-layer or torch-model; on a GPU also shapes, experts "
-    "or start; on OpenCL, block. Beside llama.cpp: prefill, decode, cached, batch, crowded, idle, "
-    "start or memory. Join with commas."
+    "matmul, model, formats, attention, calls, torch-layer or torch-model; on a GPU also shapes, "
+    "experts or start; on OpenCL, block. Beside llama.cpp: prefill, decode, cached, batch, "
+    "crowded, idle, start or memory. Join with commas."
 )
 
 
@@ -62,6 +59,9 @@ def bench(
     from fusewright.bench import profile as profiles
     from fusewright.bench import suite
     from fusewright.bench.llama_cpp import random_file
+    from fusewright.driver import samples
+    from fusewright.driver.compile import compile
+    from fusewright.frontends.mlir.load import load_mlir
 
     if write_random:
         if not model:

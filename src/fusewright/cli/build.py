@@ -8,10 +8,7 @@ import typer
 
 from fusewright.cli.common import emit, is_mlir, refuse
 from fusewright.cli.options import Activations, Entry, Json, MaxSeqLen, Quantization, Strict
-from fusewright.driver import files
-from fusewright.engine.load import Options
 from fusewright.errors import human_bytes
-from fusewright.frontends.mlir.load import load_mlir
 
 BUILD_TARGETS = (
     "cpu, linux-aarch64, opencl, adreno, android-cpu, android-dylib, or rocm:gfx942 and the like."
@@ -37,6 +34,9 @@ def build(
 ) -> None:
     """Write a library, a C header and packed weights, which run with no Python."""
     from fusewright.deploy.build import build_model, build_program
+    from fusewright.driver import files
+    from fusewright.engine.load import Options
+    from fusewright.frontends.mlir.load import load_mlir
 
     folder = output.expanduser()
     if is_mlir(model):

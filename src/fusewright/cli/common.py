@@ -1,18 +1,23 @@
 """What commands do alike with their arguments and their results."""
 
+from __future__ import annotations
+
 import os
 from collections.abc import Iterable
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from fusewright.engine.load import load_model
-from fusewright.engine.model import Model
 from fusewright.errors import Error
-from fusewright.ir.graph import Program
+
+if TYPE_CHECKING:
+    from fusewright.engine.model import Model
+    from fusewright.ir.graph import Program
 
 
 def loaded_model(model: str, *options: Any) -> Model:
+    from fusewright.engine.load import load_model
+
     names = "quantization", "target", "max_seq_len", "threads", "activations", "tensor_parallel"
     return load_model(model, **dict(zip(names, options, strict=False)))
 

@@ -20,9 +20,7 @@ from fusewright.cli.options import (
     Target,
     Threads,
 )
-from fusewright.driver import files, samples
-from fusewright.driver.compile import compile
-from fusewright.frontends.mlir.load import load_mlir
+from fusewright.errors import Error
 
 
 def explain(
@@ -50,8 +48,15 @@ def explain(
 ) -> None:
     """Show the kernels of a program or a model's step: what each fuses, and why it ends."""
     from fusewright.bench import profile as profiles
+    from fusewright.driver import files, samples
+    from fusewright.driver.compile import compile
     from fusewright.driver.page.document import document, write
+    from fusewright.frontends.mlir.load import load_mlir
 
+    is_page = output and output.suffix.lower() in (".html", ".htm")
+    if as_json and is_page:
+        hint = "leave --json out for a page, or name a .json file"
+        raise Error(f"--json would write JSON to {output}, which is named as a page", hint=hint)
     timings = None
     if is_mlir(model):
         refuse("a model", quantization=quantization, max_seq_len=max_seq_len)
@@ -85,7 +90,7 @@ def explain(
     if as_json:
         measured = {"profile": summary.as_dict()} if summary else {}
         emit([json.dumps(report.as_dict() | measured)], output)
-    elif output and output.suffix.lower() in (".html", ".htm"):
+    elif is_page:
         write(output, document(report, timings))
     else:
         listings = dict.fromkeys(f"\n\n{x.spec}\n\n{x.code}" for x in report.kernels if code)

@@ -25,7 +25,7 @@ from fusewright.cli.options import (
     TopP,
 )
 from fusewright.cli.terminal import opened
-from fusewright.engine.model import MAX_REPLY, MAX_TOKENS
+from fusewright.engine.defaults import MAX_REPLY, MAX_TOKENS
 
 TensorParallel = Annotated[
     bool,

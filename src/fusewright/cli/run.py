@@ -10,12 +10,7 @@ import typer
 from fusewright import progress
 from fusewright.cli.common import accepted, emit, refuse
 from fusewright.cli.options import Activations, Entry, Inputs, Json, Size, Strict, Target, Threads
-from fusewright.driver import files, samples
-from fusewright.driver.compile import compile
-from fusewright.driver.verify import api
 from fusewright.errors import Error
-from fusewright.frontends.mlir.load import load_mlir
-from fusewright.ir.signature import format_type
 
 
 def run(
@@ -41,6 +36,12 @@ def run(
     ] = None,
 ) -> None:
     """Run an MLIR program. Given no inputs, it gets random ones."""
+    from fusewright.driver import files, samples
+    from fusewright.driver.compile import compile
+    from fusewright.driver.verify import api
+    from fusewright.frontends.mlir.load import load_mlir
+    from fusewright.ir.signature import format_type
+
     if not verify:
         refuse("--verify", reproducer=reproducer)
     program = load_mlir(file, entry=entry)

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from fusewright.cli.common import emit
-from fusewright.engine.parallel.load import join
 from fusewright.errors import Error
 
 if TYPE_CHECKING:
@@ -38,6 +37,8 @@ class Terminal:
 @contextmanager
 def opened(tensor_parallel: bool) -> Iterator[Terminal]:
     """An error that all ranks have is shown once."""
+    from fusewright.engine.parallel.load import join
+
     terminal = Terminal(ranks := join() if tensor_parallel else None)
     try:
         yield terminal

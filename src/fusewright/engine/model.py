@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from itertools import takewhile
 from numbers import Integral
 from operator import eq
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypedDict, Unpack, overload
 
 from fusewright.checkpoints.checkpoint import Checkpoint
 from fusewright.concurrency import Lock, cached_property
@@ -15,6 +15,7 @@ from fusewright.driver.executable import Executable
 from fusewright.driver.report import Report
 from fusewright.engine import batch, text
 from fusewright.engine.decoding import Decoding
+from fusewright.engine.defaults import MAX_REPLY, MAX_TOKENS
 from fusewright.engine.sampling import Sampler, require
 from fusewright.errors import Error
 from fusewright.ir.arrays import to_numpy
@@ -23,11 +24,19 @@ from fusewright.ir.dtypes import Array
 if TYPE_CHECKING:
     from fusewright.engine.chat import Chat
 
-MAX_TOKENS, MAX_REPLY = 128, 1024
 MOST_LANES = 64
 """More prompts than this are decoded as several batches."""
 
 Messages: TypeAlias = Sequence[Mapping[str, Any]]
+
+
+class _Options(TypedDict, total=False):
+    max_tokens: int
+    temperature: float
+    top_k: int | None
+    top_p: float | None
+    seed: int | None
+    stop: str | Iterable[str] | None
 
 
 class _Request(NamedTuple):
@@ -69,6 +78,12 @@ class Model:
         with self._lane() as state:
             return state.logits(0, tokens)
 
+    @overload
+    def generate(self, prompt: str, **options: Unpack[_Options]) -> str: ...  # type: ignore[overload-overlap]
+
+    @overload
+    def generate(self, prompt: Sequence[str], **options: Unpack[_Options]) -> list[str]: ...
+
     def generate(
         self,
         prompt: str | Sequence[str],
@@ -79,7 +94,7 @@ class Model:
         top_p: float | None = None,
         seed: int | None = None,
         stop: str | Iterable[str] | None = None,
-    ) -> Any:
+    ) -> str | list[str]:
         """The continuation of plain text, or a list of them for a list of prompts.
 
         It is greedy unless `temperature` is above 0. It ends at the model's end token, before a

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import ctypes.util
+import os
 import sys
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
@@ -52,8 +53,17 @@ class Failure(Error):
         super().__init__(f"cl{name} failed: {_STATUS.get(status, 'OpenCL error')} ({status})")
 
 
-@cache
 def _library() -> ctypes.CDLL:
+    library, process = _opened()
+    if process != os.getpid():
+        problem = "OpenCL was started before this process forked, and its driver would hang here"
+        raise Error(problem, hint="fork first, or use multiprocessing's 'spawn'")
+    return library
+
+
+@cache
+def _opened() -> tuple[ctypes.CDLL, int]:
+    """With the process that has the driver's threads."""
     try:
         if sys.platform == "linux":
             # Names resolve as if it were linked, so that a preloaded checker takes its place.
@@ -67,7 +77,7 @@ def _library() -> ctypes.CDLL:
         function, makes = getattr(library, f"cl{call_name}"), call_name.startswith("Create")
         function.argtypes = (*parameters, c_void_p) if makes else parameters
         function.restype = c_void_p if makes else c_int
-    return library
+    return library, os.getpid()
 
 
 class NoDriver(Error):
@@ -96,10 +106,13 @@ class Handle:
     def __init__(self, value: int | None, kind: str | None):
         self._as_parameter_ = c_void_p(value)
         self._release = kind and getattr(_library(), f"clRelease{kind}")
+        self._process = os.getpid()
 
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         # At exit, a driver may be gone before its objects.
-        if self._release and self._as_parameter_ and not finalizing():
+        if finalizing() or self._process != os.getpid():
+            return
+        if self._release and self._as_parameter_:
             self._release(self._as_parameter_)
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import ctypes
 import itertools
 import math
-import threading
 from functools import cache
 from typing import Any
 
@@ -13,6 +12,7 @@ import numpy as np
 
 from fusewright.backends.opencl import api
 from fusewright.backends.opencl.devices import Device
+from fusewright.concurrency import Lock
 from fusewright.errors import OutOfMemory, human_bytes
 from fusewright.ir.arrays import Resident
 from fusewright.ir.dtypes import Array, DType
@@ -28,7 +28,7 @@ class Context:
         self.device, handle = device, ctypes.c_void_p(device.handle)
         self.handle = api.create("Context", None, None, 1, ctypes.byref(handle), None, None)
         self.queue = api.create("CommandQueue", None, self.handle, handle, _PROFILING)
-        self.lock = threading.RLock()
+        self.lock = Lock()
         """Setting a kernel's arguments is not safe from several threads."""
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> DeviceArray:
