@@ -210,3 +210,34 @@ def test_materialize_asks_for_the_copy(target):
     assert_close(executable(*args), wide(args[0]) @ unpacked(*args[1:]))
     assert executable.explain(*args).launches == 2
     assert executable.explain(*args).temp_bytes >= 2 * K * N
+
+
+def flipped(a, b):
+    return (b.T @ a.T).T
+
+
+@pytest.mark.parametrize("product", [fw.matmul, flipped])
+def test_a_norm_marks_the_activation_on_either_side(product):
+    def layer(x, w):
+        x = x - fw.mean(x, -1, keepdims=True)
+        return product(x * fw.rsqrt(fw.mean(x * x, -1, keepdims=True)), w)
+
+    x, w = random((17, 24)), random((24, 160))
+    executable = fw.compile(fw.trace(layer, x, w), target="cpu")
+    centred = wide(x) - wide(x).mean(-1, keepdims=True)
+    assert_close(executable(x, w), centred / centred.std(-1, keepdims=True) @ wide(w))
+    assert executable.explain(x, w).launches == 2
+
+
+@pytest.mark.parametrize("product", [fw.matmul, flipped])
+def test_rows_gathered_from_a_weight_are_the_activation_on_either_side(product):
+    def tied(ids, words, scales):
+        w = fw.dequantize((words, scales), "q4f16_0")
+        return product(w.T[ids], w)
+
+    ids, (words, scales) = np.array([5, 0, 39], "int32"), packed(64, 40)
+    program, w = fw.trace(tied, ids, words, scales), unpacked(words, scales)
+    executable = fw.compile(program, target="cpu", bind={1: words, 2: scales}, strict=True)
+    assert_close(executable(ids), w.T[ids] @ w)
+    (kernel,) = executable.explain(ids).kernels
+    assert "repacked" in str(kernel) and "general path" not in str(kernel)

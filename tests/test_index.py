@@ -19,7 +19,7 @@ def random_index(rng, depth):
         leaf = rng.choice([*VARS, N.atom, rng.randrange(40)])
         return as_index(leaf), lambda at: at.get(leaf, leaf)
     x, plain = random_index(rng, depth - 1)
-    by = rng.choice([2, 3, 4, 8, 12, 32, N])
+    by = rng.choice([2, 3, 4, 8, 12, 32, N, VARS[0] + 1])
     apply = rng.choice([operator.add, operator.mul, operator.floordiv, operator.mod, clamp])
     if apply is operator.add:
         y, other = random_index(rng, rng.randrange(depth))
@@ -39,6 +39,7 @@ def test_simplifying_keeps_values_and_bounds(seed):
             at |= {each: rng.randrange(each.extent.evaluate(at)) for each in VARS}
             assert x.evaluate(at) == plain(at), x
             assert x.low <= plain(at) <= min(x.high, x.upper.evaluate(at)), x
+            assert not x.upper.free, x
 
 
 @pytest.mark.parametrize("shape", [(4, 8, 3), (N, 32, 2), (5, N, 7), (N, N, 4)])

@@ -271,3 +271,14 @@ def test_clang_widens_bytes(isa, monkeypatch):
     x, w = random((2, 40)), np.arange(-120, 120, dtype=np.int8).reshape(6, 40)
     got = run(lambda x, w: x @ w.astype("float32").T, x, w, target=isa)
     assert_close(got, wide(x) @ w.T)
+
+
+def test_a_depth_that_programs_share_may_be_a_product_of_sizes(target):
+    def repeated(x, w):
+        return fw.einsum("ab,ybx->yxa", fw.tile(x, (w.shape[0],)), w)
+
+    n, m = fw.dim("n", min=2), fw.dim("m", min=2)
+    specs = fw.spec((m, 6), "bfloat16"), fw.spec((n, n * 6, 8), "bfloat16")
+    x, w = random((70, 6), "bfloat16"), random((17, 102, 8), "bfloat16")
+    got = fw.compile(fw.trace(repeated, *specs), target=target)(x, w)
+    assert_close(got, np.einsum("ab,ybx->yxa", np.tile(wide(x), 17), wide(w)))

@@ -111,6 +111,16 @@ def test_updates_leave_their_input_alone(target):
     np.testing.assert_array_equal(x, arguments()[0])
 
 
+@pytest.mark.parametrize("length", [lambda n: 0, lambda n: n + 1, lambda n: 2 * n])
+def test_a_window_from_a_narrow_start_may_have_any_length(length):
+    def window(x, other, start):
+        return x[start : start + length(other.shape[0])]
+
+    args = random((20,)), random((3,)), np.int32(5)
+    program = fw.trace(window, args[0], fw.spec(("n",), "float32"), args[2])
+    assert_close(fw.compile(program, target="cpu")(*args), window(*args))
+
+
 def test_a_window_may_start_where_data_says(target):
     x = random((20, 8))
     program = fw.trace(lambda x, at: x.at[at : at + 2].set(x[at + 3 : at + 3 + 2] * 2), x, 0)

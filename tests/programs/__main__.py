@@ -48,14 +48,18 @@ def main():
     for seed in (seed for ends in ranges for seed in range(ends[0], ends[-1] + 1)):
         print(f"\r{seed}", end=" ", file=sys.stderr)
         start, chosen = time.perf_counter(), [x for x in [targets[seed % len(targets)]] if x]
-        case, respell = generate(seed), None if seed % options.respell else seed
+        respell = None if seed % options.respell else seed
         counts.update(programs=1, respelled=respell is not None)
-        if found := failure(case, chosen, respell):
+        try:
+            found = failure(case := generate(seed), chosen, respell)
+        except AssertionError as error:
+            found, case = f"tracing refuses\n{error}", None
+        if found:
             counts.update(failed=1)
-            if options.shrink:
+            if options.shrink and case:
                 case = shrunk(case, lambda x, more=(chosen, respell): failure(x, *more))
                 found = failure(case, chosen, respell)
-            print(f"# seed {seed} fails: {found}\n{case}\n", flush=True)
+            print(f"# seed {seed} fails: {found}\n{case or ''}\n", flush=True)
         elif (seconds := time.perf_counter() - start) > 60:
             print(f"# seed {seed} takes {seconds:.0f} s\n", flush=True)
     print(f"# {dict(counts)}")

@@ -175,6 +175,8 @@ class Oracle:
             size = size + float(info.eps) / 2 * abs(clean).mean()
         if line.effect in ("sums", "means"):
             size = size + inner * self._run(line, lambda x: abs(x.clean))
+        if line.text.startswith("fw.var"):  # A value less its own mean need not round to zero.
+            size = size + (inner * abs(self.values[line.operands[0]].clean).max(initial=0)) ** 2
         if line.grain is not None:
             squares = self._run(line, lambda x: np.square(x.clean, dtype=np.float64))
             size = size + float(ml_dtypes.finfo(line.grain).eps) / 2 * np.sqrt(abs(squares))

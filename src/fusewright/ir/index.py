@@ -133,7 +133,7 @@ class Var(Atom):
         self.free = frozenset([self])
 
     def upper(self) -> Index:
-        return self.extent - 1
+        return self.extent.upper - 1
 
 
 class Div(Atom):
@@ -142,10 +142,9 @@ class Div(Atom):
         self.x, self.by, self.high = x, by, max(x.high, 0) // max(by.low, 1)
 
     def upper(self) -> Index:
-        whole = exact_quotient(self.x.upper + 1, self.by)
-        if whole is not None:
-            return whole - 1
-        return self.x.upper // self.by
+        by = as_index(max(self.by.low, 1)) if self.by.varies else self.by
+        whole = exact_quotient(self.x.upper + 1, by)
+        return self.x.upper // by if whole is None else whole - 1
 
 
 class Mod(Atom):
@@ -154,7 +153,7 @@ class Mod(Atom):
         self.x, self.by, self.high = x, by, max(by.high - 1, 0)
 
     def upper(self) -> Index:
-        return self.by - 1
+        return self.by.upper - 1
 
 
 class Clamp(Atom):

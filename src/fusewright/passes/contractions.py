@@ -13,7 +13,7 @@ from fusewright.ir import build, dtypes
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr, loaded_atoms
 from fusewright.ir.graph import Compute, Node, is_map, opened
-from fusewright.ir.index import Index, Var, as_index, var
+from fusewright.ir.index import Index, Var, as_index, product, var
 from fusewright.ir.rewrite import substitute
 from fusewright.passes.structure import (
     choice_at,
@@ -38,6 +38,8 @@ class Provenance(NamedTuple):
     """Made with no matmul."""
     decoded: bool
     """Plain, and made from integers."""
+    mapped: bool
+    """Made with no reduction, such as a norm's."""
 
 
 class Contractions:
@@ -66,7 +68,11 @@ class Contractions:
         own = [axis for axis in node.axes if axis in side.free - other.free]
         static = all(axis.extent.constant is not None for axis in own)
         last = bool(own) and own[-1] is [axis for axis in node.axes if axis in node.body.free][-1]
-        return bool(own), *self._provenance(value_sources(side)), static, last
+        *origin, mapped = self._provenance(value_sources(side))
+        smaller = _own_size(side, other) < _own_size(other, side)
+        prepared = (smaller and not mapped) or _is_gathered(side, other)
+        # Only `last` depends on the spelling, so it decides only between equals.
+        return bool(own), *origin, static, not prepared, last
 
     def _provenance(self, nodes: Sequence[Node]) -> Provenance:
         known = self._known
@@ -74,14 +80,16 @@ class Contractions:
             if node in known:
                 continue
             if is_map(node) or is_fold(node):
-                known[node] = self._provenance(value_sources(*node.exprs))
+                found = self._provenance(value_sources(*node.exprs))
+                known[node] = found._replace(mapped=found.mapped and is_map(node))
             else:
                 leaf = not node.exprs
                 decoded = leaf and not dtypes.is_float(node.dtype)
-                known[node] = Provenance(self._is_bound(node), leaf, decoded)
+                known[node] = Provenance(self._is_bound(node), leaf, decoded, leaf)
         plain = all(known[node].plain for node in nodes)
         decoded = plain and any(known[node].decoded for node in nodes)
-        return Provenance(all(known[node].bound for node in nodes), plain, decoded)
+        bound, mapped = all(known[x].bound for x in nodes), all(known[x].mapped for x in nodes)
+        return Provenance(bound, plain, decoded, mapped)
 
 
 def is_exact_in(dot: Compute, dtype: DType) -> bool:
@@ -98,6 +106,16 @@ def _choices(activation: Expr, weight: Expr, depth: Var) -> list[Index]:
     columns = weight.free - activation.free
     atoms = loaded_atoms(x for read in value_reads(weight) for x in read.indices)
     return [as_index(x) for x in atoms if depth not in x.free and columns - x.free]
+
+
+def _own_size(side: Expr, other: Expr) -> int:
+    return product(axis.extent for axis in side.free - other.free).typical
+
+
+def _is_gathered(side: Expr, other: Expr) -> bool:
+    """Whether loaded indices pick each of a side's own vectors, as from a table of embeddings."""
+    atoms = loaded_atoms(x for read in value_reads(side) for x in read.indices)
+    return any(x.free and x.free == side.free - other.free for x in atoms)
 
 
 def _sums_over_choices(node: Compute) -> bool:

@@ -173,11 +173,14 @@ def _window(tracing: Op, item: slice, size: Index) -> tuple[Index, Callable[[Ind
 def _less_sizes(node: Node) -> tuple[Node, Index]:
     """A scalar as another one plus a size."""
     added = as_index(0)
-    while isinstance(node, Compute) and node.body.op in ("add", "sub") and not node.shape:
-        a, b = node.body.args
-        if node.body.op == "add" and b.op == "load":
+    while isinstance(node, Compute) and not node.shape:
+        e = node.body  # Adding 0 leaves only the load.
+        a, b = e.args if e.op in ("add", "sub") else (e, build.index(0))
+        if e.op == "add" and b.op == "load":
             a, b = b, a
-        if a.op != "load" or (step := build.as_known_index(b)) is None:
+        # A size that may not fit in the scalar's type has been converted to it.
+        step = build.as_known_index(b.args[0] if b.op == "cast" else b)
+        if a.op != "load" or a.indices or step is None:
             break
-        node, added = a.attr, added + (step if node.body.op == "add" else -step)
+        node, added = a.attr, added + (-step if e.op == "sub" else step)
     return node, added

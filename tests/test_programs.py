@@ -1,0 +1,47 @@
+"""A share of the random programs, and faults that they must find."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+from programs.check import check
+from programs.generate import generate
+from support import CHOSEN_TARGETS, ISAS
+
+pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on means of nothing.
+
+SHARE = [
+    *((seed, ISAS[seed % len(ISAS)]) for seed in range(48)),
+    *((seed, "cuda") for seed in (0, 1, 2, 4, 5, 6)),
+    *((seed, ["opencl", "adreno"][seed % 2]) for seed in range(8, 14)),
+]
+if CHOSEN_TARGETS:
+    SHARE = [(seed, target) for seed in range(48) for target in CHOSEN_TARGETS]
+
+
+@pytest.mark.parametrize(("seed", "on"), SHARE)
+def test_a_random_program_is_right_however_it_is_spelled(seed, on):
+    check(generate(seed), [on], respell=None if seed % 3 else seed)
+
+
+def test_evaluate_agrees_with_numpy():
+    for seed in range(48, 200):
+        check(generate(seed), [])
+
+
+@pytest.mark.parametrize(
+    ("fault", "on", "seed"),
+    [
+        ("quotient_off_by_one", "cpu", 89),
+        ("remainders_nest", "cpu", 61),
+        ("cpu_tail", "cpu", 3),
+        ("triton_tail", "cuda", 1),
+    ],
+)
+def test_a_planted_fault_is_found(fault, on, seed):
+    check(generate(seed), [on])
+    command = [sys.executable, "-m", "programs", "--plant", fault, "--targets", on, str(seed)]
+    done = subprocess.run(command, cwd=os.path.dirname(__file__), capture_output=True, text=True)
+    assert done.returncode == 1, done.stderr
+    assert any(f"# seed {seed} fails: {x}, t" in done.stdout for x in (on, "evaluate")), done.stdout
