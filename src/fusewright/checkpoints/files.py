@@ -62,7 +62,7 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
 
 def as_object(path: Path, data: bytes) -> dict[str, Any]:
     try:
-        value = json.loads(data)
+        value = json.loads(data, strict=False)  # A template in it may hold tabs.
     except (ValueError, RecursionError) as error:
         raise cannot_read(path, error) from None
     if not isinstance(value, dict):

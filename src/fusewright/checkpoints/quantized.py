@@ -27,7 +27,7 @@ class Method:
 
     def __init__(self, config: Settings):
         self.format = format_named(self.name)
-        self.group_sizes = {config.values.get("group_size", config.values.get("q_group_size"))}
+        self.group_sizes = [config.values.get("group_size", config.values.get("q_group_size"))]
 
     def options(self, parts: Parts, shape: Shape) -> dict[str, Any]:
         return {}
@@ -125,7 +125,7 @@ class CompressedTensors(Method):
             weights.choice("strategy", ["group", "channel"], "group")
             self._bits.append(int(weights.choice("num_bits", list("12345678"), "8")))
             self._symmetric &= weights.flag("symmetric", True)
-            self.group_sizes.add(weights.values.get("group_size"))
+            self.group_sizes.append(weights.values.get("group_size"))
         if not self._bits:
             raise config.error("config_groups", "is missing")
 

@@ -58,6 +58,7 @@ def generate(
     with opened(tensor_parallel) as terminal:
         loaded = loaded_model(model, *loading)
         options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
+        prompts = [*map(_as_typed, prompts)]
         if len(prompts) > 1:
             texts = loaded.generate(prompts, **options)
             terminal.emit([json.dumps({"texts": texts}) if as_json else "\n\n".join(texts)], output)
@@ -91,7 +92,7 @@ def chat(
     with opened(tensor_parallel) as terminal:
         loaded = loaded_model(model, *loading)
         options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
-        messages = [] if system is None else [{"role": "system", "content": system}]
+        messages = [] if system is None else [{"role": "system", "content": _as_typed(system)}]
         for line in terminal.lines():
             messages.append({"role": "user", "content": line})
             pieces, kept = tee(loaded.stream_chat(messages, **options))
@@ -99,6 +100,11 @@ def chat(
             messages.append({"role": "assistant", "content": "".join(kept)})
             if output:
                 terminal.emit([json.dumps(messages, ensure_ascii=False, indent=1)], output)
+
+
+def _as_typed(text: str) -> str:
+    """`$(cat FILE)` drops the last line ends, but of those from Windows only the final half."""
+    return (text.rstrip("\r\n") if text.endswith("\r") else text).replace("\r\n", "\n")
 
 
 def _sampling(*options: Any) -> dict[str, Any]:

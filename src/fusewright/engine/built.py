@@ -11,11 +11,18 @@ from fusewright.backends.interface import Compiler
 from fusewright.checkpoints.checkpoint import Checkpoint, Template
 from fusewright.driver.saved import file, folder
 from fusewright.driver.saved.container import Json
+from fusewright.driver.saved.forms import require_form
 from fusewright.engine.model import Model
+from fusewright.engine.text import serialized
 from fusewright.errors import Error, SourceWarning
+from fusewright.ir.index import LARGEST_SIZE
 
 if TYPE_CHECKING:
     from fusewright.engine.load import Options, Recipe
+
+_COUNT = range(1, LARGEST_SIZE + 1)
+_FORM: Json = {"vocabulary": _COUNT, "max_seq_len": _COUNT, "end_tokens": [int], "formats": [str]}
+_FORM |= {"activations": str, "chat": (None, [str, dict, [str]])}
 
 
 def is_built(model: object) -> bool:
@@ -28,7 +35,7 @@ def describe(place: Path, recipe: Recipe, compiler: Compiler) -> Json:
     checkpoint, template, ends = recipe.checkpoint, None, frozenset[int]()
     try:
         ends, template = checkpoint.end_tokens, checkpoint.template
-        (place / "tokenizer.json").write_text(checkpoint.tokenizer.to_str(), "utf-8")
+        (place / "tokenizer.json").write_text(serialized(checkpoint.tokenizer), "utf-8")
     except Error as error:
         problem = f"the folder will take only token ids, because {error.problem}"
         warnings.warn(SourceWarning(problem), stacklevel=1)
@@ -55,6 +62,7 @@ def open_model(model: object, options: Options, target: str, threads: int | None
     manifest, contents = folder.read(path := file.as_path(model))
     if not (about := manifest.get("model")):
         raise Error(f"{path} was built from a program, not a model", hint="open it with fw.load")
+    require_form(path / folder.MANIFEST, about, _FORM, "model")
     if setting := _conflict(about, options):
         hint = "leave that option out, or build it again"
         raise Error(f"{path} was built with {setting}", hint=hint)

@@ -172,7 +172,7 @@ class Model:
 
     @cached_property
     def _chat(self) -> Chat:
-        from fusewright.engine.chat import Chat  # Jinja is slow to import.
+        from fusewright.engine.chat import Chat  # Plain text starts sooner without it.
 
         if self._checkpoint.template is None:
             hint = "continue plain text with generate, or use an instruction-tuned model"

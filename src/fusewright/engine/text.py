@@ -10,11 +10,23 @@ from tokenizers.decoders import DecodeStream
 from fusewright.checkpoints.checkpoint import tokenizing
 from fusewright.errors import Error
 
+MOST_TOKENS = 1 << 22
+BYTE_ORDER_MARK = "\ufeff"
+"""It comes along with the text of a file, and is no part of a prompt."""
+
 
 def encoded(tokenizer: Tokenizer, text: str, special: bool = True) -> list[int]:
     """`special` lets the tokenizer add tokens of its own, such as one that starts a text."""
     with tokenizing("the model's tokenizer cannot encode this text"):
         return list(tokenizer.encode(text, add_special_tokens=special).ids)
+
+
+def serialized(tokenizer: Tokenizer) -> str:
+    """The library lists every id up to the greatest, and aborts if there is no room for them."""
+    if (last := max(tokenizer.get_vocab().values(), default=0)) >= MOST_TOKENS:
+        raise Error(f"the model's tokenizer has the id {last}, and the limit is {MOST_TOKENS:,}")
+    with tokenizing("the model's tokenizer cannot be copied"):
+        return str(tokenizer.to_str())
 
 
 def pieces(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
@@ -48,7 +60,7 @@ def checked(role: str, text: object) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         raise Error(f"{role} is not valid text, at character {error.start}") from None
-    return text
+    return text.removeprefix(BYTE_ORDER_MARK)
 
 
 def until(stops: Sequence[str], text: Iterable[str]) -> Iterator[str]:

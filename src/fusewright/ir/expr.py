@@ -42,7 +42,7 @@ class Expr(Interned):
             *[x.free for x in args], *[x.free for x in indices]
         )
         self.free: frozenset[Var] = free - {self.var} if op in BINDERS else free
-        self.tree_size: int = 1 + sum([child.tree_size for child in self.children])
+        self.tree_size: int = min(1 + sum([child.tree_size for child in self.children]), 1 << 62)
         self.bounds: tuple[float, float] = _bounds(self)
         """The least and the greatest value; known for integers and booleans only."""
 

@@ -18,8 +18,20 @@ from fusewright.errors import Error
 
 LARGEST_SIZE = 2**31 - 1
 
+MOST_TERMS, HIGHEST_DEGREE, LONGEST_KEY = 1024, 64, 1 << 20
+
 _serial = itertools.count()
 _memo = lru_cache(maxsize=1 << 16)
+
+
+class TooIntricate(Error):
+    """Each product or quotient can double a formula, so a short program could fill any memory."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            f"the formula of a size or an index passes {MOST_TERMS} terms, {HIGHEST_DEGREE} "
+            f"factors or {LONGEST_KEY:,} characters"
+        )
 
 
 class Interned:
@@ -104,6 +116,8 @@ class Atom(Interned, Arithmetic):
     high: int
 
     def _derive(self, key: str, *operands: Index) -> None:
+        if len(key) > LONGEST_KEY:
+            raise TooIntricate
         self.key, self.operands = key, operands
         self.free = frozenset().union(*(x.free for x in operands))
         self.varies = any(x.varies for x in operands)
@@ -420,8 +434,12 @@ def _subtract(a: Index, b: Index) -> Index:
 @_memo
 def _multiply(a: Index, b: Index) -> Index:
     terms: Terms = {}
+    if (len(a.terms) - 1) * (len(b.terms) - 1) > MOST_TERMS:
+        raise TooIntricate
     for (left, p), (right, q) in itertools.product(a.terms.items(), b.terms.items()):
         monomial = tuple(sorted(left + right, key=_order))
+        if len(monomial) > HIGHEST_DEGREE or (p * q).bit_length() > 64 * HIGHEST_DEGREE:
+            raise TooIntricate
         terms[monomial] = terms.get(monomial, 0) + p * q
     return _build(terms)
 

@@ -19,7 +19,7 @@ from fusewright import cache
 from fusewright.backends.interface import Memory
 from fusewright.driver.saved.checksum import checksum
 from fusewright.driver.store import ALIGNMENT, in_huge_pages, mapped
-from fusewright.errors import Error
+from fusewright.errors import Error, human_bytes
 from fusewright.ir.arrays import to_numpy
 from fusewright.ir.dtypes import Array, as_dtype
 
@@ -32,11 +32,25 @@ TRAILER = struct.Struct("<3Q")
 """Where the index starts, the file's length, and the checksum of all before the checksum."""
 ALWAYS_CHECKED = 64 << 20
 """A larger file is checked once, and again whenever it has changed."""
+LONGEST_INDEX, MOST_ITEMS = 128 << 20, 1 << 22
+"""In bytes, most of which are code, and in commas and brackets, which take 80 times the memory."""
 
 
 class Damaged(Error):
     def __init__(self, path: Path, cause: str):
         super().__init__(f"{path} is damaged: {cause}", hint="copy or make it again")
+
+
+def as_json(path: Path, text: bytes) -> Json:
+    if sum(map(text.count, b",[{")) > MOST_ITEMS:
+        raise Damaged(path, f"its JSON is over the limit of {MOST_ITEMS:,} items")
+    try:
+        found = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise Damaged(path, f"its JSON cannot be read: {error}") from None
+    if not isinstance(found, dict):
+        raise Damaged(path, "its JSON is no object")
+    return found
 
 
 def require_known(path: Path, version: int, newest: int) -> None:
@@ -99,13 +113,22 @@ class Container:
         if length != len(self.data):
             raise Damaged(path, "it has been cut short or added to")
         self._verify_once(status)
+        self._start, unpacker = start, zlib.decompressobj()
         try:
-            self.index: Json = json.loads(zlib.decompress(self.data[start : -TRAILER.size]))
-        except (zlib.error, ValueError, RecursionError):
+            text = unpacker.decompress(memoryview(self.data)[start : -TRAILER.size], LONGEST_INDEX)
+        except zlib.error:
             raise Damaged(path, "its index cannot be read") from None
+        if len(text) == LONGEST_INDEX:
+            raise Damaged(path, f"its index is over the limit of {human_bytes(LONGEST_INDEX)}")
+        self.index = as_json(path, text)
 
     def weights(self) -> list[Array]:
-        places = (Place(**x) for x in self.index["weights"])
+        places, end = [Place(**x) for x in self.index["weights"]], 0
+        for x in places:
+            if x.offset < end or x.offset % ALIGNMENT or min(x.shape, default=0) < 0:
+                raise ValueError("a weight is out of place")
+            if (end := x.offset + x.nbytes) > self._start:
+                raise ValueError("a weight ends after the weights do")
         return [np.ndarray(x.shape, as_dtype(x.dtype), self.data, x.offset) for x in places]
 
     def _require_header(self, header: bytes, size: int) -> None:

@@ -7,6 +7,7 @@ import tempfile
 from base64 import b64decode, b64encode
 from collections.abc import Sequence
 from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
 from fusewright.backends.cpu import pool
@@ -84,7 +85,10 @@ class SavedCpu(CpuBackend):
         self._pool = pool.declared(_opened(code["pool"]))
 
     def load(self, kernels: Sequence[Kernel]) -> list[int]:
-        return list(self._table[: len(kernels)])
+        found = [*takewhile(bool, (self._table[i] for i in range(len(kernels))))]
+        if len(found) < len(kernels):
+            raise Error("its machine code lacks some of its kernels")
+        return found
 
     def queue(self, steps: Sequence[Step]) -> pool.PoolQueue:
         return pool.PoolQueue(steps, self.threads, self._pool)

@@ -16,9 +16,10 @@ from fusewright.driver.executable import Built, Executable
 from fusewright.driver.saved import container, cpu, encoding, folder
 from fusewright.driver.saved.atomic import replacing
 from fusewright.driver.saved.container import Container, Damaged, Json
+from fusewright.driver.saved.forms import CODES, INDEX, require_form
 from fusewright.driver.saved.toolchains import toolchain_for
 from fusewright.driver.targets import backend_for, check_threads
-from fusewright.errors import Error, OutOfMemory
+from fusewright.errors import Error, OutOfMemory, quoted
 
 _KINDS = {
     "cpu": "cpu",
@@ -95,11 +96,13 @@ def load(
 @collector_paused()
 def opened(file: Container, target: str, threads: int | None) -> Executable:
     check_threads(threads)
+    require_form(file.path, file.index, INDEX)
+    require_form(file.path, file.index["code"], CODES[file.index["code"]["kind"]], "code")
     try:
         built, backend = _parts(file.index, str(target).strip().lower(), threads)
         return Loaded(file, backend, built)
-    except (LookupError, TypeError, ValueError) as error:
-        raise Damaged(file.path, f"its index is not whole ({error!r})") from None
+    except (LookupError, TypeError, ValueError, RecursionError) as error:
+        raise Damaged(file.path, f"its index does not hold together ({quoted(error)})") from error
     except OutOfMemory:
         raise
     except Error as error:

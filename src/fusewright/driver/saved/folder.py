@@ -6,15 +6,17 @@ import json
 import os
 import re
 import shutil
+import stat
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from fusewright.driver.saved.atomic import replacing
 from fusewright.driver.saved.checksum import checksum
-from fusewright.driver.saved.container import Container, Damaged, Json, require_known
+from fusewright.driver.saved.container import Container, Damaged, Json, as_json, require_known
+from fusewright.driver.saved.forms import require_form
 from fusewright.driver.saved.toolchains import HOST
-from fusewright.errors import Error
+from fusewright.errors import Error, human_bytes, quoted
 
 VERSION = 1
 MANIFEST, WEIGHTS = "manifest.json", "weights.fw"
@@ -22,6 +24,10 @@ _START = re.compile(rb'\{\n "format": "fusewright",\n "version": (\d{1,9}),\n')
 """No later version may change this. The C loader reads it as text, as it does the next line."""
 _CHECKSUM = b' "checksum": "%016x",\n'
 """Of all that follows it."""
+_FORM = {"files": {str: str}, "host": (str, None), "target": str}
+_NAME = re.compile(r"\w[\w.-]{0,200}", re.ASCII)
+LARGEST_FILE = 256 << 20
+"""But for the weights."""
 
 
 def is_built(folder: Path) -> bool:
@@ -31,6 +37,8 @@ def is_built(folder: Path) -> bool:
 
 
 def _has_manifest(folder: Path) -> bool:
+    if not os.path.isfile(folder / MANIFEST):
+        return False
     with suppress(OSError, ValueError), (folder / MANIFEST).open("rb") as file:
         return bool(_START.match(file.read(100)))
     return False
@@ -44,11 +52,19 @@ def _manifest(folder: Path) -> Json:
     line, newline, rest = text[start.end() :].partition(b"\n")
     if line + newline != _CHECKSUM % checksum(rest):
         raise Damaged(path, "its checksum does not match")
-    return dict(json.loads(text))
+    manifest = as_json(path, text)
+    require_form(path, manifest, _FORM)
+    if odd := [x for x in manifest["files"] if not _NAME.fullmatch(x)]:
+        raise Damaged(path, f"it names {quoted(odd[0])}, which is no file in its folder")
+    return manifest
 
 
 def _contents(path: Path) -> bytes:
     try:
+        if not stat.S_ISREG((status := path.stat()).st_mode):  # A pipe may never end.
+            raise Damaged(path.parent, f"{path.name} is no file")
+        if status.st_size > LARGEST_FILE:
+            raise Damaged(path, f"it is over the limit of {human_bytes(LARGEST_FILE)}")
         return path.read_bytes()
     except OSError as error:
         raise Damaged(path.parent, f"cannot read {path.name}: {error.strerror}") from None

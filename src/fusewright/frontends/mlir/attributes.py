@@ -6,6 +6,7 @@ with a type is a `Dense`, and a dialect's own attribute a `Tagged`.
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,9 +18,15 @@ from fusewright.frontends.mlir.types import FunctionType, Handle, Scalar, Tensor
 
 ALIAS = re.compile(r"[#!][A-Za-z_][\w$.-]*", re.ASCII)
 _NUMBER = re.compile(r"[-+]?(?:0[xX][0-9A-Fa-f]+|\d+(?:\.\d*)?(?:[eE][-+]?\d+)?)", re.ASCII)
-_SIZE = re.compile(r"(?:\?|\d{1,18})\s*x", re.ASCII)
-_RESOURCE = re.compile(r'"?([\w$.-]+)"?\s*:\s*"(0[xX][^"]*)"')
+_SIZE = re.compile(r"(?:\?|\d{1,100})\s*x", re.ASCII)
+_RESOURCE = re.compile(r'(?<![\w$.-])([\w$.-]++)"?\s*+:\s*+"(0[xX][^"]*+)"')
 _OPERATORS = (("+", "-"), ("*", "floordiv", "ceildiv", "mod"))
+
+MOST_AXES, MOST_ELEMENTS = 32, 1 << 48
+MOST_OPERATORS = 256
+"""In an affine map."""
+LONGEST_EXPANSION = 1 << 20
+"""The characters that aliases may stand for in one list or dictionary."""
 
 Term: TypeAlias = "int | Dimension | tuple[str, Term, Term]"
 
@@ -43,17 +50,28 @@ class Tagged(NamedTuple):
     type: Type | None = None
 
 
+class _Alias(NamedTuple):
+    value: Any
+    length: int
+    depth: int
+    """Both with the aliases in it spelled out."""
+
+
 class AttributeReader(Scanner):
     def __init__(self, text: str, file: str):
         super().__init__(text, file)
-        self._aliases: dict[str, Any] = {}
+        self._aliases: dict[str, _Alias] = {}
+        self._expanded = self._operators = 0
+        self._blobs: dict[tuple[str, Type], Dense] = {}
 
     def define_alias(self) -> None:
         name = self.take(ALIAS, "an alias")
         self.expect("=")
         if name[0] == "!":
             self.accept("type")
-        self._aliases[name] = self.type() if name[0] == "!" else self.attribute()
+        start, self._deepest = self.position + self._expanded, 0
+        value = self.type() if name[0] == "!" else self.attribute()
+        self._aliases[name] = _Alias(value, self.position + self._expanded - start, self._deepest)
 
     def skip_location(self) -> None:
         if self.accept("loc"):
@@ -89,9 +107,13 @@ class AttributeReader(Scanner):
     def _tensor(self) -> TensorType:
         if self.sees("*"):
             raise self.error("a tensor's rank must be known")
-        shape: list[int | None] = []
+        start, shape = self.position, list[int | None]()
         while size := self.match(_SIZE):
             shape.append(None if size[0] == "?" else int(size[:-1]))
+            if len(shape) > MOST_AXES:
+                raise self.error(f"a tensor has at most {MOST_AXES} axes", start)
+        if math.prod(filter(None, shape)) > MOST_ELEMENTS:
+            raise self.error(f"a tensor has at most {MOST_ELEMENTS:,} elements", start)
         start, element = self.position, self.type()
         if not isinstance(element, Scalar):
             raise self.error(f"a tensor cannot hold {element}", start)
@@ -102,7 +124,7 @@ class AttributeReader(Scanner):
     def _dialect_type(self) -> Type:
         name = self._known_name("type")
         if name in self._aliases:
-            alias: Type = self._aliases[name]
+            alias: Type = self._aliases[name].value
             return alias
         held = None
         if name == "!util.list" and self.accept("<"):
@@ -128,10 +150,13 @@ class AttributeReader(Scanner):
 
     def attribute(self) -> Any:
         start = self.position
-        if self.sees("["):
-            return self.enclosed("[", self.attribute)
-        if self.sees("{"):
-            return self.dictionary()
+        if self.sees("[") or self.sees("{"):
+            before = self._expanded
+            items = self.dictionary() if self.sees("{") else self.enclosed("[", self.attribute)
+            if self._expanded - before > LONGEST_EXPANSION:
+                problem = f"its aliases stand for more than {LONGEST_EXPANSION:,} characters"
+                raise self.error(problem, start)
+            return items
         if self.sees("("):
             return self.function_type()
         if self.sees("@"):
@@ -163,18 +188,27 @@ class AttributeReader(Scanner):
         if word == "array":
             self.expect("<")
             self.type()
-            items = self.separated(self.attribute) if self.accept(":") else []
+            items = self.separated(self._array_item) if self.accept(":") else []
             self.expect(">")
             return items
         text = self.skip_group()
         if word == "affine_set":
             return Tagged(word, text)
         self.expect(":")
-        return self.dense(text if word == "dense" else self._resource(text, start), start)
+        if word == "dense":
+            return self.dense(text, start)
+        if (key := (text.strip().strip('"'), self.type())) not in self._blobs:
+            self._blobs[key] = self.dense(self._resource(key[0], start), start, key[1])
+        return self._blobs[key]
 
-    def dense(self, content: str | bytes, start: int) -> Dense:
-        """A constant of the type that comes next."""
-        type = self.type()
+    def _array_item(self) -> Any:
+        if not self.peek(_NUMBER) and self.peek(WORD) not in ("true", "false"):
+            raise self.expected("a number")
+        return self.attribute()
+
+    def dense(self, content: str | bytes, start: int, type: Type | None = None) -> Dense:
+        """A constant, by default of the type that comes next."""
+        type = type or self.type()
         try:
             if isinstance(type, Handle):
                 raise ValueError(f"{type} has no constants")
@@ -188,8 +222,7 @@ class AttributeReader(Scanner):
     def _resources(self) -> dict[str, str]:
         return dict(_RESOURCE.findall(self.text.partition("{-#")[2]))
 
-    def _resource(self, text: str, start: int) -> bytes:
-        name = text.strip().strip('"')
+    def _resource(self, name: str, start: int) -> bytes:
         if name not in self._resources:
             hint = "export the program with its weights, and nothing elided"
             raise self.error(f"the text holds no data for the resource `{name}`", start, hint)
@@ -201,7 +234,10 @@ class AttributeReader(Scanner):
     def _tagged(self) -> Any:
         name = self._known_name("attribute")
         if name in self._aliases:
-            return self._aliases[name]
+            value, length, depth = self._aliases[name]
+            self._reach(self._depth + depth)
+            self._expanded += length
+            return value
         text = self.skip_group() if self.sees("<") else ""
         return Tagged(name[1:], text.strip(), self.type() if self.accept(":") else None)
 
@@ -212,6 +248,9 @@ class AttributeReader(Scanner):
         self.expect("<")
         names = self.enclosed("(", name) + (self.enclosed("[", name) if self.sees("[") else [])
         self.expect("->")
+        if len(names) > MOST_OPERATORS:
+            raise self.error(f"an affine map has at most {MOST_OPERATORS} inputs")
+        self._operators = 0
         results = self.enclosed("(", lambda: self._term(names))
         self.expect(">")
         return AffineMap(len(names), tuple(results))
@@ -221,6 +260,9 @@ class AttributeReader(Scanner):
             return self._factor(names)
         term = self._term(names, level + 1)
         while operator := next(filter(self.accept, _OPERATORS[level]), None):
+            self._operators += 1
+            if self._operators > MOST_OPERATORS:
+                raise self.error(f"an affine map has at most {MOST_OPERATORS} operators")
             term = operator, term, self._term(names, level + 1)
         return term
 

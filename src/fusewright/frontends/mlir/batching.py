@@ -11,6 +11,7 @@ from dataclasses import replace
 from functools import partial
 
 from fusewright.errors import Error
+from fusewright.frontends.mlir.growth import TooLarge
 from fusewright.frontends.mlir.importer import Datum, Step, element
 from fusewright.frontends.mlir.operations import Operation, Value
 from fusewright.ir import build
@@ -39,6 +40,8 @@ def batched(
         ends = body(number[()], views)
         owners = [_owner(step, insert, number, count) for insert in inserts]
         every = _over_steps(step, ends, number, count)
+    except TooLarge:
+        raise
     except (_Dependent, Error):
         del step.checks[since:]
         return None

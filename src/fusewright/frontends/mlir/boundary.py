@@ -26,7 +26,11 @@ def argument(step: Step, value: Value, body: Region) -> Datum:
     imports = (x for x in body.operations if x.name == "hal.tensor.import")
     type = next((t for x in imports if value in x.operands[:1] for t in x.types), value.type)
     name = value.name[1:]
-    return parameter(step, f"arg{name}" if name.isdigit() else name, type)
+    if name.isdigit():
+        name = f"arg{name}"
+        while any(x.name == f"%{name}" for x in body.arguments):
+            name += "_"
+    return parameter(step, name, type)
 
 
 def parameter(step: Step, name: str, type: Type) -> Datum:
@@ -41,10 +45,11 @@ def parameter(step: Step, name: str, type: Type) -> Datum:
     held = (*shape, as_index(2)) if scalar.kind == "complex" else shape
     node = Input(shape=held, dtype=scalar.dtype, position=len(importer.parameters))
     may_be_size = not shape and scalar.kind == "integer" and scalar.bits >= 32
-    size = importer.sizes.named(name) if may_be_size and name in importer.sizes.learned else None
+    own = f"%{name}" if re.search(r"\.\d+$", name) else name  # `x.1` is an axis of `%x`.
+    size = importer.sizes.named(own) if may_be_size and own in importer.sizes.learned else None
     importer.parameters.append(Parameter(name, held, scalar.dtype, scalar.faces, size))
     if may_be_size:
-        importer.sizes.scalars[node] = name
+        importer.sizes.scalars[node] = own
     value: Datum = node
     if size is not None:
         value = step.tabulate((), lambda _: build.cast(build.index(size), scalar.dtype))
@@ -83,9 +88,12 @@ def constant(step: Step, attribute: Any, opaque: bool = False) -> Datum:
         full = np.broadcast_to(array.copy() if type.element.faces else array, type.shape)
         return Constant(shape=shape, dtype=array.dtype, array=full, opaque=opaque, **step.fields)
 
-    return partwise(
-        part, Complex(array[..., 0], array[..., 1]) if type.element.kind == "complex" else array
-    )
+    whole = Complex(array[..., 0], array[..., 1]) if type.element.kind == "complex" else array
+    if not array.ndim:
+        return partwise(part, whole)
+    if (known := (id(attribute), opaque)) not in step.importer.constants:
+        step.importer.constants[known] = partwise(part, whole)
+    return step.importer.constants[known]
 
 
 def results(step: Step, body: Region, values: list[Datum]) -> list[tuple[Node, Faces]]:

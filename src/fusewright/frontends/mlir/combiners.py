@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from fusewright.frontends.mlir.growth import LONGEST_LOOP
 from fusewright.frontends.mlir.importer import Datum, Sequential, Step
 from fusewright.frontends.mlir.numbers import Complex, partwise
 from fusewright.ir import build, dtypes, scalar_ops
@@ -14,8 +15,6 @@ from fusewright.ir.dtypes import BOOL, I32, DType
 from fusewright.ir.expr import Expr, find, walk
 from fusewright.ir.index import Index, Var, as_index
 from fusewright.ir.rewrite import Rewriter, substitute
-
-LONGEST_UNROLLED = 4096
 
 Body = Callable[[Index, list[Datum]], list[Datum]]
 """From a step's number and the accumulators before it, to those after it."""
@@ -30,12 +29,12 @@ def reduce(step: Step, extent: Index, body: Body, starts: Sequence[Datum]) -> li
     try:
         return _folded(step, step.importer.fresh(extent), body, starts)
     except Sequential:
-        if extent.constant is None or extent.constant > LONGEST_UNROLLED:
+        if extent.constant is None or extent.constant > LONGEST_LOOP:
             problem = f"each of its {extent} steps needs the one before, and they are no reduction"
-            hint = f"use a sum, product, minimum or maximum, or {LONGEST_UNROLLED} steps at most"
+            hint = f"use a sum, product, minimum or maximum, or {LONGEST_LOOP} steps at most"
             raise step.error(problem, hint) from None
     values = list(starts)
-    for number in range(extent.constant):
+    for number in step.importer.growth.unrolled(step.operation, extent.constant):
         values = body(as_index(number), values)
     return values
 

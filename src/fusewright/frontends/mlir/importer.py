@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 
 from fusewright.errors import Location, SourceWarning
 from fusewright.frontends.mlir.constants import Dense
+from fusewright.frontends.mlir.growth import Growth, TooLarge
 from fusewright.frontends.mlir.numbers import Complex, partwise
 from fusewright.frontends.mlir.operations import DYNAMIC, Operation, Region, Unsupported, Value
 from fusewright.frontends.mlir.sizes import NotASize, Sizes
@@ -20,7 +21,7 @@ from fusewright.frontends.mlir.types import Handle, Scalar, TensorType, Type, li
 from fusewright.ir import build, dtypes
 from fusewright.ir.expr import Expr, find
 from fusewright.ir.graph import Compute, Constant, Node, Origin, is_map
-from fusewright.ir.index import Index, IndexLike, Var, as_index, at_most, clamp
+from fusewright.ir.index import Index, IndexLike, TooIntricate, Var, as_index, at_most, clamp
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.signature import Check, Parameter, Shape
 from fusewright.tensor.nodes import Op
@@ -29,9 +30,6 @@ Datum: TypeAlias = Any
 Meaning: TypeAlias = Callable[["Step"], Datum]
 """It gives an operation's result, or a list of them."""
 
-MOST_STEPS = 1_000_000
-DEEPEST = 100
-
 
 class Sequential(Exception):
     """A step of a loop needs the result of the step before."""
@@ -39,15 +37,21 @@ class Sequential(Exception):
 
 class Importer:
     def __init__(
-        self, meanings: Mapping[str, Meaning], symbols: dict[str, Operation], sizes: Sizes
+        self,
+        meanings: Mapping[str, Meaning],
+        symbols: dict[str, Operation],
+        sizes: Sizes,
+        growth: Growth,
     ):
-        self._meanings, self.symbols, self.sizes = meanings, symbols, sizes
+        self._meanings, self.symbols, self.sizes, self.growth = meanings, symbols, sizes, growth
         self._values: dict[Value, Datum] = {}
-        self._serial, self._steps, self._depth = itertools.count(), 0, 0
+        self._serial, self._depth = itertools.count(), 0
         self.parameters: list[Parameter] = []
         self.checks: list[Check] = []
         self.warnings: dict[str, SourceWarning] = {}
         self.globals: dict[str, Datum] = {}
+        self.constants: dict[tuple[int, bool], Datum] = {}
+        """By their attribute's identity, so that a loop or an alias makes no copies."""
         self.stored: dict[str, Step] = {}
         self.expectations: list[Expr] = []
         self.undefined: set[Node] = set()
@@ -73,6 +77,15 @@ class Importer:
             self._depth -= 1
         return results
 
+    @contextmanager
+    def frame(self) -> Iterator[None]:
+        """For a call. A function that calls itself still has its own values afterwards."""
+        outer, self._values = self._values, {}
+        try:
+            yield
+        finally:
+            self._values = outer
+
     def values_of(self, operation: Operation) -> list[Datum]:
         return [self._values[value] for value in operation.operands]
 
@@ -80,17 +93,15 @@ class Importer:
         if operation.name not in self._meanings:
             raise Unsupported(operation.name, operation.at)
         step = Step(self, operation, self.values_of(operation))
-        self._steps += 1
-        if self._steps > MOST_STEPS:
-            raise step.error(f"inlined and unrolled, the program passes {MOST_STEPS:,} operations")
-        if self._depth > DEEPEST:
-            raise step.error(f"calls nest more than {DEEPEST} deep", "recursion must end by itself")
+        self.growth.perform(operation, self._depth)
         try:
             made = self._meanings[operation.name](step)
             results = made if isinstance(made, list) else [made]
             if operation.results:
                 pairs = zip(results, operation.types, strict=True)
                 results = [step.conform(value, type) for value, type in pairs]
+        except TooIntricate as error:
+            raise TooLarge(operation, error.problem) from None
         except (LookupError, ValueError, TypeError, AttributeError, ArithmeticError) as error:
             # The generic form can give an operation any operands and attributes whatever.
             types = f"{listed(step.types)} -> {listed(operation.types)}"

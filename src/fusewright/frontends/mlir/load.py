@@ -6,11 +6,14 @@ import linecache
 import os
 from pathlib import Path
 
-from fusewright.errors import Error
+from fusewright.errors import Error, human_bytes
 from fusewright.ir.graph import Program
 
 _BYTECODE = "ML\ufffdR"
 _NO_FILE, _KEPT_COLUMNS = "<mlir>", 1000
+MOST_LINES = 4_000_000
+LONGEST_FILE, LONGEST_STREAM = 2 << 30, 128 << 20
+"""A pipe does not tell its length in advance."""
 
 
 def load_mlir(path: str | os.PathLike[str], *, entry: str | None = None) -> Program:
@@ -19,7 +22,7 @@ def load_mlir(path: str | os.PathLike[str], *, entry: str | None = None) -> Prog
     `entry` names the function. It is optional if only one is public.
     """
     try:
-        text = Path(path).read_text("utf-8-sig", "replace")
+        text = _read(Path(path))
     except (OSError, TypeError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise Error(f"cannot read {str(path)[:200]}: {cause}") from None
@@ -28,12 +31,31 @@ def load_mlir(path: str | os.PathLike[str], *, entry: str | None = None) -> Prog
     return _program(text, os.fspath(path), entry)
 
 
+def _read(path: Path) -> str:
+    with path.open(encoding="utf-8-sig", errors="replace") as file:
+        if path.is_file():
+            _require_short(str(path), path.stat().st_size, LONGEST_FILE)
+            return file.read()
+        text = file.read(LONGEST_STREAM + 1)
+    _require_short(str(path), len(text), LONGEST_STREAM)
+    return text
+
+
+def _require_short(name: str, length: int, most: int) -> None:
+    if length > most:
+        hint = "pass large weights as arguments, or as named parameters"
+        raise Error(f"{name} is over the limit of {human_bytes(most)}", hint=hint)
+
+
 def parse_mlir(text: str, *, entry: str | None = None) -> Program:
     """Like `load_mlir`, from the text itself."""
     if not isinstance(text, str):
         hint = "use fw.load_mlir for a path"
         raise Error(f"parse_mlir takes a string, but got a {type(text).__name__}", hint=hint)
-    text = text.removeprefix("\ufeff").replace("\r\n", "\n")
+    _require_short("the text", len(text), LONGEST_FILE)
+    text = text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    if text.count("\n") > MOST_LINES:
+        raise Error(f"the text has more than {MOST_LINES:,} lines", hint="use fw.load_mlir")
     # For reports. Constants can be huge, so only the start of each line is kept.
     lines = [f"{line[:_KEPT_COLUMNS]}\n" for line in text.split("\n")]
     linecache.cache[_NO_FILE] = len(text), None, lines, _NO_FILE

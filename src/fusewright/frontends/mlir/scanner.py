@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import bisect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,15 +11,15 @@ from fusewright.errors import Error, Location
 
 WORD = re.compile(r"[A-Za-z_][\w$.]*", re.ASCII)
 INTEGER = re.compile(r"[-+]?(?:0[xX][0-9A-Fa-f]{1,32}|\d{1,40})(?![\d.])", re.ASCII)
-STRING = re.compile(r'"[^"\\\n]*(?:\\.[^"\\\n]*)*"')
+STRING = re.compile(r'"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+"')
 SYMBOL = re.compile(rf"@(?:[\w$.-]+|{STRING.pattern})", re.ASCII)
 
 DEEPEST = 64
 EXCERPT = 100
 
-_SPACE = re.compile(r"(?:\s+|//[^\n]*)*")
+_SPACE = re.compile(r"(?:\s+|//[^\n]*)*+")
 _TOKEN = re.compile(r"[%@#!^]?[\w$.]{1,40}|->|\S")
-_BRACKET = re.compile(rf"{STRING.pattern}|//[^\n]*|->|[<>]=|[][(){{}}<>]")
+_BRACKET = re.compile(rf"{STRING.pattern}?|//[^\n]*|->|[<>]=|[][(){{}}<>]")
 _CLOSERS = {"(": ")", "[": "]", "{": "}", "<": ">"}
 
 T = TypeVar("T")
@@ -28,8 +27,9 @@ T = TypeVar("T")
 
 class Scanner:
     def __init__(self, text: str, file: str):
-        self.text, self._file, self._depth = text, file, 0
-        self._line_starts = [0, *(found.end() for found in re.finditer("\n", text))]
+        self.text, self._file, self._depth, self._deepest = text, file, 0, 0
+        self._counted = 0, 1, 0
+        """A position, its line, and where that starts. Locations mostly come in order."""
         self.move(0)
 
     def move(self, position: int) -> None:
@@ -45,8 +45,13 @@ class Scanner:
     def location(self, position: int | None = None) -> Location:
         if position is None:
             position = self._last_end if self.at_end else self.position
-        line = bisect.bisect_right(self._line_starts, position)
-        start = self._line_starts[line - 1]
+        since, line, start = self._counted
+        if position < since:
+            line -= self.text.count("\n", position, since)
+            since = start = self.text.rfind("\n", 0, position) + 1
+        line += self.text.count("\n", since, position)
+        start = self.text.rfind("\n", since, position) + 1 or start
+        self._counted = position, line, start
         before = self.text[max(start, position - EXCERPT) : position]
         after = self.text[position : position + EXCERPT].partition("\n")[0]
         return Location(self._file, line, position - start + 1, (before.replace("\t", " "), after))
@@ -121,10 +126,14 @@ class Scanner:
                 return self.text[start + 1 : found.start()]
         raise self.error(f"this `{kinds[0]}` is never closed", start)
 
+    def _reach(self, depth: int) -> None:
+        if depth > DEEPEST:
+            raise self.error(f"brackets nest more than {DEEPEST} deep")
+        self._deepest = max(self._deepest, depth)
+
     @contextmanager
     def nested(self) -> Iterator[None]:
-        if self._depth == DEEPEST:
-            raise self.error(f"brackets nest more than {DEEPEST} deep")
+        self._reach(self._depth + 1)
         self._depth += 1
         try:
             yield

@@ -107,4 +107,5 @@ def call(step: Step) -> list[Datum]:
     body, (inputs, results) = body_of(step, function)
     problem = f"@{name} has the type {listed(inputs)} -> {listed(results)}"
     step.require((step.types, step.operation.types) == (inputs, results), problem)
-    return step.run(body, step.operands, inputs)
+    with step.importer.frame():
+        return step.run(body, step.operands, inputs)

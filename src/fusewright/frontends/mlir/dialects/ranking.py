@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from fusewright.frontends.mlir.dialects import structured
 from fusewright.frontends.mlir.dialects.structured import only, split
-from fusewright.frontends.mlir.importer import Step, element
+from fusewright.frontends.mlir.importer import Sequential, Step, element
 from fusewright.frontends.mlir.numbers import held
 from fusewright.frontends.mlir.table import Dialect, common_shape
 from fusewright.frontends.mlir.types import I1, Scalar, TensorType
@@ -39,7 +39,10 @@ class _Order:
         )
         holes = [hole for pair in zip(self._first, self._second, strict=True) for hole in pair]
         takes = [type for type in types for _ in range(2)]
-        (self._test,) = step.run(step.operation.regions[0], holes, takes, [I1])
+        try:
+            (self._test,) = step.run(step.operation.regions[0], holes, takes, [I1])
+        except Sequential:
+            raise step.error("its comparator may compute only with scalars") from None
         self._key = self._find_key()
 
     def _find_key(self) -> Expr | None:

@@ -4,6 +4,7 @@ a reduction or a sequence."""
 from __future__ import annotations
 
 from fusewright.frontends.mlir import batching, combiners
+from fusewright.frontends.mlir.growth import LONGEST_LOOP, SHORT_LOOP
 from fusewright.frontends.mlir.importer import Datum, Step, element, shape_of
 from fusewright.frontends.mlir.numbers import Number, divide, partwise, whole
 from fusewright.frontends.mlir.operations import Operation, Value
@@ -19,10 +20,6 @@ from fusewright.ir.index import Index, as_index, clamp
 from fusewright.ir.signature import Shape
 
 ops = Dialect("scf")
-
-SHORT_LOOP = 64
-"""A loop of at most so many steps is unrolled, even if it is a reduction or may end sooner."""
-LONGEST_LOOP = 4096
 
 
 def _if_form(parser: Parser, operation: Operation) -> None:
@@ -137,7 +134,7 @@ def loop(step: Step) -> list[Datum]:
         limit = f"a constant up to {LONGEST_LOOP}, or else at most {SHORT_LOOP} (util.assume.int)"
         hint = "a loop of any length will do if each step only fills a slice of its own"
         raise step.error(f"it cannot be unrolled: its number of steps must be {limit}", hint)
-    for number in range(most.high):
+    for number in step.importer.growth.unrolled(step.operation, most.high):
         values = body(as_index(number), values)
     return values
 

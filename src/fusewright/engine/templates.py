@@ -1,0 +1,92 @@
+"""A chat template's text, from a helper process that all models share."""
+
+from __future__ import annotations
+
+import atexit
+import json
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from fusewright.checkpoints.checkpoint import Template
+from fusewright.concurrency import Lock
+from fusewright.errors import Error, human_bytes
+
+LONGEST_TEMPLATE = 1 << 18
+"""In characters. It may write as many, beside four times what it is given."""
+MOST_SECONDS, MOST_MEMORY = 2, 512 << 20
+
+_EXCESSES = {
+    "time": f"runs for more than {MOST_SECONDS} s",
+    "memory": f"needs more than {human_bytes(MOST_MEMORY)}",
+    "length": "writes far more than it is given",
+}
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self._lock = Lock()
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        """By the process that started each, because a fork needs its own."""
+        atexit.register(self._stop)
+
+    def ask(self, line: str) -> dict[str, Any]:
+        with self._lock:
+            process, answer = self._running(), b""
+            assert process.stdin and process.stdout
+            try:
+                with suppress(BrokenPipeError):
+                    process.stdin.write(f"{line}\n".encode())
+                    process.stdin.flush()
+                answer = process.stdout.readline()
+            finally:
+                if not answer.endswith(b"\n"):  # After Ctrl-C too, or the next call would get it.
+                    self._stop()
+        if answer.endswith(b"\n"):
+            return dict(json.loads(answer))
+        if process.returncode != -signal.SIGVTALRM:
+            raise Error(f"the process for chat templates ended with status {process.returncode}")
+        return {"limit": "time"}
+
+    def _running(self) -> subprocess.Popen[bytes]:
+        if (process := self._processes.get(os.getpid())) and process.poll() is None:
+            return process
+        self._stop()
+        script, pipe = Path(__file__).with_name("renderer.py"), subprocess.PIPE
+        command = [sys.executable, "-SP", str(script), str(MOST_SECONDS), str(MOST_MEMORY)]
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path)))}
+        try:
+            process = subprocess.Popen(command, stdin=pipe, stdout=pipe, env=env, process_group=0)
+        except OSError as error:
+            raise Error(f"cannot start the process for chat templates: {error}") from None
+        self._processes[os.getpid()] = process
+        return process
+
+    def _stop(self) -> None:
+        if process := self._processes.pop(os.getpid(), None):
+            with suppress(BrokenPipeError), process:
+                process.kill()
+
+
+_helper = _Helper()
+
+
+def render(template: Template, variables: dict[str, Any]) -> str:
+    name = f"the chat template in {template.origin}"
+    if len(template.source) > LONGEST_TEMPLATE:
+        raise Error(f"{name} is over the limit of {LONGEST_TEMPLATE:,} characters")
+    given = json.dumps(variables, skipkeys=True, default=str)
+    longest = LONGEST_TEMPLATE + 4 * len(given)
+    match _helper.ask(f"[{json.dumps(template.source)}, {given}, {longest}]"):
+        case {"text": str(text)}:
+            return text
+        case {"line": line, "problem": problem}:
+            raise Error(f"{template.origin}: line {line} of the chat template: {problem}")
+        case {"limit": limit}:
+            raise Error(f"{name} {_EXCESSES[limit]}")
+        case answer:
+            raise Error(f"{name} refuses these messages: {answer['problem']}")
