@@ -67,7 +67,7 @@ def test_a_loaded_executable_is_the_one_that_was_saved(target, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "path", sorted(STORED.glob("*/*")), ids=lambda x: f"{x.parent.name}/{x.name}"
+    "path", sorted(STORED.glob("*/*.fw")), ids=lambda x: f"{x.parent.name}/{x.name}"
 )
 def test_what_each_release_stored_still_opens(path):
     """Never make these files again. They hold `compiled`, and the CPU's is for x86-64 Linux."""

@@ -32,14 +32,14 @@ def require_private(*folders: Path) -> None:
 
 def make_private(*folders: Path) -> None:
     for each in folders:
-        each.mkdir(PRIVATE, parents=True, exist_ok=True)
+        each.mkdir(PRIVATE, parents=each == folders[0], exist_ok=True)
         require_private(each)
 
 
 def fault(root: Path) -> str | None:
     """Why nothing can be put there, as far as that can be told without trying."""
     nearest = next(x for x in (root, *root.parents) if os.path.exists(x))
-    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK):
+    if not nearest.is_dir() or not os.access(nearest, os.W_OK | os.X_OK, effective_ids=True):
         return f"{nearest} is no folder that you can write to"
     try:
         require_private(*[root] * (nearest == root))

@@ -7,6 +7,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
+from glob import glob
 from pathlib import Path
 from typing import NamedTuple
 
@@ -42,11 +43,8 @@ def limit() -> int:
 
 def inventory(root: Path) -> list[Stored]:
     """The longest unused come first."""
-    return sorted(x for shelf in _shelves(root) for x in _on(shelf))
-
-
-def _shelves(root: Path) -> list[Path]:
-    return list(root.glob(f"*/{_SHELF}/"))
+    shelves = glob(f"*/{_SHELF}/", root_dir=root)  # Path.glob fails if a folder goes meanwhile.
+    return sorted(x for shelf in shelves for x in _on(root / shelf))
 
 
 def _on(shelf: Path) -> Iterator[Stored]:
@@ -85,10 +83,6 @@ def clear(root: Path) -> list[Stored]:
     sweep(root)
     for each in (stored := inventory(root)):
         _remove(each)
-    shelves = {Path(x.files[0]).parent for x in stored}
-    for folder in (*shelves, *{x.parent for x in shelves}):
-        with suppress(OSError):  # It is not empty.
-            folder.rmdir()
     return stored
 
 

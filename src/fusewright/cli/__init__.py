@@ -9,23 +9,25 @@ import warnings
 from typing import Any
 
 import typer
-from typer.core import TyperCommand
+from typer.core import TyperGroup
 
 from fusewright.cli import bench, build, cache, doctor, explain, generate, run
 from fusewright.cli.interrupt import interruptible
 from fusewright.errors import Error
 
 
-class _Command(TyperCommand):
+class _Commands(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if args == ["--help"]:  # To parse even that flag, typer would import its validators.
-            typer.echo(ctx.get_help())
+        # To parse even this much, typer would import its validators.
+        if args[1:] == ["--help"] and (command := self.commands.get(args[0])):
+            typer.echo(command.get_help(typer.Context(command, ctx, args[0])))
             ctx.exit()
         return super().parse_args(ctx, args)
 
 
 app = typer.Typer(
     help="A tensor compiler for quantized language models.",
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -41,7 +43,7 @@ for command in (
     doctor.doctor,
     cache.cache,
 ):
-    app.command(cls=_Command, short_help=command.__doc__)(command)
+    app.command(short_help=command.__doc__)(command)
 
 
 def main() -> None:

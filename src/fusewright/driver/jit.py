@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 from fusewright.concurrency import Lock
 from fusewright.driver.compile import compile
@@ -55,6 +55,18 @@ class Jitted:
             return self._executables[specs]
 
 
+class _Options(TypedDict, total=False):
+    target: str
+    donate: Any
+    strict: bool
+    threads: int | None
+    activations: str | None
+
+
+@overload
+def jit(fn: Callable[..., Any], /, **options: Unpack[_Options]) -> Jitted: ...
+@overload
+def jit(fn: None = None, /, **options: Unpack[_Options]) -> Callable[..., Jitted]: ...
 def jit(
     fn: Callable[..., Any] | None = None,
     /,
