@@ -5,6 +5,7 @@ import os
 import struct
 import tracemalloc
 import zlib
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fuzz
@@ -14,6 +15,7 @@ from fuzzing import models, runaways, saved, tiny
 
 import fusewright as fw
 from fusewright.checkpoints.checkpoint import Template
+from fusewright.checkpoints.find import find
 from fusewright.driver.compile import build
 from fusewright.driver.targets import backend_for
 from fusewright.engine.templates import render
@@ -43,6 +45,14 @@ def test_mlir_within_the_limits():
         result=f"%r0 : {runaways.T}",
     )
     assert fw.evaluate(fw.parse_mlir(text), x, x).tolist() == (28 * x).tolist()
+
+
+def test_a_huge_splat_takes_no_memory_until_it_is_a_result():
+    type = "tensor<16777216x16777216xf32>"
+    text = runaways.main(f"%r = arith.constant dense<1.0> : {type}", result=f"%r : {type}")
+    program, x = fw.parse_mlir(text), np.zeros(4, "f4")
+    with pytest.raises(fw.Error, match="no room for an array"):
+        fw.compile(program, target="cpu")(x, x)
 
 
 def test_a_function_that_calls_itself_keeps_its_values():
@@ -140,14 +150,18 @@ def test_a_file_that_is_too_long_is_not_read(tmp_path):
         path.unlink()
 
 
-def test_what_the_fuzzer_found(tmp_path):
+def test_a_token_far_past_the_others(tmp_path):
     (files := tiny.huggingface())["tokenizer.json"]["model"]["vocab"]["far"] = 2**31
     with pytest.raises(fw.Error, match="has the id 2147483648"):
         models.read(tiny.write(tmp_path, files), talks_first=True)
+
+
+def test_the_shapes_outrank_a_group_size_that_is_no_number(tmp_path):
     (files := tiny.huggingface(method="awq"))["config.json"]["quantization_config"] |= {
         "group_size": [32]
     }
-    models.read(tiny.write(tmp_path, files))
+    weight = find(tiny.write(tmp_path, files)).weight("model.layers.0.mlp.up_proj.weight", (32, 32))
+    assert weight.options == {"group_size": 32}
 
 
 @pytest.mark.parametrize("container", ["huggingface", "mlc", "built"])
@@ -175,7 +189,8 @@ def test_files_may_be_links_as_in_the_hubs_cache(tmp_path):
     folder.mkdir()
     for path in blobs.iterdir():
         (folder / path.name).symlink_to(f"../blobs/{path.name}")
-    models.read(folder, talks_first=True)
+    weights = (find(x).weight("model.norm.weight", (32,)) for x in (folder, blobs))
+    assert np.array_equal(*(x.parts["values"] for x in weights))
 
 
 def test_a_saved_index_that_claims_too_much(tmp_path):
@@ -206,3 +221,18 @@ def test_a_runaway_template_is_stopped(source, message):
     with pytest.raises(fw.Error, match=message):
         render(Template(source, {}, Path("t")), {})
     assert render(Template("{{ a }}é", {}, Path("t")), {"a": 1}) == "1é"
+
+
+def test_threads_and_forks_get_their_own_templates_text():
+    def spelled(number):
+        return render(Template("{{ n }}", {}, Path("t")), {"n": number})
+
+    with ThreadPoolExecutor(8) as threads:
+        assert [*threads.map(spelled, range(200))] == [*map(str, range(200))]
+    if not (child := os.fork()):
+        try:
+            os._exit(any(spelled(-x) != str(-x) for x in range(200)))
+        finally:
+            os._exit(1)
+    assert all(spelled(x) == str(x) for x in range(200))
+    assert os.waitpid(child, 0)[1] == 0

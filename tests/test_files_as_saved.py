@@ -11,6 +11,7 @@ from fuzzing import tiny
 
 import fusewright as fw
 from fusewright.checkpoints.find import find
+from fusewright.cli.generate import _as_typed
 from fusewright.engine.chat import Chat
 
 TURNS = [{"role": "user", "content": "Où\test"}]
@@ -69,6 +70,17 @@ def test_commands_in_the_c_locale(tmp_path):
 
 
 def test_a_prompt_loses_only_what_its_file_added():
-    from fusewright.cli.generate import _as_typed
-
     assert [*map(_as_typed, ["a\r\n\tb\r\n\r", "a\n", "a\r\n"])] == ["a\n\tb", "a\n", "a\n"]
+
+
+@pytest.mark.parametrize(
+    ("option", "typed", "meant"),
+    [
+        ("quantization", "Q4K", "q4_k"),
+        ("target", "CDUA", "cuda"),
+        ("target", "Android-Dylb", "android-dylib"),
+    ],
+)
+def test_a_near_miss_suggests_the_name(option, typed, meant, tmp_path):
+    with pytest.raises(fw.Error, match=f"did you mean '{meant}'"):
+        fw.load_model(tmp_path, **{option: typed})

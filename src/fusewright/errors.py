@@ -91,14 +91,6 @@ def unknown(kind: str, name: object, known: Iterable[str]) -> Error:
     return Error(f"unknown {kind} {quoted(name)}", hint=hint)
 
 
-def chosen(kind: str, name: object, known: Iterable[str]) -> str:
-    """The one of a closed list that `name` is, in any letter case."""
-    names = {x.lower(): x for x in known}
-    if (text := str(name).strip().lower()) not in names:
-        raise unknown(kind, name, names.values())
-    return names[text]
-
-
 def human_bytes(count: float) -> str:
     for unit in ("B", "KiB", "MiB"):
         if count < 1024:

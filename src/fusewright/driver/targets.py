@@ -30,7 +30,7 @@ def backend_for(target: str, threads: int | None = None) -> Backend:
     if family in CROSS_TARGETS and not colon:
         return Absent(cross_compiler(family))
     if family not in TARGETS or (colon and (family == "auto" or not detail)):
-        raise unknown("target", target, TARGETS)
+        raise unknown("target", target, (*TARGETS, *CROSS_TARGETS))
     if family == "cpu" or (family == "auto" and not _gpu_is_usable()):
         return CpuBackend(detail or None, threads)
     if family in ("opencl", "adreno"):

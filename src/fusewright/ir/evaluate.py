@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.errors import Error
+from fusewright.errors import Error, OutOfMemory
 from fusewright.ir import dtypes, scalar_ops
 from fusewright.ir.arrays import like, to_numpy
 from fusewright.ir.dtypes import Array
@@ -28,8 +28,11 @@ def evaluate(program: Program, *args: Any) -> Any:
         raise Error(f"evaluate takes a program, but got a {got}", hint="make one with fw.trace")
     arrays = [to_numpy(arg) for arg in program.signature.accept(args)]
     sizes = program.signature.sizes(program.signature.measure(arrays))
-    values = values_of(program.results, lambda node: arrays[node.position], sizes)
-    results = program.signature.present([like(np.array(x, order="C"), args) for x in values])
+    try:
+        values = values_of(program.results, lambda node: arrays[node.position], sizes)
+        results = program.signature.present([like(np.array(x, order="C"), args) for x in values])
+    except MemoryError as error:
+        raise OutOfMemory(f"evaluate writes out every value. {error}") from None
     return tuple(results) if program.returns_tuple else results[0]
 
 

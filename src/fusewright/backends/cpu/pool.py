@@ -17,6 +17,7 @@ import numpy as np
 from fusewright.backends.cpu import toolchain
 from fusewright.backends.interface import Fault, Step
 from fusewright.concurrency import Lock
+from fusewright.errors import OutOfMemory, human_bytes
 from fusewright.ir.dtypes import U8, Array, DType
 
 CACHE_LINE = 64
@@ -49,7 +50,10 @@ def address(array: Array) -> int:
 def aligned(shape: Sequence[int], dtype: DType) -> Array:
     """An array that starts on a cache line."""
     size = math.prod(shape) * dtype.itemsize
-    raw = np.empty(size + CACHE_LINE, U8)
+    try:
+        raw = np.empty(size + CACHE_LINE, U8)
+    except (MemoryError, ValueError):
+        raise OutOfMemory(f"there is no room for an array of {human_bytes(size)}") from None
     return np.ndarray(shape, dtype, raw, -address(raw) % CACHE_LINE)
 
 

@@ -44,4 +44,4 @@ class Unsupported(Error):
     """An operation that no table lists."""
 
     def __init__(self, name: str, at: Location, hint: str | None = None):
-        super().__init__(f"the operation `{name}` is not supported", at=at, hint=hint)
+        super().__init__(f"the operation `{name[:100]}` is not supported", at=at, hint=hint)

@@ -141,7 +141,7 @@ class Parser(AttributeReader):
         elif self.at_end:
             raise self.expected("the rest of the operation")
         else:
-            near = difflib.get_close_matches(name.lower(), self._forms, n=1, cutoff=0.9)
+            near = difflib.get_close_matches(name[:100].lower(), self._forms, n=1, cutoff=0.9)
             raise Unsupported(name, at, f"did you mean `{near[0]}`?" if near else None)
         self.skip_location()
         made, named = len(operation.types), sum(count for _, count in names)
