@@ -241,3 +241,35 @@ def test_rows_gathered_from_a_weight_are_the_activation_on_either_side(product):
     assert_close(executable(ids), w.T[ids] @ w)
     (kernel,) = executable.explain(ids).kernels
     assert "repacked" in str(kernel) and "general path" not in str(kernel)
+
+
+@pytest.mark.parametrize("product", [fw.matmul, flipped])
+def test_between_equals_the_results_order_of_axes_picks_the_weight(product):
+    def gated(x, w):
+        y = product(x, w)
+        return fw.silu(y[:, :12]) * y[:, 12:]
+
+    x, w = random((40, 16)), random((16, 24))
+    executable, y = fw.compile(fw.trace(gated, x, w), target="cpu"), wide(x) @ wide(w)
+    assert_close(executable(x, w), y[:, :12] / (1 + np.exp(-y[:, :12])) * y[:, 12:])
+    assert executable.explain(x, w).launches == 1
+
+
+@pytest.mark.parametrize("last", [fw.materialize, lambda x: x.at[0].set(1.0)])
+def test_a_view_that_moves_nothing_is_no_copy(last):
+    def launches(fn):
+        return fw.compile(fw.trace(fn, x), target="cpu").explain(x).launches
+
+    x = random((6, 10))
+    assert launches(lambda x: last(x * 2).reshape(-1).reshape(6, 10)) == launches(
+        lambda x: last(x * 2)
+    )
+
+
+def test_a_variance_over_groups_is_not_multiplied_out():
+    def spread(x, w):
+        return fw.var(1000 + fw.einsum("gk,gkn->ng", x, w), -1)
+
+    x, w = random((4, 32)), random((4, 32, 24))
+    want = np.einsum("gk,gkn->ng", wide(x), wide(w)).var(-1)
+    assert_close(fw.compile(fw.trace(spread, x, w), target="cpu")(x, w), want, 1e-4)

@@ -228,3 +228,12 @@ def test_a_join_s_empty_part_reads_nothing_out_of_range(part, target, monkeypatc
 
     monkeypatch.setattr(executable._backend, "empty", with_old_content)
     assert_close(executable(x, np.zeros(0, "int32")), x)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_topk_tells_the_least_integers_apart(dtype, target):
+    least, most = np.iinfo(dtype).min, np.iinfo(dtype).max
+    x = np.array([[least, least + 1, least, most, least + 1]], dtype)
+    values, positions = run(lambda x: fw.topk(x, 5), x, target=target)
+    assert positions.tolist() == [[3, 1, 4, 0, 2]]
+    np.testing.assert_array_equal(values, np.sort(x)[:, ::-1])

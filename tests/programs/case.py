@@ -28,6 +28,14 @@ class Argument(NamedTuple):
         return np.asarray(self.fill(self.shape_at(sizes), sizes)).astype(self.dtype)
 
 
+def as_argument(shape):
+    """A tensor's shape in the terms that an argument's takes, if it can have it."""
+    texts = [re.sub(r"(?<=\w)/(?=\d)", "//", str(size)) for size in shape]
+    if any(re.search(r"clamp|%|//[a-z(]", text) for text in texts):
+        return None
+    return [int(text) if text.isdecimal() else text for text in texts]
+
+
 class Line(NamedTuple):
     name: str
     text: str

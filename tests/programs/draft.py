@@ -1,14 +1,13 @@
 """A case as it grows. A line is kept only if NumPy gives it a tame result at every call's sizes."""
 
 import random
-import re
 import warnings
 
 import numpy as np
 
 import fusewright as fw
 from fusewright.ir.graph import Input
-from programs.case import Argument, Case, Line, code
+from programs.case import Argument, Case, Line, as_argument, code
 from programs.oracle import Oracle, Unfit
 
 FLOATS = ["float32"] * 4 + ["float16"] * 3 + ["bfloat16"] * 2 + ["float64"]
@@ -44,10 +43,7 @@ class Draft:
         return self.pick(LONG if self.chance(0.06) else SIZES[self.chance(0.8) :])
 
     def shape(self, name):
-        """In the terms that an argument's shape takes."""
-        sizes = [x if isinstance(x, int) else repr(x) for x in self.tensors[name].shape]
-        sizes = [re.sub(r"(?<=\w)/(?=\d)", "//", x) if isinstance(x, str) else x for x in sizes]
-        if any(isinstance(x, str) and re.search(r"clamp|%|//[a-z(]", x) for x in sizes):
+        if (sizes := as_argument(self.tensors[name].shape)) is None:
             raise Unfit("no argument can have that shape")
         return sizes
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from programs.case import Argument, Line
+from programs.case import Argument, Line, as_argument
 from programs.oracle import Oracle
 
 DETOURS = (
@@ -35,15 +35,20 @@ def respelled(case, seed):
         )
         more = [rng.choice(DETOURS)] if rng.random() < 0.3 else []
         if _ends_a_product(line, case) and rng.random() < 0.6:
+            shape = as_argument(case.only(line.name).traced().results[0].shape) or []
             for operator, neutral in rng.sample([("+", 0), ("*", 1), ("-", 0)], rng.randint(1, 3)):
-                name = f"a{next(fresh)}"
-                arguments.append(Argument(name, (), line.dtype.name, lambda *_, x=neutral: x))
+                name, sizes = f"a{next(fresh)}", rng.choice([[], shape[-1:], shape])
+                arguments.append(Argument(name, tuple(sizes), line.dtype.name, _filled(neutral)))
                 more.append(f"{{x}} {operator} {name}")
         for text in more:
             inner = f"t{next(fresh)}"
             lines[-1] = lines[-1]._replace(name=inner)
             lines.append(Line(line.name, text.format(x=inner), "moves", line.dtype))
     return replace(case, arguments=tuple(arguments), lines=tuple(lines))
+
+
+def _filled(value):
+    return lambda shape, _: np.full(shape, value)
 
 
 def _swapped(text, values):

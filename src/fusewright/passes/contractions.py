@@ -15,6 +15,7 @@ from fusewright.ir.expr import Expr, loaded_atoms
 from fusewright.ir.graph import Compute, Node, is_map, opened
 from fusewright.ir.index import Index, Var, as_index, product, var
 from fusewright.ir.rewrite import substitute
+from fusewright.passes.nesting import Nesting
 from fusewright.passes.structure import (
     choice_at,
     is_dot,
@@ -47,31 +48,32 @@ class Contractions:
         self._is_bound = is_bound
         self._known: dict[Node, Provenance] = {}
 
-    def recognize(self, node: Compute) -> Node:
+    def recognize(self, node: Compute, nesting: Nesting) -> Node:
         """`node`, a sum, as a `dot` if two factors differ in their axes."""
         if _sums_over_choices(node):
             return node
         if terms := _split_group_sums(node):
             name, *sums = terms
-            return replace(node, body=build.op(name, *(self.recognize(x)[node.axes] for x in sums)))
+            reads = (self.recognize(x, nesting)[node.axes] for x in sums)
+            return replace(node, body=build.op(name, *reads))
         over, term = _merge_group_sums(node) or (node.body.var, node.body.args[0])
         sides = _sides(term, over)
         if sides is None:
             return node
         a, b = (_product(side, node) for side in sides)
-        if self._weightiness(a, b, node) > self._weightiness(b, a, node):
+        axes = [node.axes[i] for i in nesting if node.axes[i] in node.body.free]
+        if self._weightiness(a, b, axes) > self._weightiness(b, a, axes):
             a, b = b, a
         indices = as_index(over), *_choices(a, b, over)[:1]
         return replace(node, body=Expr("dot", node.dtype, (a, b), indices, None))
 
-    def _weightiness(self, side: Expr, other: Expr, node: Compute) -> tuple[bool, ...]:
-        own = [axis for axis in node.axes if axis in side.free - other.free]
+    def _weightiness(self, side: Expr, other: Expr, axes: Sequence[Var]) -> tuple[bool, ...]:
+        own = [axis for axis in axes if axis in side.free - other.free]
         static = all(axis.extent.constant is not None for axis in own)
-        last = bool(own) and own[-1] is [axis for axis in node.axes if axis in node.body.free][-1]
+        last = bool(own) and own[-1] is axes[-1]
         *origin, mapped = self._provenance(value_sources(side))
         smaller = _own_size(side, other) < _own_size(other, side)
         prepared = (smaller and not mapped) or _is_gathered(side, other)
-        # Only `last` depends on the spelling, so it decides only between equals.
         return bool(own), *origin, static, not prepared, last
 
     def _provenance(self, nodes: Sequence[Node]) -> Provenance:
@@ -171,6 +173,10 @@ def _sides(term: Expr, over: Var) -> tuple[list[Expr], list[Expr]] | None:
     return sides if all(any(over in x.free for x in side) for side in sides) else None
 
 
+def _holds_a_dot(e: Expr) -> bool:
+    return any(is_dot(read.attr) for read in value_reads(e))
+
+
 def _merge_group_sums(node: Compute) -> tuple[Var, Expr] | None:
     """A matmul for each group, scaled and then summed over the groups, is one matmul."""
     over, factors = node.body.var, _factors(node.body.args[0])
@@ -199,8 +205,11 @@ def _split_group_sums(node: Compute, depth: int = 3) -> tuple[str, Compute, Comp
     term = node.body.args[0]
     factors = _factors(term) if depth and dtypes.is_float(node.dtype) else []
     for i, factor in enumerate(map(opened, factors)):
+        others = factors[:i] + factors[i + 1 :]
         if factor.op in ("add", "sub") and factor.free == term.free:
-            products = (_product([x, *factors[:i], *factors[i + 1 :]], node) for x in factor.args)
+            if any(x.free == term.free and _holds_a_dot(x) for x in others):
+                continue  # Multiplied out, a variance would lose its digits to cancellation.
+            products = (_product([x, *others], node) for x in factor.args)
             a, b = (replace(node, body=build.fold("sum", node.body.var, x)) for x in products)
             if any(_merge_group_sums(x) or _split_group_sums(x, depth - 1) for x in (a, b)):
                 return factor.op, a, b

@@ -33,7 +33,7 @@ def make_loop(axes: Sequence[Var], stores: tuple[Store, ...]) -> Loop:
 
 def _row_axes(axes: list[Var], exprs: list[Expr]) -> list[Var]:
     folds = [fold for fold in find("fold", *exprs) if fold.free <= set(axes)]
-    for fold in sorted(folds, key=lambda fold: -len(fold.free)):
+    for fold in sorted(folds, key=lambda fold: (-len(fold.free), -fold.tree_size)):
         others = product(axis.extent for axis in axes if axis not in fold.free)
         if axes and (axes[-1] not in fold.free or 1 < others.high <= SHORT_ROW):
             return [axis for axis in axes if axis in fold.free]

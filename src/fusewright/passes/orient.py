@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from fusewright.ir.graph import Compute, Node, axes_of
 from fusewright.ir.index import ONE, as_index, linearize
-from fusewright.passes.rebuild import Trail, is_view, rebuild
+from fusewright.passes.rebuild import Context, Trail, is_view, rebuild
 from fusewright.passes.structure import is_anchor, is_dot, roles
 
 
 def orient(results: Sequence[Node], trail: Trail) -> list[Node]:
     tiled: set[Node] = set()
 
-    def transform(node: Node, shared: Callable[[Node], Node]) -> Node:
+    def transform(node: Node, context: Context) -> Node:
         if not isinstance(node, Compute) or node.pinned or is_view(node):
             return node
         axes = [i for i, size in enumerate(node.shape) if size is not ONE]
@@ -25,12 +25,12 @@ def orient(results: Sequence[Node], trail: Trail) -> list[Node]:
         if not fastest:
             return node
         if fastest[-1] == axes[-1]:
-            tiled.add(node := shared(node))
+            tiled.add(node := context.shared(node))
             return node
         order = sorted(range(len(node.shape)), key=fastest.__contains__)
         shape = tuple(node.shape[i] for i in order)
         body = node.at([as_index(axes_of(shape)[order.index(i)]) for i in range(len(shape))])
-        tiled.add(inner := shared(replace(node, shape=shape, body=body)))
+        tiled.add(inner := context.shared(replace(node, shape=shape, body=body)))
         return replace(node, body=inner[(node.axes[i] for i in order)])
 
     return rebuild(results, transform, trail)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from fusewright.ir.expr import Expr
 from fusewright.ir.graph import Compute, Constant, Node, Update, is_map, ordered
@@ -14,6 +14,13 @@ from fusewright.ir.rewrite import Rewriter
 
 Trail: TypeAlias = list[dict[Node, Node]]
 """For each rebuilding in turn, the node of equal value that each node became."""
+
+
+class Context(NamedTuple):
+    old: Node
+    """The node before its inputs were rebuilt."""
+    shared: Callable[[Node], Node]
+    """Merges a node that is made on the side with an equal one."""
 
 
 def is_view(node: Node) -> bool:
@@ -27,14 +34,11 @@ def read(node: Node, indices: Sequence[Index]) -> Expr:
 
 def rebuild(
     results: Sequence[Node],
-    transform: Callable[[Node, Callable[[Node], Node]], Node],
+    transform: Callable[[Node, Context], Node],
     trail: Trail,
     sizes: Mapping[Symbol, Index] | None = None,
 ) -> list[Node]:
-    """Pass each node, over its rebuilt inputs, through `transform`.
-
-    Its second argument merges a node that it makes on the side with an equal one.
-    """
+    """Pass each node, over its rebuilt inputs, through `transform`."""
     new: dict[Node, Node] = {}
     seen: dict[Hashable, Node] = {}
 
@@ -63,7 +67,7 @@ def rebuild(
             changes["target"] = tuple(map(rewrite.index, old.target))
         # A node that stays itself keeps the expressions that read it, and what it remembers.
         same = all(getattr(old, name) == value for name, value in changes.items())
-        new[old] = shared(transform(old if same else replace(old, **changes), shared))
+        new[old] = shared(transform(old if same else replace(old, **changes), Context(old, shared)))
     trail.append(new)
     return [new[result] for result in results]
 

@@ -7,20 +7,21 @@ from collections.abc import Callable, Sequence
 from fusewright.ir.graph import Compute, Node, is_map
 from fusewright.passes import attention
 from fusewright.passes.contractions import Contractions
-from fusewright.passes.rebuild import Trail, rebuild
+from fusewright.passes.nesting import nestings
+from fusewright.passes.rebuild import Context, Trail, rebuild
 from fusewright.passes.structure import is_fold
 
 
 def recognize(
     results: Sequence[Node], is_bound: Callable[[Node], bool], trail: Trail
 ) -> list[Node]:
-    contractions = Contractions(is_bound)
+    contractions, nesting = Contractions(is_bound), nestings(results)
 
-    def transform(node: Node, shared: Callable[[Node], Node]) -> Node:
+    def transform(node: Node, context: Context) -> Node:
         if not isinstance(node, Compute) or not (is_map(node) or is_fold(node, "sum")):
             return node
-        if found := attention.recognize(node, shared):
+        if found := attention.recognize(node, context.shared):
             return found
-        return contractions.recognize(node) if node.reduces else node
+        return contractions.recognize(node, nesting[context.old]) if node.reduces else node
 
     return rebuild(results, transform, trail)

@@ -13,7 +13,7 @@ from fusewright.ir.graph import Compute, Constant, Node, axes_of
 from fusewright.ir.index import ONE, ZERO, Index, Symbol, as_index, exact_quotient, total
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.signature import Signature, symbols_in
-from fusewright.passes.rebuild import Trail, is_view, rebuild
+from fusewright.passes.rebuild import Context, Trail, is_view, rebuild
 
 
 def simplify(results: Sequence[Node], signature: Signature, trail: Trail) -> list[Node]:
@@ -39,12 +39,18 @@ def equal_sizes(signature: Signature) -> dict[Symbol, Index]:
     return solved
 
 
-def _simplify_node(node: Node, shared: Callable[[Node], Node]) -> Node:
+def _simplify_node(node: Node, context: Context) -> Node:
     if isinstance(node, Constant) and not node.opaque:
         return constants_become_formulas(node)
-    if isinstance(node, Compute) and not node.pinned and not is_view(node):
-        return repeats_move_outward(node, shared)
-    return node
+    if not isinstance(node, Compute) or node.pinned:
+        return node
+    return idle_views_vanish(node) if is_view(node) else repeats_move_outward(node, context.shared)
+
+
+def idle_views_vanish(node: Compute) -> Node:
+    """As a result, or under an update, a view that moves nothing would be a copy."""
+    idle = (x for x in node.inputs if x.shape == node.shape and node.body is x[node.axes])
+    return next(idle, node)
 
 
 def constants_become_formulas(node: Constant) -> Node:

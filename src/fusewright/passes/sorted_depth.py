@@ -17,7 +17,7 @@ from fusewright.ir.expr import Expr, loaded_atoms, postorder
 from fusewright.ir.graph import Compute, Constant, Node, axes_of, is_map, ordered
 from fusewright.ir.index import Index, Loaded, Var
 from fusewright.ir.rewrite import Rewriter, substitute
-from fusewright.passes.rebuild import Trail, rebuild
+from fusewright.passes.rebuild import Context, Trail, rebuild
 from fusewright.passes.structure import is_dot, value_reads
 
 
@@ -34,7 +34,7 @@ def sort_depths(
         fixed = all(x.size.constant and (x.exprs or is_bound(x)) for x in ordered([node]))
         return values_of([node], data, {})[0] if fixed else None
 
-    def transform(node: Node, shared: Callable[[Node], Node]) -> Node:
+    def transform(node: Node, context: Context) -> Node:
         if not isinstance(node, Compute) or not is_dot(node):
             return node
         depth, (activation, weight) = node.body.var, node.body.args
@@ -49,8 +49,8 @@ def sort_depths(
             return node
         step: Index = depth + 0
         if not np.array_equal(order, np.arange(len(order))):
-            held = shared(Constant(shape=(depth.extent,), dtype=I32, array=order.astype(I32)))
-            step = build.to_index(held[[depth]], depth.extent, trusted=True)
+            held = Constant(shape=(depth.extent,), dtype=I32, array=order.astype(I32))
+            step = build.to_index(context.shared(held)[[depth]], depth.extent, trusted=True)
         opened, absorbed = _opened(weight)
         moved = Rewriter({atoms[0]: depth // size, depth: step})
         body = Expr("dot", node.dtype, (moved(activation), moved(opened)), node.body.indices, None)

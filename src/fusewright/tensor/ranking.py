@@ -15,11 +15,11 @@ MOST_PASSES = 64
 
 
 def ordered_integer(x: Expr) -> Expr:
-    """An integer in the order of `x`, NaN on top. Its least value is left to mark a taken place."""
+    """An integer in the order of `x`, NaN on top."""
     if x.dtype == dtypes.U64:
         x = build.cast(op("xor", x, 1 << 63), dtypes.I64)
     if not dtypes.is_float(x.dtype):
-        return op("max", build.cast(x, dtypes.I64), dtypes.limits(dtypes.I64)[0] + 1)
+        return build.cast(x, dtypes.I64)
     x = build.cast(x, dtypes.widened(x.dtype))
     pattern = build.make("bitcast", dtypes.as_dtype(f"int{dtypes.bits(x.dtype)}"), x)
     most = const(dtypes.limits(pattern.dtype)[1], pattern.dtype)
@@ -38,11 +38,20 @@ def largest(tracing: Op, values: Node, count: int, axis: int) -> Node:
 
         return tracing.compute(keys.shape, define)
 
+    def only_greatest(keys: Node, free: Node) -> Node:
+        top, less = folds.along(tracing, "max", keys, axis), const(-1, free.dtype)
+        return tracing.compute(
+            keys.shape, lambda at: select(op("eq", keys[at], element(top, at)), free[at], less)
+        )
+
     keys = tracing.compute(values.shape, lambda at: ordered_integer(values[at]))
-    found = []
+    # A taken place gets the least integer. Where a value may be that too, `free` tells them apart.
+    crowded = values.dtype in (dtypes.I64, dtypes.U64)
+    free, found = tracing.compute(values.shape, lambda _: const(0, dtypes.I32)), []
     for _ in range(count):
-        found.append(folds.along(tracing, "argmax", keys, axis))
-        keys = without(keys, found[-1])
+        ranked = only_greatest(keys, free) if crowded else keys
+        found.append(folds.along(tracing, "argmax", ranked, axis))
+        keys, free = without(keys, found[-1]), without(free, found[-1])
     return views.concat(tracing, found, axis)
 
 

@@ -114,7 +114,7 @@ def scan(call: Call, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
 def _keys(call: Call, x: Tensor, descending: bool) -> Tensor:
     """Integers, of which the greatest comes first."""
     keys = call.tabulate(lambda at: ranking.ordered_integer(x.node[at]), x.node.shape)
-    return keys if descending else -keys
+    return keys if descending else ~keys
 
 
 def _with_values(call: Call, x: Tensor, positions: Tensor, axis: int) -> tuple[Tensor, Tensor]:
