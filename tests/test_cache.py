@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import random
 import resource
 import shutil
 import signal
@@ -40,7 +41,7 @@ def root(monkeypatch):
 
 def is_made(name, size=8 * KIB):
     """Whether it had to be. Either way, its bytes must be right."""
-    data, made = np.random.default_rng(list(name.encode())).bytes(size), []
+    data, made = random.Random(name).randbytes(size), []
     got = cache.contents("kind", name, ".bin", lambda path: made.append(path.write_bytes(data)))
     assert got == data
     return bool(made)
