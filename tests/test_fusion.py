@@ -273,3 +273,24 @@ def test_a_variance_over_groups_is_not_multiplied_out():
     x, w = random((4, 32)), random((4, 32, 24))
     want = np.einsum("gk,gkn->ng", wide(x), wide(w)).var(-1)
     assert_close(fw.compile(fw.trace(spread, x, w), target="cpu")(x, w), want, 1e-4)
+
+
+def test_the_order_of_two_factors_does_not_change_the_plan():
+    def launches(multiply):
+        def fn(a, b, c):
+            return multiply(fw.softmax(fw.tanh(a @ b)), a @ c.T * 2)
+
+        x = [random((40, 40), seed=i) for i in range(3)]
+        return [k.ops for k in fw.compile(fw.trace(fn, *x), target="cpu").explain(*x).kernels]
+
+    assert launches(lambda x, y: x * y) == launches(lambda x, y: y * x)
+
+
+def test_an_empty_result_needs_no_launch():
+    def fn(x, w):
+        return (x[:0].reshape(4, 0, 2).reshape(0, 8) + 1) @ w @ w
+
+    x, w = random((3, 8)), random((8, 8))
+    executable = fw.compile(fw.trace(fn, x, w), target="cpu")
+    assert executable(x, w).shape == (0, 8)
+    assert executable.explain(x, w).launches == 0

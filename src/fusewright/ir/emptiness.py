@@ -17,7 +17,8 @@ def may_be_idle(position: Index, axis: Var) -> bool:
     """Whether a read at `position` may happen although the axis is empty."""
     if axis.extent.low > 0:
         return False
-    return not position.free or any(isinstance(x, Clamp | Loaded) for x in position.every_atom)
+    bounded = (x for x in position.every_atom if isinstance(x, Clamp | Loaded))
+    return not position.free or any(x.varies for x in bounded)
 
 
 def harmless_if_empty(body: Expr, axis: Var) -> Expr:

@@ -11,10 +11,11 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from fusewright.ir import build
-from fusewright.ir.expr import loaded_atoms
+from fusewright.ir.expr import loaded_atoms, postorder
 from fusewright.ir.graph import Compute, Node, Update, is_map, ordered
 from fusewright.ir.index import var
 from fusewright.ir.rewrite import substitute
+from fusewright.ir.scalar_ops import COMMUTATIVE
 from fusewright.ir.spec import Part
 from fusewright.passes.epilogue import DoesNotFit
 from fusewright.passes.inline import MustStore
@@ -51,7 +52,7 @@ def fuse(results: Sequence[Node]) -> list[Fused]:
 
 class _Fuser:
     def __init__(self, results: Sequence[Node]):
-        self.nodes = ordered(results)
+        self.nodes = _deeper_first(results)
         self.position = {node: i for i, node in enumerate(self.nodes)}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         self.time: dict[Node, int] = {}
@@ -184,6 +185,19 @@ class _Fuser:
                 if not any(recomputed(x) and is_anchor(x) for x in reached):
                     del roots[node]
         return {node: roots[node] for node in region if node in roots}
+
+
+def _deeper_first(results: Sequence[Node]) -> list[Node]:
+    """Inputs first, in an order that swapping the terms of a sum or a product does not change."""
+    depth: dict[Node, int] = {}
+    for node in ordered(results):
+        depth[node] = max((depth[x] for x in node.inputs), default=0) + 1
+
+    def inputs(node: Node) -> Sequence[Node]:
+        swaps = is_map(node) and node.exprs[0].op in COMMUTATIVE
+        return sorted(node.inputs, key=lambda x: -depth[x]) if swaps else node.inputs
+
+    return list(postorder(results, inputs))
 
 
 def _shared_input(anchor: Compute) -> Hashable:

@@ -16,6 +16,7 @@ from fusewright.ir.rewrite import Rewriter, replace_loads
 from fusewright.passes.contractions import is_exact_in
 from fusewright.passes.structure import (
     is_dot,
+    is_fold,
     sources,
     terms_at,
     upstream,
@@ -35,7 +36,9 @@ def open_dot(score: Expr, key: Var, wide: DType) -> tuple[Expr, Collection[Node]
         return None
     reached = upstream(sources(score))
     dots = list(filter(is_dot, reversed(reached)))
-    tries = [[max(dots, key=lambda x: x.size.typical)]] if dots else []
+    # One that a fold reads too is stored anyway.
+    folded = upstream(source for x in reached if is_fold(x) for source in x.inputs)
+    tries = [[max(dots, key=lambda x: (x.size.typical, x not in folded))]] if dots else []
     if len(dots) > 1:
         reads = [x for x in value_reads(score) if is_dot(x.attr) and key in x.free]
         full = [x for x in reads if not any(x.free < other.free for other in reads)]

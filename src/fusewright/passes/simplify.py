@@ -42,6 +42,8 @@ def equal_sizes(signature: Signature) -> dict[Symbol, Index]:
 def _simplify_node(node: Node, context: Context) -> Node:
     if isinstance(node, Constant) and not node.opaque:
         return constants_become_formulas(node)
+    if isinstance(node, Compute) and ZERO in node.shape:  # It needs none of its inputs.
+        return replace(node, body=build.const(0, node.dtype))
     if not isinstance(node, Compute) or node.pinned:
         return node
     return idle_views_vanish(node) if is_view(node) else repeats_move_outward(node, context.shared)
