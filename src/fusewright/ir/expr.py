@@ -23,7 +23,8 @@ import numpy as np
 
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import DType
-from fusewright.ir.index import Index, Interned, Loaded, Var
+from fusewright.ir.index import Index, Loaded, Var
+from fusewright.ir.interned import Interned
 
 BINDERS = frozenset({"fold", "dot", "attend"})
 

@@ -10,11 +10,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from typing import Any, ClassVar, Self, TypeAlias
-from weakref import WeakValueDictionary
+from typing import Any, TypeAlias
 
-from fusewright.concurrency import atomic, cached_property
+from fusewright.concurrency import cached_property
 from fusewright.errors import Error
+from fusewright.ir.interned import Interned
 
 LARGEST_SIZE = 2**31 - 1
 
@@ -32,30 +32,6 @@ class TooIntricate(Error):
             f"the formula of a size or an index passes {MOST_TERMS} terms, {HIGHEST_DEGREE} "
             f"factors or {LONGEST_KEY:,} characters"
         )
-
-
-class Interned:
-    """An immutable value that exists once for each tuple of fields."""
-
-    _table: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
-    fields: tuple[Any, ...]
-
-    def __new__(cls, *fields: Any) -> Self:
-        found: Self | None = cls._table.get(key := (cls, fields))
-        if found is not None:
-            return found
-        new = super().__new__(cls)
-        new.fields = fields
-        new._setup(*fields)
-        with atomic:  # A weak dictionary's setdefault is not atomic.
-            first: Self = cls._table.setdefault(key, new)
-        return first
-
-    def _setup(self, *fields: Any) -> None:
-        raise NotImplementedError
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), self.fields
 
 
 class Arithmetic:

@@ -14,7 +14,8 @@ from fusewright.concurrency import cached_property
 from fusewright.ir import build, dtypes
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr, find, format_exprs, loaded_atoms, walk
-from fusewright.ir.index import Index, Interned, Symbol, Var, clamp, var
+from fusewright.ir.index import Index, Symbol, Var, clamp, var
+from fusewright.ir.interned import Interned
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.signature import symbols_in
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial, reduce
 from operator import is_
@@ -20,17 +20,24 @@ from fusewright.ir import build, dtypes
 from fusewright.ir.build import cast, const, op, select
 from fusewright.ir.dtypes import BOOL
 from fusewright.ir.expr import Expr, find, walk
-from fusewright.ir.graph import is_map, opened
-from fusewright.ir.index import ZERO, Index, Var, at_most, clamp, var
+from fusewright.ir.graph import opened
+from fusewright.ir.index import ZERO, Var, at_most, clamp, var
 from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.passes.conditions import (
+    DEEPEST,
+    all_of,
+    as_condition,
+    as_truth,
+    between,
+    hides,
+    inline_truths,
+    masked,
+)
 from fusewright.passes.structure import (
     is_dot,
     is_fold,
     terms_at,
 )
-
-DEEPEST = 6
-"""How far sums, products and choices are taken apart."""
 
 
 class Softmax(NamedTuple):
@@ -57,10 +64,10 @@ class Product:
             self.gather(e.args[0], key, depth - 1).gather(e.args[1], key, depth - 1)
         elif e.op == "select" and parted and 0 in (e.args[1].value, e.args[2].value):
             holds = e.args[2].value == 0
-            self.conditions.append(_condition(e.args[0], holds))
+            self.conditions.append(as_condition(e.args[0], holds))
             self.gather(e.args[1 if holds else 2], key, depth - 1)
-        elif e.op == "cast" and (truth := _truth(e)):
-            self.conditions.append(_condition(truth))
+        elif e.op == "cast" and (truth := as_truth(e)):
+            self.conditions.append(as_condition(truth))
         elif e.value != 1:
             self.factors.append(("mul", e))
         return self
@@ -68,7 +75,7 @@ class Product:
     def times(self, e: Expr) -> Expr:
         for name, factor in self.factors:
             e = op(name, e, cast(factor, e.dtype))
-        return select(_all(self.conditions), e, const(0, e.dtype))
+        return select(all_of(self.conditions), e, const(0, e.dtype))
 
 
 Terms = list[tuple[Softmax, Product]]
@@ -159,17 +166,17 @@ def _normalized(
     again = opened(score)
     if not extra and again.op == "sub" and _is_maximum(opened(again.args[1]), again.args[0], every):
         score = again.args[0]
-    score = _masked(score, _all(summed.conditions))
+    score = masked(score, all_of(summed.conditions))
     for start in dict.fromkeys([ZERO, every.extent - key.extent]):
         moved, rest = Rewriter({every: key + start}), list(above.factors)
-        masks = [_condition(moved(x)) for x in summed.conditions]
+        masks = [as_condition(moved(x)) for x in summed.conditions]
         if ("mul", opened(moved(power))) not in rest or not {*masks} <= {*above.conditions}:
             continue
         rest.remove(("mul", opened(moved(power))))
         back = Rewriter({key: clamp(every - start, key.extent - 1)} if every is not key else {})
         others = [back(x) for x in above.conditions if x not in masks]
         product = Product([(name, back(x)) for name, x in rest], others)
-        inside = _between(every - start, key.extent)
+        inside = between(every - start, key.extent)
         padded = select(inside, back(value), const(0, value.dtype))
         found = _applied(product, every, score, padded)
         if not found or not extra or (not masks and _is_negligible(extra, power, every)):
@@ -196,20 +203,20 @@ def _applied(
         [x for x in conditions if key not in x.free],
     )
     value = inner.times(value)
-    kept = _all([x for x in conditions if x not in inner.conditions + outer.conditions])
+    kept = all_of([x for x in conditions if x not in inner.conditions + outer.conditions])
     if kept is build.TRUE:
         return Softmax(key, score, value), outer
     # A dropped weight still counts in the total, so each key has a twin with no value.
     twice = var("j", key.extent * 2)
     halved, is_real = Rewriter({key: twice // 2}), op("eq", build.index(twice % 2), 0)
-    score = _masked(halved(score), op("eq", halved(kept), is_real))
+    score = masked(halved(score), op("eq", halved(kept), is_real))
     return Softmax(twice, score, select(is_real, halved(value), const(0, value.dtype))), outer
 
 
 def _with_sink(softmax: Softmax, sink: Expr) -> Softmax:
     key, score, value = softmax
     longer = var("j", key.extent + 1)
-    back, inside = Rewriter({key: clamp(longer, key.extent - 1)}), _between(longer, key.extent)
+    back, inside = Rewriter({key: clamp(longer, key.extent - 1)}), between(longer, key.extent)
     score = select(inside, back(score), cast(sink, score.dtype))
     return Softmax(longer, score, select(inside, back(value), const(0, value.dtype)))
 
@@ -256,7 +263,7 @@ def _is_maximum(e: Expr, score: Expr, key: Var) -> bool:
 def _is_implied(condition: Expr, score: Expr, key: Var) -> bool:
     """Whether `condition` holds for each key that the score does not hide."""
     if key in condition.free:
-        return _hides(score, condition)
+        return hides(score, condition)
 
     def if_visible(e: Expr, is_score: Callable[[Expr], bool], visible: bool = True) -> Expr:
         tests = (x for x in walk(e) if x.op in ("eq", "ne"))
@@ -267,10 +274,10 @@ def _is_implied(condition: Expr, score: Expr, key: Var) -> bool:
         }
         return Rewriter(exact=known)(e)
 
-    condition = if_visible(_logic(condition), lambda x: _is_maximum(x, score, key))
+    condition = if_visible(inline_truths(condition), lambda x: _is_maximum(x, score, key))
     for read in find("load", condition):
         if is_fold(read.attr) and read.attr.body.var.extent is key.extent:
-            term, is_score = _logic(terms_at(read, key)[0]), partial(is_, opened(score))
+            term, is_score = inline_truths(terms_at(read, key)[0]), partial(is_, opened(score))
             seen, hidden = (if_visible(term, is_score, x) for x in (True, False))
             kind = read.attr.body.attr
             if kind in ("min", "max") and seen.op == "const" and op(kind, seen, hidden) is seen:
@@ -279,53 +286,6 @@ def _is_implied(condition: Expr, score: Expr, key: Var) -> bool:
                 count = cast(build.index(var("more", key.extent) + 1), read.dtype)
                 condition = Rewriter(exact={read: count})(condition)
     return condition is build.TRUE
-
-
-def _hides(score: Expr, unless: Expr, depth: int = DEEPEST) -> bool:
-    e = opened(score)
-    if not depth or e.op == "const":
-        return bool(e.value == -math.inf)
-    if e.op == "select":
-        pairs = zip((True, False), e.args[1:], strict=True)
-        taken = (x for holds, x in pairs if _condition(e.args[0], holds) is not unless)
-        return all(_hides(x, unless, depth - 1) for x in taken)
-    if e.op == "add":
-        return any(_hides(x, unless, depth - 1) for x in e.args)
-    scaled = e.op in ("mul", "div") and 0 < (e.args[1].value or 0) < math.inf
-    return scaled and _hides(e.args[0], unless, depth - 1)
-
-
-def _logic(e: Expr) -> Expr:
-    """`e` with the maps that make its truths inlined."""
-    while reads := [x for x in find("load", e) if x.dtype == BOOL and is_map(x.attr)]:
-        e = Rewriter(exact={x: x.attr.at(x.indices) for x in reads})(e)
-    return e
-
-
-def _condition(e: Expr, holds: bool = True) -> Expr:
-    while (e := opened(e)).op == "not":
-        e, holds = e.args[0], not holds
-    return e if holds else op("not", e)
-
-
-def _truth(e: Expr) -> Expr | None:
-    """The condition of which `e` is a conversion to 0 or 1."""
-    while (e := opened(e)).op == "cast" and e.dtype != BOOL:
-        e = e.args[0]
-    return e if e.dtype == BOOL else None
-
-
-def _all(conditions: Sequence[Expr]) -> Expr:
-    return reduce(partial(op, "and"), conditions, build.TRUE)
-
-
-def _between(x: Index | Var, stop: Index) -> Expr:
-    position = build.index(x)
-    return op("and", op("le", build.index(0), position), op("lt", position, build.index(stop)))
-
-
-def _masked(score: Expr, visible: Expr) -> Expr:
-    return select(visible, score, const(-math.inf, score.dtype))
 
 
 def _terms(e: Expr, sign: int = 1, depth: int = 3) -> list[tuple[int, Expr]]:

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from fusewright.backends.cpu.attention_products import KEYS, Products, products_for
 from fusewright.backends.cpu.builder import KernelBuilder, Tile, round_up
-from fusewright.backends.cpu.values import register, splat
+from fusewright.backends.cpu.spelling import register, splat
 from fusewright.backends.span import Span
 from fusewright.ir import build
 from fusewright.ir.build import const, op

@@ -8,8 +8,8 @@ from fusewright.backends.cpu.int8 import emit_int8
 from fusewright.backends.cpu.loops import emit_loop, emit_sort
 from fusewright.backends.cpu.matmul import emit_tiled
 from fusewright.backends.cpu.matvec import emit_streamed
+from fusewright.backends.cpu.spelling import register
 from fusewright.backends.cpu.toolchain import Isa
-from fusewright.backends.cpu.values import register
 from fusewright.backends.interface import Kernel
 from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop, Sort
 

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 
 from fusewright.backends.cpu.builder import KernelBuilder
+from fusewright.backends.grid import Grid
 from fusewright.backends.span import Span
 from fusewright.ir.expr import find
-from fusewright.ir.index import ONE, Index, ceil_div, total
+from fusewright.ir.index import ONE, Index, ceil_div
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction, Loop, Sort, exprs_in
 
@@ -34,14 +36,9 @@ def tiles(
     k: KernelBuilder, part: Contraction, height: int, width: int, order: str
 ) -> Iterator[tuple[Index, Index, Index]]:
     """The body runs for each (b)atch and block of (r)ows and (c)olumns, last letter fastest."""
-    columns = total(ceil_div(section.column.extent, width) for section in part.sections)
-    counts = {"b": part.batch.extent, "r": ceil_div(part.row.extent, height), "c": columns}
-    shared = part.owner[0] if part.owner else order
-    with k.tasks(*(counts[name] for name in shared)) as numbers:
-        at = dict(zip(shared, numbers, strict=True))
-        with ExitStack() as loops:
-            for name in (name for name in order if name not in shared):
-                at[name] = loops.enter_context(k.loop(counts[name], barrier=True))
+    grid = Grid.of(part, height, [width] * len(part.sections), order)
+    with k.tasks(*grid.dealt.values()) as task:
+        with grid.tile(task, partial(k.loop, barrier=True)) as at:
             yield at["b"], at["r"], at["c"]
         for loop in part.then:
             by_rows = part.owner == "row"

@@ -8,7 +8,7 @@ from fusewright.backends.cpu.builder import KernelBuilder, Tile
 from fusewright.backends.cpu.loops import tiles
 from fusewright.backends.cpu.pairs import paired
 from fusewright.backends.cpu.panels import Panels, unrolling
-from fusewright.backends.cpu.values import register
+from fusewright.backends.cpu.spelling import register
 from fusewright.backends.span import Span
 from fusewright.ir import build
 from fusewright.ir.dtypes import BF16

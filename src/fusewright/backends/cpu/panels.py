@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from fusewright.backends.cpu.builder import KernelBuilder, Tile, round_up
-from fusewright.backends.cpu.values import register
+from fusewright.backends.cpu.spelling import register
 from fusewright.backends.span import Span
 from fusewright.ir.access import lies_along
 from fusewright.ir.dtypes import DType

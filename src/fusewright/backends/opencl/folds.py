@@ -15,8 +15,6 @@ from fusewright.ir.expr import Expr, find
 
 LONGEST_PRIVATE = 32
 """Each item runs a fold this short for itself, which is quicker than meeting the others."""
-BYTES = 16
-"""Of local memory for each item, at most."""
 
 
 def is_long(fold: Expr) -> bool:

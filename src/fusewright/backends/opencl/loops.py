@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
+from functools import partial
 
+from fusewright.backends.grid import Grid
 from fusewright.backends.opencl.builder import KernelBuilder
 from fusewright.backends.opencl.folds import is_long, share_folds
 from fusewright.backends.opencl.schedule import fitted
@@ -12,7 +14,7 @@ from fusewright.backends.opencl.values import contiguous_width, lane
 from fusewright.backends.span import Span
 from fusewright.ir.dtypes import I64
 from fusewright.ir.expr import Expr, find
-from fusewright.ir.index import Index, ceil_div, clamp, delinearize, total, var
+from fusewright.ir.index import Index, ceil_div, clamp, delinearize, var
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction, Loop, Sort, exprs_in, rewritten
 
@@ -84,16 +86,10 @@ def tiles(
     k: KernelBuilder, part: Contraction, height: int, widths: Sequence[int]
 ) -> Iterator[tuple[Index, Span, Index]]:
     """The body runs for each batch, span of rows, and number of a block of columns."""
-    pairs = zip(part.sections, widths, strict=True)
-    columns = total(ceil_div(section.column.extent, width) for section, width in pairs)
     # Tasks that read the same weights are neighbours, so that a cache serves all but the first.
-    counts = {"b": part.batch.extent, "c": columns, "r": ceil_div(part.row.extent, height)}
-    shared = part.owner[0] if part.owner else "".join(counts)
-    with k.tasks(*(counts[name] for name in shared)) as numbers:
-        at = dict(zip(shared, numbers, strict=True))
-        with ExitStack() as loops:
-            for name in (name for name in counts if name not in shared):
-                at[name] = loops.enter_context(k.loop(counts[name], barrier=True))
+    grid = Grid.of(part, height, widths, "bcr")
+    with k.tasks(*grid.dealt.values()) as task:
+        with grid.tile(task, partial(k.loop, barrier=True)) as at:
             rows = Span.block(part.row, at["r"], height, part.rows_of(at["b"]))
             with k.block(f"if ({k.index(rows.count)})" if part.filled else ""):
                 yield at["b"], rows, at["c"]

@@ -13,10 +13,10 @@ from contextlib import contextmanager
 import numpy as np
 
 from fusewright.backends.triton import tiling
+from fusewright.backends.triton.attention_tiling import Attending, attending, rounds_weights
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.key_range import KeyRange, key_range
-from fusewright.backends.triton.tiling import Attending
-from fusewright.backends.triton.values import full, register
+from fusewright.backends.triton.spelling import full, register
 from fusewright.ir import build, dtypes
 from fusewright.ir.expr import Expr, find, walk
 from fusewright.ir.index import ONE, ZERO, Index, Mod, Var, as_index, ceil_div, clamp, product
@@ -31,7 +31,7 @@ _PIECES = {dtypes.F16: (2, 1 << 15), dtypes.BF16: (3, 1)}
 
 
 def emit_attention(k: KernelBuilder, part: Attention) -> None:
-    tile = tiling.attending(part, k.gpu)
+    tile = attending(part, k.gpu)
     k.warps, k.stages, k.registers = tile.warps, tile.stages, tile.registers
     blocks = ceil_div(part.row.extent, tile.rows), ceil_div(part.column.extent, tile.columns)
     programs = product((part.batch.extent, *blocks))
@@ -92,7 +92,7 @@ class _Softmax:
         """Masks on loads take registers, so a ragged tile is left to the careful loop."""
         self._kind = register(part.accumulator)
         self._score, self._unmasked = part.score, part.unmasked
-        scale = _only_scaled(part.unmasked) if tiling.rounds_weights(part) else None
+        scale = _only_scaled(part.unmasked) if rounds_weights(part) else None
         self._gain, self._small = (scale or 1) * math.log2(math.e), scale is not None
         lowest = float(np.finfo(part.accumulator).min)
         if part.unmasked and scale:
@@ -174,7 +174,7 @@ class _Softmax:
         scores = self._scores(dots, key, step, keys, careful)
         weights, state = k.name("v"), f"{self._top}, {self._total}, {self._sums}"
         pieces, unit = _PIECES.get(part.operands, (1, 1))
-        pieces, unit = (1, 1) if tiling.rounds_weights(part) else (pieces, unit)
+        pieces, unit = (1, 1) if rounds_weights(part) else (pieces, unit)
         softened = f"soften({scores}, {state}, {self._gain}, {self._small}, {unit})"
         k.line(f"{weights}, {state} = {softened}")
         value = substitute(part.values, {**at, part.key: key_down})

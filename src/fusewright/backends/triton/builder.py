@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 
 from fusewright.backends.triton.gpus import Gpu
-from fusewright.backends.triton.values import Values, element
+from fusewright.backends.triton.spelling import element
+from fusewright.backends.triton.values import Values
 from fusewright.ir import build
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr, find

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from fusewright.backends.triton.attention_tiling import Attending
 from fusewright.backends.triton.builder import KernelBuilder
-from fusewright.backends.triton.tiling import Attending
-from fusewright.backends.triton.values import fitted, full
+from fusewright.backends.triton.spelling import full
+from fusewright.backends.triton.values import fitted
 from fusewright.ir import build
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import Index, Var, ceil_div

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 
+from fusewright.backends.grid import Grid
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.prefetch import starts_early
 from fusewright.backends.triton.tiling import Sharing
 from fusewright.backends.triton.values import fitted
 from fusewright.ir.expr import find
-from fusewright.ir.index import ONE, ZERO, Index, ceil_div, clamp, delinearize, product, total
+from fusewright.ir.index import ONE, ZERO, Index, ceil_div, clamp, delinearize, product
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction, Loop, Sort, exprs_in
 
@@ -50,29 +51,21 @@ def tiles(
 
     "t" counts the tiles. If the part `starts_early`, the body must wait for the last launch.
     """
-    pairs = zip(part.sections, widths, strict=True)
-    columns = total(ceil_div(section.column.extent, width) for section, width in pairs)
-    counts = {"b": part.batch.extent, "r": ceil_div(part.row.extent, height), "c": columns}
-    order = "bcr" if height > 1 else "brc"
-    shared = part.owner[0] if part.owner else order
-    extents = [counts[x] for x in shared]
+    grid = Grid.of(part, height, widths, "bcr" if height > 1 else "brc")
+    extents = list(grid.dealt.values())
     whole, among = sharing or (product(extents), ONE)
     tasks = (
         whole + clamp(product(extents) - whole) * among if among is not ONE else product(extents)
     )
     with k.tasks(tasks, waits=not starts_early(part)) as (task,):
-        at = {"s": ZERO}
+        share = ZERO
         if among is not ONE:
             rest, count = k.variable(k.index(clamp(task - whole))), k.variable(k.index(among))
-            at["s"] = k.let(f"{rest} % {count}", among)
+            share = k.let(f"{rest} % {count}", among)
             task = k.let(f"{k.index(task)} - {rest} + {rest} // {count}", product(extents))
-        at["t"] = task
-        places = zip(shared, delinearize(task, extents), extents, strict=True)
-        at |= {name: k.coordinate(x, size) for name, x, size in places}
-        with k.block(""), ExitStack() as loops:
-            for name in (name for name in order if name not in shared):
-                at[name] = loops.enter_context(k.loop(counts[name]))
-            yield at
+        point = list(map(k.coordinate, delinearize(task, extents), extents))
+        with k.block(""), grid.tile(point, k.loop) as at:
+            yield {**at, "s": share, "t": task}
         for loop in part.then:
             k.line("tl.debug_barrier()")
             by_rows = part.owner == "row"
@@ -80,7 +73,7 @@ def tiles(
             size = height if by_rows else widths[0]
             length = fitted(FOLDED_TILE // size, other.extent) if by_rows else 1
             with k.block(""):
-                mine = k.block_of(own.extent, at[shared], size, int(not by_rows), 2)
+                mine = k.block_of(own.extent, point[0], size, int(not by_rows), 2)
                 with k.loop(ceil_div(other.extent, length)) as step:
                     k.finish(
                         loop.stores,

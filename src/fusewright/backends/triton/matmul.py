@@ -17,8 +17,8 @@ from fusewright.backends.triton.loops import tiles
 from fusewright.backends.triton.pairs import decoded_in_pairs
 from fusewright.backends.triton.planes import Planes
 from fusewright.backends.triton.prefetch import prefetch
+from fusewright.backends.triton.spelling import full, register
 from fusewright.backends.triton.tiling import Tiling, dots, stacked
-from fusewright.backends.triton.values import full, register
 from fusewright.ir import build, dtypes
 from fusewright.ir.index import ONE, ZERO, Index, Var, ceil_div, clamp, product, total, var
 from fusewright.ir.rewrite import Rewriter, substitute

@@ -13,8 +13,8 @@ from functools import partial, reduce
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.loops import tiles
 from fusewright.backends.triton.prefetch import prefetch, starts_early
+from fusewright.backends.triton.spelling import full, register
 from fusewright.backends.triton.tiling import Streaming, chunk_of, streaming
-from fusewright.backends.triton.values import full, register
 from fusewright.ir import build, dtypes
 from fusewright.ir.build import op
 from fusewright.ir.dtypes import F16, F32, I32

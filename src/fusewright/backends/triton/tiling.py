@@ -1,4 +1,4 @@
-"""Tile sizes, from rules. No kernel is tuned on the user's time.
+"""A matmul's tile sizes, from rules. No kernel is tuned on the user's time.
 
 NVIDIA's were measured on an H100. AMD's never ran on such a card: they were chosen so that its
 compiler uses matrix instructions and spills no registers.
@@ -12,14 +12,14 @@ from typing import NamedTuple
 from fusewright.backends.triton.gpus import Gpu
 from fusewright.backends.triton.layouts import RUN, TERM_COLUMNS
 from fusewright.backends.triton.planes import FLOAT_CHUNK
-from fusewright.backends.triton.values import WARP, fitted, power_of_two
+from fusewright.backends.triton.values import fitted, power_of_two
 from fusewright.ir import dtypes
 from fusewright.ir.access import period, runs_along
 from fusewright.ir.build import without_float_casts
 from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import ONE, ZERO, Index, Var, as_index, clamp, total
 from fusewright.ir.rewrite import substitute
-from fusewright.ir.spec import Attention, Contraction, Section, Weight
+from fusewright.ir.spec import Contraction, Section, Weight
 
 SMALLEST_DOT, LONGEST_CHUNK = 16, 128
 FEW_ROWS, SORTED_ROWS = 16, 64
@@ -234,7 +234,7 @@ def _staged(tile: Tiling, part: Contraction, gpu: Gpu) -> float:
     def held(weight: Weight, columns: int) -> float:
         found = 0.0
         for load in find("load", weight.value):
-            size = columns * tile.depth * _bytes(load, part.depth)
+            size = columns * tile.depth * bytes_per_step(load, part.depth)
             if weight.affine and load in find("load", weight.affine.code):
                 # Each of an MMA's four threads has a word of every plane, however few its bits.
                 size = max(size, columns * tile.depth / chunk_of(weight) * 4 * load.dtype.itemsize)
@@ -248,10 +248,12 @@ def _staged(tile: Tiling, part: Contraction, gpu: Gpu) -> float:
         sum(held(x, tile.columns // stacked(part, section)) for x in section.weights)
         for section in part.sections
     )
-    return tile.stages * tile.rows * tile.depth * _bytes(part.activation, part.depth) + max(weights)
+    return tile.stages * tile.rows * tile.depth * bytes_per_step(part.activation, part.depth) + max(
+        weights
+    )
 
 
-def _bytes(e: Expr, depth: Var) -> float:
+def bytes_per_step(e: Expr, depth: Var) -> float:
     """What it loads for one step of depth."""
     return sum(x.dtype.itemsize / _steps(x, depth) for x in find("load", e) if depth in x.free)
 
@@ -288,57 +290,3 @@ def sharing(part: Contraction, tile: Tiling, tiles: Index, least: Index, gpu: Gp
         return Sharing(ZERO, shares(tiles, wave, clamp(deep, most)))
     among = shares(tiles % wave, wave, clamp(deep, max(most, TALL_SHARES)))
     return Sharing(tiles // wave * wave, among)
-
-
-class Attending(NamedTuple):
-    rows: int
-    keys: int
-    depth: int
-    columns: int
-    warps: int
-    stages: int
-    crowd: int
-    registers: int | None = None
-
-
-_FEW_QUERIES = Attending(SMALLEST_DOT, 128, 128, 128, 4, 3, 1)
-# Two programs on a processor hide each other's softmax, which is worth a few spilled registers.
-_MANY_QUERIES = Attending(128, 64, 128, 128, 8, 2, 0, 128)
-_BULKY_QUERIES = Attending(64, 64, 128, 128, 4, 3, 0)
-_AMD_QUERIES = {
-    64: (Attending(SMALLEST_DOT, 16, 128, 128, 4, 1, 2), Attending(64, 16, 128, 128, 4, 1, 0)),
-    32: (Attending(SMALLEST_DOT, 16, 128, 128, 8, 1, 2), Attending(64, 16, 32, 128, 4, 1, 0)),
-}
-"""By the threads in a wave: for few rows, and for many."""
-
-
-def rounds_weights(part: Attention) -> bool:
-    """Only where the program does so itself."""
-    return part.rounded is not None and part.rounded == part.operands
-
-
-def attending(part: Attention, gpu: Gpu) -> Attending:
-    # Whatever else is read for each key, or computed from it, needs registers too.
-    plain = all(without_float_casts(x).op == "load" for x in (part.keys, part.values))
-    lean = plain and part.unmasked and part.depth.extent.high <= _MANY_QUERIES.depth
-    lean = lean and rounds_weights(part)
-    tall = lean and gpu.has_async_dots and part.row.extent.high > _BULKY_QUERIES.rows
-    tile = _FEW_QUERIES if part.regime != "many" else _MANY_QUERIES if tall else _BULKY_QUERIES
-    if gpu.is_amd:
-        tile = _AMD_QUERIES[gpu.warp][part.regime == "many"]
-    if not dtypes.is_half(part.operands):
-        side, widest = (32, 64) if part.operands == dtypes.F32 else (SMALLEST_DOT, SMALLEST_DOT)
-        crowd = tile.crowd if part.operands == dtypes.F32 else 0
-        tile = Attending(min(tile.rows, side), side, widest, widest, 4, 1, crowd)
-        if gpu.is_amd and gpu.warp == WARP:  # No matrix core takes these, and registers are few.
-            tile = tile._replace(keys=SMALLEST_DOT, depth=SMALLEST_DOT, warps=8)
-    loops = part.row, part.key, part.depth, part.column
-    rows, keys, depth, columns = (
-        fitted(size, x.extent, SMALLEST_DOT) for size, x in zip(tile[:4], loops, strict=True)
-    )
-    staged = keys * (
-        depth * _bytes(part.keys, part.depth) + columns * _bytes(part.values, part.column)
-    )
-    room = gpu.shared_bytes - SPARE_BYTES - rows * depth * part.operands.itemsize
-    stages = max(min(tile.stages, int(room // max(staged, 1))), 1)
-    return tile._replace(rows=rows, keys=keys, depth=depth, columns=columns, stages=stages)

@@ -10,8 +10,15 @@ from functools import partial
 from typing import NamedTuple
 
 from fusewright.backends.emitter import Emitter, guards, position_type
+from fusewright.backends.triton.spelling import (
+    element,
+    full,
+    operation,
+    register,
+    widened,
+)
 from fusewright.ir import build, dtypes, scalar_ops
-from fusewright.ir.dtypes import BF16, BOOL, F32, DType
+from fusewright.ir.dtypes import BOOL, F32, DType
 from fusewright.ir.expr import Expr, find, may_wrap
 from fusewright.ir.index import (
     ONE,
@@ -31,8 +38,6 @@ from fusewright.ir.index import (
 )
 from fusewright.ir.rewrite import substitute
 
-INFIX = {**scalar_ops.INFIX, "quot": "//", "rem": "%"}
-BUILT_IN = frozenset({"abs", "exp", "log", "erf", "sin", "cos"})
 FOLD_TILE, VECTOR_BYTES, LINE, WARP = 4096, 16, 128, 32
 
 
@@ -56,21 +61,6 @@ def rounded(size: int, unit: int) -> int:
 def fitted(size: int, extent: Index, least: int = 1) -> int:
     """A tile's side: `size`, unless the extent can never fill it."""
     return max(min(size, power_of_two(extent.high)), least)
-
-
-def element(dtype: DType) -> str:
-    return "tl.uint8" if dtype == BOOL else f"tl.{dtype.name}"
-
-
-def register(dtype: DType) -> str:
-    return "tl.int1" if dtype == BOOL else element(dtypes.widened(dtype))
-
-
-def full(shape: Sequence[int], value: float, kind: str) -> str:
-    if value == 0 and math.copysign(1, value) < 0:
-        return f"{full(shape, 0.0, kind)} * -1.0"
-    number = repr(value) if math.isfinite(value) else f'float("{value}")'
-    return f"tl.full({tuple(shape)}, {number}, {kind})"
 
 
 class Values(Emitter):
@@ -283,17 +273,17 @@ class Values(Emitter):
         elif e.op == "index":
             text = f"tl.cast({self.index(e.indices[0])}, {register(e.dtype)})"
         elif e.op == "load":
-            text = self._looked_up(e) or _widened(self.raw(e), e.dtype)
+            text = self._looked_up(e) or widened(self.raw(e), e.dtype)
         elif _is_chained(e):
-            text = _operation(e, *(f"opaque({x})" for x in operands))
+            text = operation(e, *(f"opaque({x})" for x in operands))
         elif e.op == "div" and not self._exact:
             text = " / ".join(operands)
         elif e.op == "sqrt" and not self._exact:
             text = f"tl.sqrt({operands[0]})"
         else:
-            text = _operation(e, *operands)
+            text = operation(e, *operands)
         if may_wrap(e):
-            text = _widened(f"({text}).to({element(e.dtype)})", e.dtype)
+            text = widened(f"({text}).to({element(e.dtype)})", e.dtype)
         return text if text.isidentifier() else self.variable(text)
 
     def _fold(self, e: Expr) -> str:
@@ -332,56 +322,3 @@ class Values(Emitter):
 def _is_chained(e: Expr) -> bool:
     words = dtypes.is_integer(e.dtype) and e.dtype.itemsize <= 4
     return words and e.op in ("or", "xor", "add") and any(x.op == e.op for x in e.args)
-
-
-def _widened(text: str, dtype: DType) -> str:
-    if dtype == BOOL:
-        return f"{text} != 0"
-    if dtype.itemsize >= 4:
-        return text
-    return f"widen({text})" if dtype == BF16 else f"{text}.to({register(dtype)})"
-
-
-def _operation(e: Expr, *args: str) -> str:
-    source, a = e.args[-1].dtype, args[0]
-    if source == BOOL and e.op in scalar_ops.COMPARISONS:
-        return f"{a}.to(tl.int32) {INFIX[e.op]} {args[1]}.to(tl.int32)"
-    match e.op:
-        case "div":
-            return f"div({a}, {args[1]})"
-        case "rem" if dtypes.is_float(source):
-            return f"fmod({a}, {args[1]})"
-        case name if name in INFIX:
-            return f"{a} {INFIX[name]} {args[1]}"
-        case "neg":
-            return f"{a} * -1.0" if dtypes.is_float(source) else f"0 - {a}"
-        case "not" if source == BOOL:
-            return f"{a} == 0"
-        case "not":
-            ones = -1 if source.kind == "i" else dtypes.limits(source)[1]
-            return f"{a} ^ {full((), ones, register(source))}"
-        case "select":
-            return f"tl.where({', '.join(args)})"
-        case "cast":
-            return _converted(a, e.args[0], e.dtype)
-        case "round":
-            return f"widen(narrow({a}, {element(e.dtype)}))"
-        case "bitcast":
-            a = a if source.itemsize >= 4 else f"narrow({a}, {element(source)})"
-            return _widened(f"{a}.to({element(e.dtype)}, bitcast=True)", e.dtype)
-        case "max" | "min" if dtypes.is_integer(source):
-            return f"tl.{e.op}imum({a}, {args[1]})"
-    return f"{'tl.' if e.op in BUILT_IN else ''}{e.op}({', '.join(args)})"
-
-
-def _converted(text: str, x: Expr, to: DType) -> str:
-    if to == BOOL:
-        return f"{text} != 0"
-    if register(x.dtype) == register(to):
-        return text
-    small = dtypes.is_integer(x.dtype) and x.bounds[0] >= 0 and x.bounds[1] < 1 << 23
-    if small and x.dtype.itemsize <= 4 and dtypes.widened(to) == F32:
-        return f"small_to_float({text})"
-    if x.dtype == BOOL or (dtypes.is_float(x.dtype) and dtypes.is_integer(to) and to.itemsize < 4):
-        text = f"{text}.to(tl.int32)"
-    return f"{text}.to({register(to)})"

@@ -11,7 +11,8 @@ from fusewright.backends.triton.ring.plan import QUAD, ROWS, Plan
 from fusewright.backends.triton.ring.products import Group, products
 from fusewright.backends.triton.ring.threads import Threads
 from fusewright.backends.triton.ring.weights import Ring
-from fusewright.backends.triton.values import full, power_of_two
+from fusewright.backends.triton.spelling import full
+from fusewright.backends.triton.values import power_of_two
 from fusewright.ir.dtypes import F32
 from fusewright.ir.index import ZERO, Index, as_index, ceil_div, clamp
 from fusewright.ir.spec import Contraction

@@ -17,7 +17,7 @@ from fusewright.backends.triton import pairs
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.matvec import affine_sum
 from fusewright.backends.triton.ring.plan import QUAD
-from fusewright.backends.triton.values import element
+from fusewright.backends.triton.spelling import element
 from fusewright.ir import build
 from fusewright.ir.build import const, op
 from fusewright.ir.dtypes import F16, F32, DType

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from fusewright.backends.triton.ring.plan import Stage, Stream, offset
 from fusewright.backends.triton.ring.products import Group
 from fusewright.backends.triton.ring.threads import Threads
-from fusewright.backends.triton.values import element
+from fusewright.backends.triton.spelling import element
 from fusewright.ir import build
 from fusewright.ir.expr import Expr
 from fusewright.ir.index import ZERO, Index, Var, ceil_div, clamp

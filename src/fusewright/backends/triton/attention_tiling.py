@@ -1,0 +1,67 @@
+"""An attention's tile sizes, from rules. As in `tiling`, AMD's never ran on such a card."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from fusewright.backends.triton.gpus import Gpu
+from fusewright.backends.triton.tiling import SMALLEST_DOT, SPARE_BYTES, bytes_per_step
+from fusewright.backends.triton.values import WARP, fitted
+from fusewright.ir import dtypes
+from fusewright.ir.build import without_float_casts
+from fusewright.ir.spec import Attention
+
+
+class Attending(NamedTuple):
+    rows: int
+    keys: int
+    depth: int
+    columns: int
+    warps: int
+    stages: int
+    crowd: int
+    registers: int | None = None
+
+
+_FEW_QUERIES = Attending(SMALLEST_DOT, 128, 128, 128, 4, 3, 1)
+# Two programs on a processor hide each other's softmax, which is worth a few spilled registers.
+_MANY_QUERIES = Attending(128, 64, 128, 128, 8, 2, 0, 128)
+_BULKY_QUERIES = Attending(64, 64, 128, 128, 4, 3, 0)
+_AMD_QUERIES = {
+    64: (Attending(SMALLEST_DOT, 16, 128, 128, 4, 1, 2), Attending(64, 16, 128, 128, 4, 1, 0)),
+    32: (Attending(SMALLEST_DOT, 16, 128, 128, 8, 1, 2), Attending(64, 16, 32, 128, 4, 1, 0)),
+}
+"""By the threads in a wave: for few rows, and for many."""
+
+
+def rounds_weights(part: Attention) -> bool:
+    """Only where the program does so itself."""
+    return part.rounded is not None and part.rounded == part.operands
+
+
+def attending(part: Attention, gpu: Gpu) -> Attending:
+    # Whatever else is read for each key, or computed from it, needs registers too.
+    plain = all(without_float_casts(x).op == "load" for x in (part.keys, part.values))
+    lean = plain and part.unmasked and part.depth.extent.high <= _MANY_QUERIES.depth
+    lean = lean and rounds_weights(part)
+    tall = lean and gpu.has_async_dots and part.row.extent.high > _BULKY_QUERIES.rows
+    tile = _FEW_QUERIES if part.regime != "many" else _MANY_QUERIES if tall else _BULKY_QUERIES
+    if gpu.is_amd:
+        tile = _AMD_QUERIES[gpu.warp][part.regime == "many"]
+    if not dtypes.is_half(part.operands):
+        side, widest = (32, 64) if part.operands == dtypes.F32 else (SMALLEST_DOT, SMALLEST_DOT)
+        crowd = tile.crowd if part.operands == dtypes.F32 else 0
+        tile = Attending(min(tile.rows, side), side, widest, widest, 4, 1, crowd)
+        if gpu.is_amd and gpu.warp == WARP:  # No matrix core takes these, and registers are few.
+            tile = tile._replace(keys=SMALLEST_DOT, depth=SMALLEST_DOT, warps=8)
+    loops = part.row, part.key, part.depth, part.column
+    rows, keys, depth, columns = (
+        fitted(size, x.extent, SMALLEST_DOT) for size, x in zip(tile[:4], loops, strict=True)
+    )
+    staged = keys * (
+        depth * bytes_per_step(part.keys, part.depth)
+        + columns * bytes_per_step(part.values, part.column)
+    )
+    room = gpu.shared_bytes - SPARE_BYTES - rows * depth * part.operands.itemsize
+    stages = max(min(tile.stages, int(room // max(staged, 1))), 1)
+    return tile._replace(rows=rows, keys=keys, depth=depth, columns=columns, stages=stages)

@@ -1,0 +1,81 @@
+"""How Triton spells types, numbers and operations."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from fusewright.ir import dtypes, scalar_ops
+from fusewright.ir.dtypes import BF16, BOOL, F32, DType
+from fusewright.ir.expr import Expr
+
+INFIX = {**scalar_ops.INFIX, "quot": "//", "rem": "%"}
+BUILT_IN = frozenset({"abs", "exp", "log", "erf", "sin", "cos"})
+
+
+def element(dtype: DType) -> str:
+    return "tl.uint8" if dtype == BOOL else f"tl.{dtype.name}"
+
+
+def register(dtype: DType) -> str:
+    return "tl.int1" if dtype == BOOL else element(dtypes.widened(dtype))
+
+
+def full(shape: Sequence[int], value: float, kind: str) -> str:
+    if value == 0 and math.copysign(1, value) < 0:
+        return f"{full(shape, 0.0, kind)} * -1.0"
+    number = repr(value) if math.isfinite(value) else f'float("{value}")'
+    return f"tl.full({tuple(shape)}, {number}, {kind})"
+
+
+def widened(text: str, dtype: DType) -> str:
+    if dtype == BOOL:
+        return f"{text} != 0"
+    if dtype.itemsize >= 4:
+        return text
+    return f"widen({text})" if dtype == BF16 else f"{text}.to({register(dtype)})"
+
+
+def operation(e: Expr, *args: str) -> str:
+    source, a = e.args[-1].dtype, args[0]
+    if source == BOOL and e.op in scalar_ops.COMPARISONS:
+        return f"{a}.to(tl.int32) {INFIX[e.op]} {args[1]}.to(tl.int32)"
+    match e.op:
+        case "div":
+            return f"div({a}, {args[1]})"
+        case "rem" if dtypes.is_float(source):
+            return f"fmod({a}, {args[1]})"
+        case name if name in INFIX:
+            return f"{a} {INFIX[name]} {args[1]}"
+        case "neg":
+            return f"{a} * -1.0" if dtypes.is_float(source) else f"0 - {a}"
+        case "not" if source == BOOL:
+            return f"{a} == 0"
+        case "not":
+            ones = -1 if source.kind == "i" else dtypes.limits(source)[1]
+            return f"{a} ^ {full((), ones, register(source))}"
+        case "select":
+            return f"tl.where({', '.join(args)})"
+        case "cast":
+            return _converted(a, e.args[0], e.dtype)
+        case "round":
+            return f"widen(narrow({a}, {element(e.dtype)}))"
+        case "bitcast":
+            a = a if source.itemsize >= 4 else f"narrow({a}, {element(source)})"
+            return widened(f"{a}.to({element(e.dtype)}, bitcast=True)", e.dtype)
+        case "max" | "min" if dtypes.is_integer(source):
+            return f"tl.{e.op}imum({a}, {args[1]})"
+    return f"{'tl.' if e.op in BUILT_IN else ''}{e.op}({', '.join(args)})"
+
+
+def _converted(text: str, x: Expr, to: DType) -> str:
+    if to == BOOL:
+        return f"{text} != 0"
+    if register(x.dtype) == register(to):
+        return text
+    small = dtypes.is_integer(x.dtype) and x.bounds[0] >= 0 and x.bounds[1] < 1 << 23
+    if small and x.dtype.itemsize <= 4 and dtypes.widened(to) == F32:
+        return f"small_to_float({text})"
+    if x.dtype == BOOL or (dtypes.is_float(x.dtype) and dtypes.is_integer(to) and to.itemsize < 4):
+        text = f"{text}.to(tl.int32)"
+    return f"{text}.to({register(to)})"
