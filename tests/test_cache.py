@@ -177,6 +177,7 @@ def test_a_full_cache_gives_way_to_the_spare(root):
     with pytest.warns(RuntimeWarning, match="caché: No space left on device; using"):
         assert cache.contents("kind", 1, "", write) == b"all"
     assert not files(root)
+    assert cache.contents("kind", 1, "", pytest.fail) == b"all"
 
 
 @contextmanager

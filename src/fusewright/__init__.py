@@ -24,6 +24,6 @@ else:
     def _public():
         import fusewright.public as public
 
-        names = {name: getattr(public, name) for name in public.__all__}
-        globals().update(names, __all__=public.__all__)
+        for name in "__all__", *public.__all__:
+            globals().setdefault(name, getattr(public, name))
         return public.__all__

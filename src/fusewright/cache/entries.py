@@ -35,12 +35,14 @@ def entry(kind: str, content: object, suffix: str, write: Writer, read: Callable
     The file may be gone once `read` returns. If either raises an OSError, the spare folder gets
     a turn.
     """
+    usual, other = _slots(kind, content)
     try:
-        return _slot(folder(), kind, content).get(suffix, write, read)
+        # A full disk shows only at the end of a repack, which need not be tried again.
+        return (other if other.find() else usual).get(suffix, write, read)
     except OSError as error:
         problem = f"cannot use the cache at {folder()}: {_cause(error)}"
     try:
-        found = _slot(spare(), kind, content).get(suffix, write, read)
+        found = other.get(suffix, write, read)
     except Error:
         raise
     except OSError as error:
@@ -54,13 +56,13 @@ def contents(kind: str, content: object, suffix: str, write: Writer) -> bytes:
 
 
 def holds(kind: str, content: object) -> bool:
-    return any(_slot(root, kind, content).find() for root in (folder(), spare()))
+    return any(slot.find() for slot in _slots(kind, content))
 
 
 def mark(kind: str, content: object) -> None:
     """An empty entry, which only `holds` asks for. It is not worth a warning."""
     with suppress(OSError):
-        _slot(folder(), kind, content).get("", Path.touch, Path.stat)
+        _slots(kind, content)[0].get("", Path.touch, Path.stat)
 
 
 @cache
@@ -70,9 +72,15 @@ def compiler_version() -> str:
     return hashlib.sha256(b"".join(x.read_bytes() for x in sorted(files))).hexdigest()
 
 
-def _slot(root: Path, kind: str, content: object) -> _Slot:
-    key = hashlib.sha256(repr((compiler_version(), kind, content)).encode()).hexdigest()[:32]
-    return _Slot((root, root / kind, root / kind / key[:2]), f"fw-{key}-")
+def _slots(kind: str, content: object) -> tuple[_Slot, _Slot]:
+    """The spare holds an entry only on behalf of the folder that could not."""
+
+    def slot(root: Path, text: str) -> _Slot:
+        key = hashlib.sha256(text.encode()).hexdigest()[:32]
+        return _Slot((root, root / kind, root / kind / key[:2]), f"fw-{key}-")
+
+    usual = slot(folder(), repr((compiler_version(), kind, content)))
+    return usual, slot(spare(), repr(usual))
 
 
 class _Slot(NamedTuple):
@@ -119,6 +127,8 @@ class _Slot(NamedTuple):
         """Also notes that it has been used."""
         with path.open("rb") as file:
             status, note = os.fstat(file.fileno()), path.with_suffix(".checked")
+            if status.st_uid != os.geteuid():  # It is from a time when the folder was open.
+                return False
             is_large = status.st_size > ALWAYS_CHECKED
             is_known = is_large and note.is_file() and note.read_bytes() == _version(status)
             if not is_known and self._name(file) != path.stem:

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fusewright import progress
-from fusewright.cli.common import emit, is_mlir, loaded_model, refuse, size_requests
+from fusewright.cli.common import completed, emit, is_mlir, loaded_model, refuse, size_requests
 from fusewright.cli.options import Activations, Entry, Json, Output, Size, Target, Threads
 from fusewright.errors import Error
 
@@ -88,9 +88,7 @@ def bench(
         sizes = samples.choose_sizes(program, {}, size_requests(tokens, size))
         with progress.stage("Compiling"):
             executable = compile(program, target=target, threads=threads, activations=activations)
-        count = len(program.parameters)
-        args = [samples.random_argument(program, i, sizes, 0) for i in range(count)]
-        results = profiles.of_program(executable, args)
+        results = profiles.of_program(executable, completed(program, {}, sizes))
     else:
         refuse("an MLIR file", size=size, entry=entry)
         quantization = quantization or (None if model else suite.DEFAULT_FORMAT)

@@ -13,6 +13,7 @@ from fusewright.errors import Error
 if TYPE_CHECKING:
     from fusewright.engine.model import Model
     from fusewright.ir.graph import Program
+    from fusewright.ir.signature import Sizes
 
 
 def loaded_model(model: str, *options: Any) -> Model:
@@ -24,6 +25,16 @@ def loaded_model(model: str, *options: Any) -> Model:
 
 def accepted(program: Program, given: dict[str, Any]) -> dict[str, Any]:
     return {x.name: x.accept(given[x.name]) for x in program.parameters if x.name in given}
+
+
+def completed(program: Program, given: dict[str, Any], sizes: Sizes, seed: int = 0) -> list[Any]:
+    """The arguments, with random ones for those not given."""
+    from fusewright.driver.samples import random_argument
+
+    return [
+        given[x.name] if x.name in given else random_argument(program, i, sizes, seed)
+        for i, x in enumerate(program.parameters)
+    ]
 
 
 def is_mlir(name: str) -> bool:

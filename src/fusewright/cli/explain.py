@@ -7,7 +7,15 @@ from typing import Annotated
 import typer
 
 from fusewright import progress
-from fusewright.cli.common import accepted, emit, is_mlir, loaded_model, refuse, size_requests
+from fusewright.cli.common import (
+    accepted,
+    completed,
+    emit,
+    is_mlir,
+    loaded_model,
+    refuse,
+    size_requests,
+)
 from fusewright.cli.options import (
     Activations,
     Entry,
@@ -68,10 +76,7 @@ def explain(
                 program, target=target, strict=strict, threads=threads, activations=activations
             )
         if profile:
-            args = [
-                given[x.name] if x.name in given else samples.random_argument(program, i, sizes, 0)
-                for i, x in enumerate(program.parameters)
-            ]
+            args = completed(program, given, sizes)
         else:
             args = [samples.placeholder(x, sizes) for x in program.parameters]
             report = executable.explain(*args)

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from fusewright import progress
-from fusewright.cli.common import accepted, emit, refuse
+from fusewright.cli.common import accepted, completed, emit, refuse
 from fusewright.cli.options import Activations, Entry, Inputs, Json, Size, Strict, Target, Threads
 from fusewright.errors import Error
 
@@ -56,10 +56,7 @@ def run(
         executable = compile(
             program, target=target, strict=strict, threads=threads, activations=activations
         )
-    args = [
-        given[x.name] if x.name in given else samples.random_argument(program, i, sizes, seed)
-        for i, x in enumerate(program.parameters)
-    ]
+    args = completed(program, given, sizes, seed)
     if verify:
         with progress.stage("Verifying"):
             verification = api.verify(executable, *args, reproducer=reproducer)

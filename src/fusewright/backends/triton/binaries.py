@@ -7,9 +7,9 @@ from __future__ import annotations
 
 import json
 import os
-import shutil
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import cache as remembered
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -102,7 +102,7 @@ class Variant(NamedTuple):
         source.hash = lambda: name
         target = GPUTarget("hip" if gpu.is_amd else "cuda", gpu.architecture, gpu.warp)
         compiled = triton.compile(source, target, dict(self.options))
-        shutil.rmtree(Path(min(compiled.metadata_group.values())).parent, ignore_errors=True)
+        _remove([*map(Path, compiled.metadata_group.values())])
         return compiled
 
     @property
@@ -122,6 +122,15 @@ def compile_all(variants: Collection[Variant], each: Callable[[Variant], T]) -> 
     # Python 3.11's parser fails if a finalizer lets another thread parse in the meantime.
     with collector_paused(), ThreadPoolExecutor() as workers:
         return list(workers.map(each, variants))
+
+
+def _remove(files: list[Path]) -> None:
+    """From Triton's cache, where nobody will ask for them."""
+    with suppress(OSError):
+        for file in files:
+            file.with_name(f"__grp__{file.name}").unlink(missing_ok=True)
+            file.unlink()
+        files[0].parent.rmdir()
 
 
 def _enlarged(shared: int, extra: int) -> int:
