@@ -98,3 +98,15 @@ def test_bitcasts(target):
         target=target,
     )
     assert_close(got, [x.view(to) // 3 for x, (_, to) in zip(args, pairs, strict=True)])
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "int32", "int64"])
+def test_integer_powers_wrap_whatever_the_exponent(dtype, target):
+    x = np.array([0, 1, 2, 3, 7], dtype)[:, None]
+    exponents = np.array([0, 5, 63, 64, 65, 128, np.iinfo(dtype).max], dtype)
+    assert_close(run(fw.pow, x, exponents, target=target), x**exponents)
+
+
+def test_negative_integer_powers_round_toward_zero():
+    x, exponents = np.array([[1], [-1], [3]], "int32"), np.array([-1, -2, -64], "int32")
+    assert run(fw.pow, x, exponents).tolist() == [[1, 1, 1], [-1, 1, 1], [0, 0, 0]]

@@ -85,11 +85,16 @@ def _power(x: Expr, exponent: Expr) -> Expr:
         return op("sqrt", x) if times > 0 else _reciprocal(op("sqrt", x))
     if dtypes.is_float(x.dtype):
         return op("pow", x, exponent)
-    result = const(1, x.dtype)
-    for bit in range(6):  # Any larger exponent overflows.
+    result, squared = const(1, x.dtype), x
+    for bit in range(max(int(exponent.bounds[1]), 1).bit_length()):
         odd = op("ne", op("and", exponent, 1 << bit), 0)
-        result, x = select(odd, op("mul", result, x), result), op("mul", x, x)
-    return result
+        result = select(odd, op("mul", result, squared), result)
+        squared = op("mul", squared, squared)
+    if x.dtype.kind != "i":
+        return result
+    is_unit = op("or", op("eq", x, 1), op("eq", x, -1))  # Other reciprocals round to zero.
+    zero = const(0, x.dtype)
+    return select(op("or", is_unit, op("le", zero, exponent)), result, zero)
 
 
 def _reciprocal(x: Expr) -> Expr:
