@@ -107,6 +107,7 @@ def test_integer_powers_wrap_whatever_the_exponent(dtype, target):
     assert_close(run(fw.pow, x, exponents, target=target), x**exponents)
 
 
-def test_negative_integer_powers_round_toward_zero():
+def test_negative_integer_powers_round_toward_zero(target):
     x, exponents = np.array([[1], [-1], [3]], "int32"), np.array([-1, -2, -64], "int32")
-    assert run(fw.pow, x, exponents).tolist() == [[1, 1, 1], [-1, 1, 1], [0, 0, 0]]
+    got = run(fw.pow, x, exponents, target=target)
+    assert got.tolist() == [[1, 1, 1], [-1, 1, 1], [0, 0, 0]]
