@@ -204,6 +204,8 @@ def test_equal_logits_keep_the_first_tokens(top_k, top_p):
         (lambda m: m.stream("x", stop=""), "none of them empty"),
         (lambda m: m.logits([]), "the prompt is empty"),
         (lambda m: m.logits([1, 256]), "token id 256 is outside the vocabulary of 256"),
+        (lambda m: m.logits([-1, 2**32 + 1]), "token id -1 is outside"),
+        (lambda m: m.logits(np.array([1, 2**32 + 1], ">i8")), "token id 4294967297 is outside"),
         (lambda m: m.logits([[1, 2]]), "one list of integers"),
     ],
 )

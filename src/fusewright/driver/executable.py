@@ -14,7 +14,14 @@ from fusewright.driver.report import Planned, Report, report
 from fusewright.driver.schedule import Schedule, padded, schedule
 from fusewright.driver.verify.source import Source
 from fusewright.errors import Error, FusionError, FusionWarning, Location, human_bytes
-from fusewright.ir.arrays import is_contiguous, is_writable, like, overlaps
+from fusewright.ir.arrays import (
+    is_contiguous,
+    is_writable,
+    like,
+    overlaps,
+    repeats_elements,
+    share_memory,
+)
 from fusewright.ir.dtypes import U8, DType
 from fusewright.ir.plan import Plan
 from fusewright.ir.signature import Parameter, format_type
@@ -85,9 +92,7 @@ class Executable:
             inputs = self._inputs(arrays)
             results = self._results(planned, inputs, outs)
             self._raise(planned, planned.queue.run(self._memories(planned, inputs, results)))
-            for given, result in zip(outs, results, strict=False):
-                if not self._is_same(given, result):
-                    self._backend.assign(given, result)
+            self._deliver(results, outs)
         if kind and self._is_routine(args, inputs, results):
             if len(self._routine) >= REMEMBERED_SIZES:
                 self._routine = {}
@@ -182,6 +187,10 @@ class Executable:
                 raise Error(f"`out` must be {wanted}, but got shape {tuple(given.shape)}")
             if not is_writable(given):
                 raise Error("`out` is read-only", hint="pass an array that can be written to")
+            if repeats_elements(given):
+                raise Error("`out` repeats its elements, as a broadcast does", hint="pass a copy")
+        if outs[1:] and (share_memory(outs) or self._overlapping([*map(self._backend.view, outs)])):
+            raise Error("two arrays of `out` share memory", hint="give each result its own")
         return outs
 
     def _inputs(self, arrays: Sequence[Any]) -> list[Memory]:
@@ -219,6 +228,16 @@ class Executable:
             else:
                 results.append(self._backend.empty(shape, result.dtype))
         return results
+
+    def _deliver(self, results: Sequence[Memory], outs: Sequence[Any]) -> None:
+        # A result that lies in a donated argument may be under any of `outs`, so it moves first.
+        pending = [
+            (given, self._backend.copy(results[i]) if i in self._plan.in_place else results[i])
+            for i, given in enumerate(outs)
+            if not self._is_same(given, results[i])
+        ]
+        for given, result in pending:
+            self._backend.assign(given, result)
 
     def _overlapping(self, memories: Sequence[Memory | None]) -> set[int]:
         spans = ((*self._backend.extent(x), i) for i, x in enumerate(memories) if x is not None)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Iterable, Iterator
 from functools import cache
+from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -45,6 +46,8 @@ def to_numpy(value: Any) -> Array:
 def to_torch(array: Array) -> Any:
     """A tensor that shares the array's memory. The caller has imported torch."""
     torch = sys.modules["torch"]
+    if array.flags.c_contiguous:  # An axis of one element may have a stride that torch refuses.
+        array = array.reshape(-1).reshape(array.shape)
     if array.dtype == BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
@@ -88,9 +91,29 @@ def is_contiguous(array: Any) -> bool:
 
 
 def is_writable(array: Any) -> bool:
-    if is_torch(array):
-        return all(step or size < 2 for size, step in zip(array.shape, array.stride(), strict=True))
-    return isinstance(array, Resident) or (isinstance(array, np.ndarray) and array.flags.writeable)
+    if isinstance(array, np.ndarray):
+        return array.flags.writeable
+    return is_torch(array) or isinstance(array, Resident)
+
+
+def repeats_elements(array: Any) -> bool:
+    """Whether an axis steps by less than the axes inside it span, as in a broadcast."""
+    if isinstance(array, Resident) or is_contiguous(array):
+        return False
+    steps, span = (array.stride(), 1) if is_torch(array) else (array.strides, array.itemsize)
+    for step, size in sorted(zip(map(abs, steps), array.shape, strict=True)):
+        if size > 1 and step < span:
+            return True
+        span += step * (size - 1)
+    return False
+
+
+def share_memory(arrays: Iterable[Any]) -> bool:
+    """Whether two of those on the host have an element in common."""
+    on_host = (
+        to_numpy(x) for x in arrays if isinstance(x, np.ndarray) or (is_torch(x) and x.is_cpu)
+    )
+    return any(np.shares_memory(a, b) for a, b in combinations(on_host, 2))
 
 
 def overlaps(spans: Iterable[tuple[int, int, int]]) -> Iterator[tuple[int, int]]:

@@ -126,6 +126,8 @@ def _gather(tracing: Op, array: Node, axes: slice, size: Index) -> Callable[[Sha
 
 def _from_start(value: Expr, size: Index) -> Expr:
     """One that is out of range stays as it is, to be reported as the user gave it."""
+    if value.dtype == dtypes.U64:
+        return value  # As an int64, a huge one would count from the end.
     dtype = dtypes.I64 if size.high > LARGEST_SIZE else dtypes.widened(value.dtype)
     value = build.cast(value, dtype)
     from_end = build.op("add", value, build.index(size, dtype))

@@ -67,13 +67,15 @@ class TritonBackend(TritonCompiler):
 
     def view(self, array: Any) -> torch.Tensor | None:
         usable = is_torch(array) and array.device == self._device.place and array.is_contiguous()
-        return None if not usable else array.detach() if array.requires_grad else array
+        if not usable or array.is_neg():  # torch has yet to negate what its memory holds.
+            return None
+        return array.detach() if array.requires_grad else array
 
     def kind_of(self, arrays: Sequence[Any]) -> Hashable | None:
         if self._device.is_real and torch.cuda.current_device() != self._device.number:
             return None
         plain = (x for x in arrays if type(x) in _PLAIN and x.layout is torch.strided)
-        kinds = tuple((x.shape, x.dtype, x.device, x.is_contiguous()) for x in plain)
+        kinds = tuple((x.shape, x.dtype, x.device, x.is_contiguous(), x.is_neg()) for x in plain)
         return kinds if len(kinds) == len(arrays) else None
 
     def copy(self, array: Any) -> torch.Tensor:
