@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -95,7 +96,7 @@ def _planned(
     parameters = program.parameters
     positions = [_position(program, key, "bind") for key in bind]
     donated = {_position(program, x, "donate") for x in _as_iterable(donate)}
-    if twice := [i for i in positions if positions.count(i) > 1 or i in donated]:
+    if twice := [i for i, count in Counter([*positions, *donated]).items() if count > 1]:
         raise Error(f"`{parameters[twice[0]].name}` is bound, and then bound again or donated")
     given = dict(zip(positions, bind.values(), strict=True))
     bound = {i: parameters[i].accept(value, "bound argument") for i, value in given.items()}
@@ -121,9 +122,10 @@ def _as_iterable(keys: int | str | Iterable[int | str]) -> Iterable[int | str]:
 
 
 def _position(program: Program, key: Any, option: str) -> int:
+    count = len(program.parameters)
+    if isinstance(key, int) and not isinstance(key, bool) and -count <= key < count:
+        return key % count
     names = [parameter.name for parameter in program.parameters]
-    if isinstance(key, int) and not isinstance(key, bool) and -len(names) <= key < len(names):
-        return key % len(names)
     if key in names:
         return names.index(key)
     raise Error(

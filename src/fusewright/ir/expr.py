@@ -44,6 +44,8 @@ class Expr(Interned):
         )
         self.free: frozenset[Var] = free - {self.var} if op in BINDERS else free
         self.tree_size: int = min(1 + sum([child.tree_size for child in self.children]), 1 << 62)
+        self.nesting: int = max([x.nesting + (not args) for x in self.children], default=0)
+        """How deep gathers lie inside each other's positions."""
         self.bounds: tuple[float, float] = _bounds(self)
         """The least and the greatest value; known for integers and booleans only."""
 

@@ -218,6 +218,12 @@ class Index(Interned, Arithmetic):
         return tuple(dict.fromkeys((*inner, *self.atoms)))
 
     @cached_property
+    def tree_size(self) -> int:
+        """How many atoms its text spells out."""
+        atoms = (atom for monomial in self.terms for atom in monomial)
+        return sum(1 + sum(x.tree_size for x in atom.operands) for atom in atoms)
+
+    @cached_property
     def loaded(self) -> list[Loaded]:
         return [atom for atom in self.every_atom if isinstance(atom, Loaded)]
 

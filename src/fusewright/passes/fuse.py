@@ -6,12 +6,12 @@ odd time lies between two such kernels.
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from fusewright.ir import build
-from fusewright.ir.expr import loaded_atoms, postorder
+from fusewright.ir.expr import loaded_atoms, postorder, walk
 from fusewright.ir.graph import Compute, Node, Update, is_map, ordered
 from fusewright.ir.index import var
 from fusewright.ir.rewrite import substitute
@@ -22,6 +22,9 @@ from fusewright.passes.inline import MustStore
 from fusewright.passes.parts import PartBuilder
 from fusewright.passes.structure import is_anchor, is_fold, roles, upstream
 from fusewright.passes.tables import WHY_STORED, shared_tables
+
+MOST_ANCHORS, LONGEST_EPILOGUE = 32, 1024
+"""Of one kernel. Compilers take more than twice as long on one that is twice as large."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,19 +69,24 @@ class _Fuser:
 
     def _assign_times(self) -> None:
         groups: dict[Hashable, int] = {}
+        anchors, operations = Counter[int](), Counter[int]()
         for node in self.nodes:
             time = max((self._available(source, node) for source in node.inputs), default=-1)
             if isinstance(node, Compute) and is_anchor(node):
                 key = _shared_input(node)
-                if groups.get(key, -1) <= time:
+                if groups.get(key, -1) <= time or anchors[groups[key]] == MOST_ANCHORS:
                     groups[key] = 2 * len(self.regions)
                 time = groups[key]
+                anchors[time] += 1
             elif isinstance(node, Update):
                 self._store(node, "it is updated in place")
                 if node.base.exprs:
                     self._store(node.base, "it is then updated in place")
             elif isinstance(node, Compute) and node.pinned:
                 self._store(node, "the program asks for it with fw.materialize")
+            if time % 2 == 0 and is_map(node):
+                operations[time] += sum(bool(e.args) for e in walk(*node.exprs))
+                time |= operations[time] > LONGEST_EPILOGUE
             self.time[node] = time
             if time % 2 == 0:
                 self.regions[time].append(node)
@@ -121,7 +129,8 @@ class _Fuser:
                 if obstacle.node in inside:
                     raise DoesNotFit(obstacle.reason) from None
                 assert obstacle.node not in self.stored
-                self._store(obstacle.node, obstacle.reason)
+                for node in (obstacle.node, *(x for x in obstacle.others if x not in inside)):
+                    self._store(node, obstacle.reason)
             else:
                 computed = sorted(
                     {*builder.inlined, *anchors, *roots}, key=self.position.__getitem__

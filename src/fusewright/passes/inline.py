@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from fusewright.ir import build
-from fusewright.ir.expr import Expr, walk
+from fusewright.ir.expr import Expr, postorder, walk
 from fusewright.ir.graph import Compute, Constant, Node
-from fusewright.ir.index import Var, linearize
+from fusewright.ir.index import TooIntricate, Var, linearize
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Buffer
+from fusewright.passes.rebuild import is_tangled
 from fusewright.passes.structure import sources, upstream
 
 MOST_OPERATIONS = 4096
 MOST_FOLDS = 80
 """Compilers take too long on one kernel beyond these."""
+TOO_LONG = "its formula is too long to repeat in its reader"
 
 
 class MustStore(Exception):
-    """A kernel can be built only if `node` is in memory first."""
+    """A kernel can be built only if `node` is in memory first, and any `others`."""
 
-    def __init__(self, node: Node, reason: str):
-        self.node, self.reason = node, reason
+    def __init__(self, node: Node, reason: str, others: Sequence[Node] = ()):
+        self.node, self.reason, self.others = node, reason, others
 
 
 class Inliner:
@@ -29,6 +31,9 @@ class Inliner:
         self._stops_at = stops_at
         self._bodies: dict[Node, Expr] = {}
         self._rewrite = Rewriter(loads=self._read)
+        self._seen: set[Expr] = set()
+        """Holds all parts of the latest body. While it is small, no body need be measured."""
+        self._folds_seen = 0
         self.fold_nodes: dict[str, Node] = {}
         """By the name of the fold's variable."""
 
@@ -43,12 +48,24 @@ class Inliner:
     def define(self, node: Compute) -> Expr:
         """The body of a node, even of one that its readers find in memory."""
         self._prepare(node.inputs)
-        return self._bodies.get(node) or self._expand(node)
+        if node in self._bodies:
+            return self._bodies[node]
+        if isinstance(found := self._body_or_cut(node), Node):
+            raise MustStore(found, TOO_LONG)
+        return found
 
     def _prepare(self, nodes: Iterable[Node]) -> None:
-        for node in filter(self._is_pending, upstream(nodes, self._is_pending)):
+        """It finds all the cuts of a long chain at once: starting over at each is quadratic."""
+        cuts: list[Node] = []
+        for node in [*filter(self._is_pending, upstream(nodes, self._is_pending))]:
             assert isinstance(node, Compute)
-            self._bodies[node] = self._expand(node)
+            while isinstance(found := self._body_or_cut(node), Node):
+                cuts.append(found)
+                del self._bodies[found]
+                self._rewrite, self._seen, self._folds_seen = Rewriter(loads=self._read), set(), 0
+            self._bodies[node] = found
+        if cuts:
+            raise MustStore(cuts[0], TOO_LONG, cuts[1:])
 
     def _is_pending(self, node: Node) -> bool:
         return node not in self._bodies and not self._stops_at(node)
@@ -61,20 +78,40 @@ class Inliner:
             over = Var(f"r{len(self.fold_nodes)}", body.var.extent)
             self.fold_nodes[over.name] = node
             body = build.fold(body.attr, over, substitute(body.args[0], {body.var: over}))
-        body = self._rewrite(body)
-        if body.tree_size > MOST_FOLDS:
-            parts = list(walk(body))
-            if len(parts) > MOST_OPERATIONS or sum(e.op == "fold" for e in parts) > MOST_FOLDS:
-                inlined = (x for x in node.inputs if x in self._bodies)
-                largest = max(inlined, key=lambda x: self._bodies[x].tree_size, default=None)
-                if largest is not None:
-                    raise MustStore(largest, "its formula is too long to repeat in its reader")
-        return body
+        return self._rewrite(body)
+
+    def _body_or_cut(self, node: Compute) -> Expr | Node:
+        """If the body would be too long, the input that should be stored."""
+        inlined = (x for x in node.inputs if x in self._bodies)
+        largest = max(inlined, key=lambda x: self._bodies[x].tree_size, default=None)
+        if largest is None:
+            return self._expand(node)
+        try:
+            body = self._expand(node)
+        except TooIntricate:
+            return largest
+        return largest if self._is_too_long(body) else body
+
+    def _is_too_long(self, body: Expr) -> bool:
+        new = list(postorder([body], lambda e: [x for x in e.children if x not in self._seen]))
+        if any(map(is_tangled, new)):
+            return True
+        self._folds_seen += sum(e.op == "fold" for e in new)
+        self._seen.update(new)
+        if body.tree_size <= MOST_FOLDS or _is_short(len(self._seen), self._folds_seen):
+            return False
+        self._seen = set(walk(body))
+        self._folds_seen = sum(e.op == "fold" for e in self._seen)
+        return not _is_short(len(self._seen), self._folds_seen)
 
     def _read(self, e: Expr) -> Expr:
         if isinstance(node := e.attr, Compute) and node in self._bodies:
             return node.at(e.indices, self._bodies[node])
         return e
+
+
+def _is_short(operations: int, folds: int) -> bool:
+    return operations <= MOST_OPERATIONS and folds <= MOST_FOLDS
 
 
 def in_memory(e: Expr) -> Expr:

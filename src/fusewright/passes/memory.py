@@ -13,7 +13,8 @@ from fusewright.ir.spec import Buffer, Loop, Part, Store, exprs_in, leaves
 from fusewright.passes.fuse import Fused, together
 from fusewright.passes.loops import make_loop
 
-MOST_PARTS = 16
+MOST_PARTS, MOST_ARRAYS = 16, 56
+"""Of kernels that are joined. OpenCL may pass no more than 60 or so arrays."""
 
 
 def loads_in(parts: tuple[Part, ...]) -> list[Expr]:
@@ -79,6 +80,7 @@ def merge_independent(kernels: Iterable[Fused], homes: Mapping[Node, Node]) -> l
         parts = (*(merged[-1].parts if merged else ()), *kernel.parts)
         clash = writes & (now_read | now_written) or reads & now_written
         crowded = sum(not isinstance(part, Loop) for part in parts) > 1 or len(parts) > MOST_PARTS
+        crowded |= len(reads | writes | now_read | now_written) > MOST_ARRAYS
         if merged and not clash and not crowded:
             kernel = replace(together(merged.pop(), kernel), parts=_join_loops(parts))
             now_read, now_written = reads | now_read, writes | now_written
@@ -100,10 +102,10 @@ def _join_loops(parts: Sequence[Part]) -> tuple[Part, ...]:
 
 def distinct_results(results: Sequence[Node]) -> list[Node]:
     """Results never share memory with an argument, a constant or each other."""
-    distinct: list[Node] = []
+    distinct: dict[Node, None] = {}
     for node in results:
         if not node.exprs or node in distinct:
             body = node[axes_of(node.shape)]
             node = Compute(shape=node.shape, dtype=node.dtype, body=body, origins=node.origins)
-        distinct.append(node)
-    return distinct
+        distinct[node] = None
+    return list(distinct)

@@ -83,9 +83,10 @@ def lower(
         choose = Int8(is_bound, data, preferences.byte_layout is not None).choose
         kernels = [replace(x, parts=tuple(map(choose, x.parts))) for x in kernels]
 
-    free = [i for i in range(len(program.parameters)) if i not in bound]
+    unbound = (i for i in range(len(program.parameters)) if i not in bound)
+    free = {position: number for number, position in enumerate(unbound)}
     inputs = [x for x in ordered(results) if isinstance(x, Input) and not is_bound(x)]
-    storage: dict[Node, Storage] = {x: Storage("argument", free.index(x.position)) for x in inputs}
+    storage: dict[Node, Storage] = {x: Storage("argument", free[x.position]) for x in inputs}
     places = [
         storage.setdefault(homes.get(node, node), Storage("result", i))
         for i, node in enumerate(results)
@@ -107,7 +108,7 @@ def lower(
         tuple(Allocation(node.shape, node.dtype) for node in results),
         program.returns_tuple,
         {i: place.number for i, place in enumerate(places) if place.kind == "argument"},
-        frozenset(free.index(i) for i in promise.weight_arguments(kernels) if i in free),
+        frozenset(free[i] for i in promise.weight_arguments(kernels) if i in free),
     )
     storage |= {node: storage[home] for node, home in homes.items() if home in storage}
     stored = [tuple(variant.stored) for _, variant in variants]

@@ -14,6 +14,8 @@ from fusewright.ir.rewrite import Rewriter
 
 Trail: TypeAlias = list[dict[Node, Node]]
 """For each rebuilding in turn, the node of equal value that each node became."""
+MOST_NESTING, MOST_ATOMS = 24, 128
+_MOVES = "load", "const", "index"
 
 
 class Context(NamedTuple):
@@ -25,7 +27,12 @@ class Context(NamedTuple):
 
 def is_view(node: Node) -> bool:
     """Whether a node only moves elements, or is a number or an index."""
-    return is_map(node) and node.exprs[0].op in ("load", "const", "index")
+    return is_map(node) and (e := node.exprs[0]).op in _MOVES and not is_tangled(e)
+
+
+def is_tangled(e: Expr) -> bool:
+    """Each view that an index passes may double its text, and emitters recurse into gathers."""
+    return e.nesting > MOST_NESTING or any(x.tree_size > MOST_ATOMS for x in e.indices)
 
 
 def read(node: Node, indices: Sequence[Index]) -> Expr:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from functools import partial
 from itertools import permutations
 
-from fusewright.ir.expr import Expr
+from fusewright.ir.expr import Expr, walk
 from fusewright.ir.graph import Node
 from fusewright.ir.index import (
     ONE,
@@ -25,8 +25,8 @@ from fusewright.ir.index import (
     var,
 )
 from fusewright.ir.rewrite import Rewriter
-from fusewright.ir.spec import Contraction, Loop, Owner, Store, leaves, rewritten
-from fusewright.passes.fuse import Fused
+from fusewright.ir.spec import Contraction, Loop, Owner, Store, exprs_in, leaves, rewritten
+from fusewright.passes.fuse import LONGEST_EPILOGUE, Fused
 from fusewright.passes.grouping import is_sortable
 from fusewright.passes.memory import MOST_PARTS, loads_in
 
@@ -70,7 +70,7 @@ def _joined(kernel: Fused, follower: Fused) -> Fused | None:
         return bool(reads) and all(map(partial(_stays, axis), reads, places))
 
     loop = next(filter(is_local, _recounted(loops[0], owner, axis.extent)), None)
-    if loop is None:
+    if loop is None or len([*walk(*exprs_in((*part.then, loop)))]) > LONGEST_EPILOGUE:
         return None
     return Fused(
         (replace(part, owner=owner, then=(*part.then, loop)),),
