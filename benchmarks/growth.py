@@ -45,13 +45,13 @@ def run(program):
     shapes = (
         [64 if x.constant is None else x.constant for x in p.shape] for p in program.parameters
     )
-    fw.compile(program, target="cpu")(*(np.zeros(shape, "float32") for shape in shapes))
+    fw.compile(program, target="cpu", threads=1)(*(np.zeros(shape, "float32") for shape in shapes))
 
 
 def generate(folder, tokens, **sizes):
     random_model.write(folder, width=128, **sizes)
     model = fw.load_model(
-        folder, quantization="q4f16_0", target="cpu", max_seq_len=sizes["context"]
+        folder, quantization="q4f16_0", target="cpu", threads=1, max_seq_len=sizes["context"]
     )
     model.logits(np.ones(tokens, int))
 
@@ -132,8 +132,8 @@ def branches(count, folder):
 
 
 SIZES = {
-    **{layers: 32, context: 2048, mlir: 200, chain: 1000, epilogue: 1000, views: 100},
-    **{norms: 100, gathers: 100, updates: 100, results: 100, joined: 100, branches: 20},
+    **{layers: 32, context: 2048, mlir: 200, chain: 500, epilogue: 300, views: 100},
+    **{norms: 50, gathers: 50, updates: 100, results: 100, joined: 100, branches: 20},
 }
 JOBS = {job.__name__: job for job in SIZES}
 
