@@ -44,7 +44,7 @@ def test_mlir_within_the_limits():
         runaways.COMPUTED.replace("%c60, %c60", "%c2, %c1") + runaways.loops(3, "%k"),
         result=f"%r0 : {runaways.T}",
     )
-    assert fw.evaluate(fw.parse_mlir(text), x, x).tolist() == (28 * x).tolist()
+    assert fw.evaluate(fw.parse_mlir(text), x, x).tolist() == (9 * x).tolist()
 
 
 def test_a_huge_splat_takes_no_memory_until_it_is_a_result():

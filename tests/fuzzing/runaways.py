@@ -25,9 +25,9 @@ def loops(depth, stop, name="r"):
     return body
 
 
-def calls(count, body):
+def calls(count, body, last=""):
     function = f"func.func private @f$(%a: {T}) -> {T} {{ {body} return %r : {T} }}"
-    first = f"func.func private @f0(%a: {T}) -> {T} {{ return %a : {T} }}\n"
+    first = f"func.func private @f0(%a: {T}) -> {T} {{ {last} return %a : {T} }}\n"
     return main(f"%r = call @f{count}(%a) : ({T}) -> {T}", first + lines(function, count))
 
 
@@ -48,8 +48,10 @@ BRANCHING = """func.func private @f(%n: index) {
     func.call @f(%m) : (index) -> ()
   }
   return }"""
-COMPUTED = "%k = arith.addi %c60, %c60 : index\n"
+COMPUTED = "%k = arith.maxsi %c60, %c60 : index\n"
 DIVIDED = "%p$ = arith.addi %n~, %c1 : index %q$ = arith.muli %n~, %c60 : index %n$ = arith.divui %q$, %p$ : index"
+LOOPING = "".join(f"%c{x} = arith.constant {x} : index\n" for x in (0, 1, 4096))
+LOOPING += "%k = arith.maxsi %c0, %c4096 : index\n" + loops(1, "%k")
 MILLION, NEST, FORMULA = "1,000,000 operations", "nest more than", "formula of a size"
 
 RUNAWAYS = {
@@ -74,6 +76,11 @@ RUNAWAYS = {
     "short loops in loops": (lambda: main(loops(40, "%c2")), MILLION),
     "computed loops in loops": (lambda: main(COMPUTED + loops(4, "%k")), MILLION),
     "loops in a row": (lambda: main(lines(loops(1, "%c4096", "r$_"), 200)), MILLION),
+    "loops to a sum in a row": (
+        lambda: main("%k = arith.subi %c4096, %c1 : index\n" + lines(loops(1, "%k", "r$_"), 200)),
+        MILLION,
+    ),
+    "a computed loop in many calls": (lambda: calls(10, TWICE, LOOPING), MILLION),
     "calls that double": (lambda: calls(60, TWICE), MILLION),
     "calls that nest": (lambda: calls(1000, ONCE), NEST),
     "recursion that doubles": (

@@ -5,7 +5,8 @@ Most of that can be counted in the text, so that a program past the limit is ref
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Mapping
 
 from fusewright.errors import Error
 from fusewright.frontends.mlir.constants import Dense
@@ -19,6 +20,11 @@ SHORT_LOOP = 64
 LONGEST_LOOP = 4096
 _TRIES = 4
 """A body may be run a few times, to find out what kind it is."""
+_ARITHMETIC: dict[str, Callable[[int, int], int]] = {
+    "arith.addi": operator.add,
+    "arith.subi": operator.sub,
+    "arith.muli": operator.mul,
+}
 
 
 class TooLarge(Error):
@@ -30,62 +36,73 @@ class TooLarge(Error):
 
 class Growth:
     def __init__(self, symbols: Mapping[str, Operation], roots: list[Operation]):
-        self._symbols, self._counts = symbols, dict[Operation, int]()
-        self._foreseen = self._performed = 0
-        self._repeats = 1
-        """How many more times the loops that are being unrolled will come here."""
-        for root in roots:
-            self._foresee(root, self._count(root, 0))
+        self._symbols, self._roots = symbols, roots
+        self._steps: dict[Operation, int] = {}
+        """The most that each loop has been unrolled to."""
+        self._performed = 0
+        self._recount(roots[-1])
 
     def perform(self, operation: Operation, depth: int) -> None:
         self._performed += 1
         if depth > DEEPEST_CALL:
             problem = f"calls nest more than {DEEPEST_CALL} deep"
             raise TooLarge(operation, problem, "recursion must end by itself")
-        if self._performed > _TRIES * self._foreseen + MOST_UNFORESEEN:
+        if self._longer and self._performed > self._due:
+            self._recount(self._longer)
+        if not self._longer and self._performed > _TRIES * self._foreseen + MOST_UNFORESEEN:
             raise TooLarge(operation, f"recursion adds more than {MOST_UNFORESEEN:,} operations")
 
-    def unrolled(self, loop: Operation, steps: int) -> Iterator[int]:
-        """The number of each step."""
-        outer, certain = self._repeats, _certain_steps(loop)
-        self._foresee(loop, (self._count(loop, 0) - 1) // certain * max(steps - certain, 0))
-        try:
-            for number in range(steps):
-                self._repeats = outer * (steps - number)
-                yield number
-        finally:
-            self._repeats = outer
+    def unrolled(self, loop: Operation, steps: int) -> range:
+        if steps > self._steps_of(loop):
+            self._steps[loop], self._longer = steps, loop
+        return range(steps)
 
-    def _foresee(self, operation: Operation, more: int) -> None:
-        if self._foreseen + more * self._repeats > MOST_OPERATIONS:
+    def _steps_of(self, operation: Operation) -> int:
+        return self._steps.get(operation) or _certain_steps(operation)
+
+    def _recount(self, blamed: Operation) -> None:
+        self._counts: dict[Operation, int] = {}
+        self._longer: Operation | None = None
+        """A loop that has proved longer than it was counted."""
+        self._foreseen = sum(self._count(root, 0) for root in self._roots)
+        self._due = self._performed + len(self._counts) + 100  # So that counting stays cheap.
+        if self._foreseen > MOST_OPERATIONS:
             problem = f"inlined and unrolled, the program passes {MOST_OPERATIONS:,} operations"
-            raise TooLarge(operation, problem)
-        self._foreseen += more
+            raise TooLarge(blamed, problem)
 
     def _count(self, operation: Operation, depth: int) -> int:
-        callee = self._symbols.get(str(operation.attributes.get("callee")))
-        if not operation.regions and not callee:
-            return 1
         if operation not in self._counts and depth <= 2 * DEEPEST_CALL:
             self._counts[operation] = 1  # For a call of itself.
             inner = [x for region in operation.regions for x in region.operations]
-            once = sum([self._count(x, depth + 1) for x in inner + ([callee] if callee else [])])
-            self._counts[operation] = 1 + once * _certain_steps(operation)
+            if callee := self._symbols.get(str(operation.attributes.get("callee"))):
+                inner.append(callee)
+            once = sum([self._count(x, depth + 1) for x in inner])
+            self._counts[operation] = 1 + once * self._steps_of(operation)
         return self._counts.get(operation, 1)
 
 
-def _literal(value: Value) -> int | None:
-    maker = value.maker
-    held = maker.attributes.get("value") if maker and maker.name == "arith.constant" else None
-    is_whole = isinstance(held, Dense) and held.array.dtype.kind == "i" and not held.array.ndim
-    return int(held.array) if held and is_whole else None
+def _plain_value(value: Value, depth: int = 0) -> int | None:
+    """Of an integer that the text spells out, or computes from such in a few steps."""
+    if not (maker := value.maker) or depth > 6:
+        return None
+    if maker.name == "arith.constant":
+        held = maker.attributes.get("value")
+        is_whole = isinstance(held, Dense) and held.array.dtype.kind == "i" and not held.array.ndim
+        return int(held.array) if held and is_whole else None
+    if maker.name not in ("tensor.dim", *_ARITHMETIC) or len(maker.operands) != 2:
+        return None
+    a, b = (_plain_value(x, depth + 1) for x in maker.operands)
+    if maker.name == "tensor.dim":
+        shape = getattr(maker.operands[0].type, "shape", ())
+        return shape[b] if b is not None and 0 <= b < len(shape) else None
+    return None if a is None or b is None else _ARITHMETIC[maker.name](a, b)
 
 
 def _certain_steps(operation: Operation) -> int:
     """For which the text shows that it will be unrolled; else 1."""
     if operation.name != "scf.for" or len(operation.operands) < 3:
         return 1
-    start, stop, stride = map(_literal, operation.operands[:3])
+    start, stop, stride = map(_plain_value, operation.operands[:3])
     if start is None or stop is None or not stride:
         return 1
     steps = -((start - stop) // stride)
