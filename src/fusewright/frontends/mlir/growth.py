@@ -39,6 +39,8 @@ class Growth:
         self._symbols, self._roots = symbols, roots
         self._steps: dict[Operation, int] = {}
         """The most that each loop has been unrolled to."""
+        self._longer: Operation | None = None
+        """A loop that has proved longer than it was counted."""
         self._performed = 0
         self._recount(roots[-1])
 
@@ -62,8 +64,7 @@ class Growth:
 
     def _recount(self, blamed: Operation) -> None:
         self._counts: dict[Operation, int] = {}
-        self._longer: Operation | None = None
-        """A loop that has proved longer than it was counted."""
+        self._longer = None
         self._foreseen = sum(self._count(root, 0) for root in self._roots)
         self._due = self._performed + len(self._counts) + 100  # So that counting stays cheap.
         if self._foreseen > MOST_OPERATIONS:
