@@ -236,3 +236,15 @@ def test_threads_and_forks_get_their_own_templates_text():
             os._exit(1)
     assert all(spelled(x) == str(x) for x in range(200))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_comparator_that_makes_a_tensor():
+    text = """!v = tensor<4xf32>
+    func.func @f(%a: !v) -> !v {
+      %r = iree_linalg_ext.sort dimension(0) outs(%a : !v) { ^bb0(%x: f32, %y: f32):
+        %all = tensor.splat %x : !v
+        %less = arith.cmpf olt, %x, %y : f32
+        iree_linalg_ext.yield %less : i1 } -> !v
+      return %r : !v }"""
+    with pytest.raises(fw.Error, match=r"3:12: .*sort: its comparator may compute"):
+        fw.parse_mlir(text)
