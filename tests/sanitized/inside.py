@@ -7,9 +7,6 @@ import ctypes
 import sys
 import warnings
 
-from programs.check import check
-from programs.generate import generate
-
 from fusewright.backends.cpu import backend, toolchain
 from sanitized import fences
 from sanitized.kernels import FAMILIES
@@ -39,13 +36,20 @@ def prepare():
         fences.install()
 
 
+def _random_program(target, seed):
+    from programs.check import check  # These import torch, which takes long here.
+    from programs.generate import generate
+
+    check(generate(seed), [target])
+
+
 def main(target, *names):
     prepare()
     warnings.simplefilter("ignore", RuntimeWarning)  # NumPy, on means of nothing.
     for name in names:
         print(target, name, flush=True)
         if name.isdecimal():
-            check(generate(int(name)), [target])
+            _random_program(target, int(name))
         else:
             FAMILIES[name](target)
 
