@@ -1,6 +1,7 @@
 """The benchmarks' bookkeeping. Nothing here depends on how fast anything is."""
 
 import json
+import mmap
 import sys
 from pathlib import Path
 
@@ -10,7 +11,7 @@ from support import random
 from typer.testing import CliRunner
 
 import fusewright as fw
-from fusewright.bench import ceilings, profile
+from fusewright.bench import calls, ceilings, profile
 from fusewright.bench.llama_cpp import processes, random_file
 from fusewright.cli import app
 from fusewright.engine.batch import Batch
@@ -50,6 +51,21 @@ def test_a_profile_of_mlir_follows_its_sizes():
 
     # Both the rows and the columns are open.
     assert flops("--size=6") == 9 * flops("--size=2")
+
+
+def test_the_benchmark_of_calls_would_show_a_leak(monkeypatch):
+    kept, call = [], fw.Executable.__call__
+
+    def leaking(*args):
+        kept.append(pages := mmap.mmap(-1, 4 << 20))
+        pages.write(bytes(len(pages)))
+        return call(*args)
+
+    monkeypatch.setattr(fw.Executable, "__call__", leaking)
+    monkeypatch.setattr(calls, "EARLY", 2)
+    monkeypatch.setattr(calls, "CALLS", 10)
+    fixed, changing = bench("--only=calls", "--target=cpu:portable")["results"]
+    assert all(x["ours"] - x["peer"] > 30 for x in (fixed, changing))
 
 
 def test_a_target_that_cannot_time_its_kernels_says_so():

@@ -59,6 +59,7 @@ def _family(target: str) -> str:
 
 def _apart(target: str) -> Trial:
     line = [sys.executable, "-P", "-m", __name__, target]
+    needs = NEEDS.get(target) or NEEDS.get(_family(target))
     variables = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     try:
         done = subprocess.run(line, capture_output=True, env=variables, timeout=PATIENCE)
@@ -67,9 +68,10 @@ def _apart(target: str) -> Trial:
     else:
         said = done.stderr.decode(errors="replace").strip().splitlines()[-1:]
         state, detail = "no", ": ".join([f"its trial ended with status {done.returncode}", *said])
-        if not done.returncode:
+        if done.returncode < 0:
+            needs = "delete the driver's own cache (PoCL's is ~/.cache/pocl), or update the driver"
+        elif not done.returncode:
             state, detail = json.loads(done.stdout.splitlines()[-1])
-    needs = NEEDS.get(target) or NEEDS.get(_family(target))
     return Trial(target, state, detail, needs if state == "no" else None)
 
 
