@@ -237,3 +237,31 @@ def test_topk_tells_the_least_integers_apart(dtype, target):
     values, positions = run(lambda x: fw.topk(x, 5), x, target=target)
     assert positions.tolist() == [[3, 1, 4, 0, 2]]
     np.testing.assert_array_equal(values, np.sort(x)[:, ::-1])
+
+
+@pytest.mark.parametrize(
+    ("misuse", "message"),
+    [
+        (lambda x: fw.full((2, 9), x), "full: shape .* does not broadcast"),
+        (lambda x: fw.roll(x, (1, 2), 0), "roll: the shift must be one integer"),
+        (lambda x: fw.split(x, 1.5), "split: a size must be an integer"),
+        (lambda x: fw.split(x, 0), "split: the number of parts must be a positive"),
+        (lambda x: fw.arange(0, fw.nan), "arange: with floats, it takes finite numbers"),
+        (lambda x: fw.stack(3), "stack: expected a sequence of tensors"),
+        (lambda x: fw.permute_dims(x, 0), "transpose: axes 0 do not order"),
+        (lambda x: fw.einsum(x, x), "einsum: the subscripts come first"),
+        (lambda x: fw.flip(None), "expected a tensor"),
+    ],
+)
+def test_a_misused_function_says_so(misuse, message):
+    with pytest.raises(fw.Error, match=message):
+        fw.trace(misuse, random((2, 3)))
+
+
+def test_functions_take_arrays_and_numpy_s_numbers():
+    def fn(xp, x, table):
+        halves = xp.split(xp.roll(table, np.int64(1), 1), np.int64(2))
+        return x + xp.tril(xp.flip(halves[0])) + xp.arange(0, 6, np.int64(2))
+
+    x, table = random((2, 3)), random((4, 3))
+    assert_close(run(lambda x: fn(fw, x, table), x), fn(np, wide(x), table))

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.ir import build, dtypes
+from fusewright.ir.graph import Node
 from fusewright.ir.index import Arithmetic, as_index, ceil_div, clamp
 from fusewright.tensor import arithmetic, indexing, views
 from fusewright.tensor.core import Axes, Dim, Tensor
@@ -29,10 +30,11 @@ def full(shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
     tracing = Op("full")
     value = arithmetic.operand(tracing, fill_value)
     chosen = arithmetic.common_type([value]) if dtype is None else tracing.dtype(dtype)
+    sizes = tracing.shape(shape)
+    if isinstance(value, Node):
+        tracing.stretch(value, sizes)
     return Tensor(
-        tracing.compute(
-            tracing.shape(shape), lambda at: arithmetic.value_of(tracing, value, chosen, at)
-        )
+        tracing.compute(sizes, lambda at: arithmetic.value_of(tracing, value, chosen, at))
     )
 
 
@@ -45,6 +47,7 @@ def ones(shape: Any, dtype: Any = "float32") -> Tensor:
 
 
 def full_like(x: Tensor, /, fill_value: Any, dtype: Any = None) -> Tensor:
+    x = asarray(x)
     return full(x.shape, fill_value, x.dtype if dtype is None else dtype)
 
 
@@ -59,9 +62,14 @@ def ones_like(x: Tensor, /, dtype: Any = None) -> Tensor:
 def arange(start: Any, /, stop: Any = None, step: Any = 1, dtype: Any = None) -> Tensor:
     tracing = Op("arange")
     start, stop = (0, start) if stop is None else (start, stop)
+    start, stop, step = (x.item() if isinstance(x, np.number) else x for x in (start, stop, step))
     if not isinstance(step, int | float) or step == 0:
         raise tracing.error(f"the step must be a nonzero number, but got {step!r}")
     if any(isinstance(x, float) for x in (start, stop, step)):
+        if not all(isinstance(x, int | float) and math.isfinite(x) for x in (start, stop, step)):
+            raise tracing.error(
+                f"with floats, it takes finite numbers, but got {start, stop, step}"
+            )
         # A table, because it takes float64 to round each step once, and a device may have none.
         steps = np.arange(max(math.ceil((stop - start) / step), 0)) * float(step) + start
         return asarray(steps.astype(dtypes.F32 if dtype is None else tracing.dtype(dtype)))
@@ -122,7 +130,9 @@ def concat(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
 
 
 def stack(arrays: Sequence[Any], /, axis: int = 0) -> Tensor:
-    return Tensor(views.concat(Op("stack"), [expand_dims(x, axis) for x in arrays], axis))
+    tracing = Op("stack")
+    taller = [expand_dims(Tensor(x), axis) for x in tracing.nodes(arrays)]
+    return Tensor(views.concat(tracing, taller, axis))
 
 
 def unstack(x: Tensor, /, axis: int = 0) -> tuple[Tensor, ...]:
@@ -131,11 +141,13 @@ def unstack(x: Tensor, /, axis: int = 0) -> tuple[Tensor, ...]:
 
 def split(x: Tensor, /, sections: int | Sequence[Dim], axis: int = 0) -> list[Tensor]:
     """Cut into so many equal parts, or at these positions."""
-    tracing = Op("split")
+    tracing, x = Op("split"), asarray(x)
     axis = tracing.axis(axis, x.ndim)
-    if not isinstance(sections, int):
+    if isinstance(sections, Iterable):
         return [_along(x, axis, slice(a, b)) for a, b in pairwise([0, *sections, None])]
-    shape = (*x.shape[:axis], sections, x.shape[axis] // max(sections, 1), *x.shape[axis + 1 :])
+    if (count := tracing.size(sections).constant or 0) < 1:
+        raise tracing.error(f"the number of parts must be a positive integer, but got {sections}")
+    shape = (*x.shape[:axis], count, x.shape[axis] // count, *x.shape[axis + 1 :])
     return list(unstack(Tensor(views.reshape(tracing, x, shape)), axis))
 
 
@@ -158,14 +170,18 @@ def tile(x: Any, repetitions: Dim | Sequence[Dim], /) -> Tensor:
 
 
 def flip(x: Tensor, /, axis: Axes = None) -> Tensor:
+    x = asarray(x)
     axes = Op("flip").axes(axis, x.ndim)
     return x[tuple(slice(None, None, -1 if i in axes else 1) for i in range(x.ndim))]
 
 
 def roll(x: Tensor, /, shift: int, axis: int | None = None) -> Tensor:
+    tracing, x = Op("roll"), asarray(x)
+    if not isinstance(shift, int | np.integer):
+        raise tracing.error(f"the shift must be one integer, but got {shift!r}")
     if axis is None:
         return roll(x.flatten(), shift, 0).reshape(x.shape)
-    tracing, node = Op("roll"), x.node
+    node = x.node
     i = tracing.axis(axis, x.ndim)
     size = node.shape[i]
     ahead = as_index(-shift) % size if shift < 0 else size - as_index(shift) % size
@@ -177,10 +193,12 @@ def roll(x: Tensor, /, shift: int, axis: int | None = None) -> Tensor:
 
 
 def tril(x: Tensor, /, k: Dim = 0) -> Tensor:
+    x = asarray(x)
     return where(_diagonal(x) <= k, x, zeros((), x.dtype))
 
 
 def triu(x: Tensor, /, k: Dim = 0) -> Tensor:
+    x = asarray(x)
     return where(_diagonal(x) >= k, x, zeros((), x.dtype))
 
 

@@ -122,6 +122,8 @@ def matmul(left: Any, right: Any, dtype: Any = None) -> Node:
 
 def einsum(subscripts: str, values: Sequence[Any]) -> Node:
     tracing = Op("einsum")
+    if not isinstance(subscripts, str):
+        raise tracing.error(f"the subscripts come first, as a string, but got {subscripts!r}")
     given, arrow, wanted = "".join(subscripts.split()).partition("->")
     terms, nodes = given.split(","), [tracing.node(value) for value in values]
     if len(terms) != len(nodes):

@@ -79,6 +79,11 @@ class Op:
         shape = tuple(map(as_index, array.shape))
         return Constant(shape=shape, dtype=array.dtype, array=array, origins=(self.origin,))
 
+    def nodes(self, values: Any) -> list[Node]:
+        if not isinstance(values, Iterable):
+            raise self.error(f"expected a sequence of tensors, but got {values!r}")
+        return list(map(self.node, values))
+
     def dtype(self, value: Any) -> dtypes.DType:
         try:
             return dtypes.as_dtype(value)

@@ -82,7 +82,7 @@ def permute(value: Any, axes: Any) -> Node:
     rank = len(node.shape)
     order = list(reversed(range(rank))) if axes is None else tracing.axes(axes, rank)
     if len(order) != rank:
-        raise tracing.error(f"axes {tuple(axes)} do not order a tensor of shape {node.shape}")
+        raise tracing.error(f"axes {axes} do not order a tensor of shape {node.shape}")
     shape = [node.shape[axis] for axis in order]
     return tracing.compute(shape, lambda at: node[(at[order.index(axis)] for axis in range(rank))])
 
@@ -103,7 +103,7 @@ def broadcast_to(value: Any, new: Any) -> Node:
 
 
 def concat(tracing: Op, values: Sequence[Any], axis: int) -> Node:
-    nodes = [tracing.node(value) for value in values]
+    nodes = tracing.nodes(values)
     if not nodes:
         raise tracing.error("there is nothing to join")
     shape = list(nodes[0].shape)
