@@ -27,6 +27,13 @@ class Layout(NamedTuple):
     """The digits that pick a field inside a 32-bit word, lowest field last."""
 
 
+def in_blocks(width: int, columns: int, depth: int, per_word: int) -> Layout:
+    """Neighbours in memory are columns, and `width` of them are one stream along the depth."""
+    blocks = Digit("column", width, -(-columns // width))
+    words = blocks, Digit("depth", per_word, -(-depth // per_word)), Digit("column", 1, width)
+    return Layout(words, (Digit("depth", 1, per_word),))
+
+
 def number(digits: Sequence[Digit], at: Mapping[Axis, Index]) -> Index:
     """The word or the field that holds an element."""
     values = [at[digit.axis] // digit.stride % digit.extent for digit in digits]

@@ -14,14 +14,7 @@ from fusewright.backends.span import Span
 from fusewright.ir import build
 from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import (
-    ONE,
-    ZERO,
-    Index,
-    IndexLike,
-    as_index,
-    ceil_div,
-)
+from fusewright.ir.index import ONE, ZERO, Index, IndexLike, as_index, ceil_div
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Buffer, KernelSpec
 

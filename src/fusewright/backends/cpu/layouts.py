@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from fusewright.backends.cpu.matmul import ROWS
 from fusewright.backends.cpu.matvec import FEW_ROWS
 from fusewright.backends.cpu.streaming import COLUMNS
-from fusewright.ir.layout import Digit, Layout, Preferences
+from fusewright.ir.layout import Digit, Layout, Preferences, in_blocks
 
-
-def layout(columns: int, depth: int, per_word: int) -> Layout:
-    """A lane owns a column, so nothing is summed across lanes, and a task reads one stream."""
-    blocks = Digit("column", COLUMNS, -(-columns // COLUMNS))
-    words = blocks, Digit("depth", per_word, -(-depth // per_word)), Digit("column", 1, COLUMNS)
-    return Layout(words, (Digit("depth", 1, per_word),))
+layout = partial(in_blocks, COLUMNS)
+"""A lane owns a column, so nothing is summed across lanes, and a task reads one stream."""
 
 
 def byte_layout(columns: int, depth: int, per_word: int) -> Layout:

@@ -8,9 +8,7 @@ from collections.abc import Sequence
 from fusewright.ir import dtypes, scalar_ops
 from fusewright.ir.dtypes import BOOL, DType
 from fusewright.ir.expr import Expr, may_wrap
-from fusewright.ir.index import (
-    LARGEST_SIZE,
-)
+from fusewright.ir.index import LARGEST_SIZE
 from fusewright.ir.scalar_ops import INFIX
 
 PREFIX = {"neg": "-", "not": "~"}

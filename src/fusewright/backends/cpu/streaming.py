@@ -38,10 +38,8 @@ def emit_streams(
     order = "crb" if staging.takes_turns else "brc"
     with tiles(k, part, staging.height, COLUMNS, order) as (batch, block, number):
         staging.enter(batch, block)
-        stream, rows = (
-            new_stream(),
-            Span.block(part.row, block, staging.height, part.rows_of(batch)),
-        )
+        stream = new_stream()
+        rows = Span.block(part.row, block, staging.height, part.rows_of(batch))
         if part.filled:
             k.line(f"if ({k.index(rows.count)} <= 0) continue;")
         with staging.missing(rows, total(counts)) as some:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import NamedTuple
 
 from fusewright.backends.opencl.values import widest
 from fusewright.ir.access import lies_along
 from fusewright.ir.index import Index, Var, ceil_div, total
-from fusewright.ir.layout import Digit, Layout, Preferences
+from fusewright.ir.layout import Preferences, in_blocks
 from fusewright.ir.spec import Attention, Contraction, Section, Weight
 
 
@@ -47,14 +48,7 @@ WIDEST_STREAM, NARROWEST_STREAM = 64, 16
 """The most items across the columns, and the fewest columns, of a group with few rows."""
 ATTENDING_GROUP, LARGEST_TEAM = 128, 16
 
-
-def _layout(columns: int, depth: int, per_word: int) -> Layout:
-    """Neighbours in memory are columns, and a block of them is one stream."""
-    blocks = Digit("column", BLOCK, -(-columns // BLOCK))
-    words = blocks, Digit("depth", per_word, -(-depth // per_word)), Digit("column", 1, BLOCK)
-    return Layout(words, (Digit("depth", 1, per_word),))
-
-
+_layout = partial(in_blocks, BLOCK)
 PREFERENCES = Preferences(FEW_ROWS, SORTED_ROWS, _layout, _layout, prologue_columns=1024)
 
 

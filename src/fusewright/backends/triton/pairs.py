@@ -13,6 +13,7 @@ import ml_dtypes
 import numpy as np
 
 from fusewright.backends.triton.builder import KernelBuilder
+from fusewright.backends.triton.spelling import joined
 from fusewright.backends.triton.tiling import chunk_of
 from fusewright.ir import build, dtypes
 from fusewright.ir.build import const, op
@@ -90,9 +91,7 @@ def decoded_in_pairs(
         k.line(f"{names} = decode_pair({', '.join(operands)})")
         pairs.append(f"tl.join({names})")
     order = 0, 1, *range(2 + len(pairs).bit_length(), 3, -1), 2, 3
-    while len(pairs) > 1:
-        pairs = [f"tl.join({a}, {b})" for a, b in zip(pairs[::2], pairs[1::2], strict=True)]
-    return k.variable(f"tl.reshape(tl.permute({pairs[0]}, {order}), {shape})")
+    return k.variable(f"tl.reshape(tl.permute({joined(pairs)}, {order}), {shape})")
 
 
 def _stage(k: KernelBuilder, terms: list[Expr], shape: tuple[int, ...]) -> None:

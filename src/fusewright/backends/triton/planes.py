@@ -10,6 +10,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from fusewright.backends.triton.layouts import RUN
+from fusewright.backends.triton.spelling import joined
 from fusewright.ir.index import Index, total
 from fusewright.ir.spec import Weight
 
@@ -61,10 +62,9 @@ class Planes(NamedTuple):
 
     def interleave(self, planes: list[str], columns: int, chunks: int) -> str:
         """Tiles [columns, chunks, words] as one [columns, depth]."""
-        while len(planes) > 1:
-            planes = [f"tl.join({a}, {b})" for a, b in zip(planes[::2], planes[1::2], strict=True)]
         digits = [*reversed(self.word_digits), *((bit, 2) for bit in self.field_bits)]
         order = sorted(range(len(digits)), key=lambda i: -digits[i][0])
-        split = f"tl.reshape({planes[0]}, {(columns, chunks, *(extent for _, extent in digits))})"
+        shape = columns, chunks, *(extent for _, extent in digits)
+        split = f"tl.reshape({joined(planes)}, {shape})"
         ordered = f"tl.permute({split}, {(0, 1, *(2 + i for i in order))})"
         return f"tl.reshape({ordered}, {(columns, chunks * self.chunk)})"

@@ -28,6 +28,13 @@ def full(shape: Sequence[int], value: float, kind: str) -> str:
     return f"tl.full({tuple(shape)}, {number}, {kind})"
 
 
+def joined(tiles: Sequence[str]) -> str:
+    """A power of two of them. Each bit of their number, lowest first, becomes a last axis."""
+    while len(tiles) > 1:
+        tiles = [f"tl.join({a}, {b})" for a, b in zip(tiles[::2], tiles[1::2], strict=True)]
+    return tiles[0]
+
+
 def widened(text: str, dtype: DType) -> str:
     if dtype == BOOL:
         return f"{text} != 0"
