@@ -7,21 +7,26 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-import numpy as np
-
 from fusewright.bench.timing import Result, in_turn, seconds
 from fusewright.engine.decoding import Decoding
 from fusewright.engine.model import Model
 from fusewright.engine.sampling import Sampler
 from fusewright.errors import Error
 
-PROMPT, TOKENS = np.arange(1, 17, dtype=np.int32), 64
+PROMPT, TOKENS = list(range(1, 17)), 64
 
 
 def require_peer() -> None:
     if not find_spec("torch") or not find_spec("transformers"):
         hint = "pip install 'fusewright[bench]', or pass --only matmul"
         raise Error("the model's peer is transformers, which is not installed", hint=hint)
+
+
+def greedy(model: Model) -> float:
+    """The seconds that `TOKENS` steps take after the prompt."""
+    with model._lane() as state:
+        decoding = Decoding(state, [PROMPT], TOKENS + 1, Sampler(0, None, None, None), ())
+        return seconds(lambda: deque(decoding.tokens(0), 0))
 
 
 def decode(model: Model, name: str, device: str, threads: int) -> Result:
@@ -34,13 +39,6 @@ def decode(model: Model, name: str, device: str, threads: int) -> Result:
     kinds = ["float32", "bfloat16"] if device == "cpu" else ["float16"]
     peers = [load(dtype=getattr(torch, kind)).to(device) for kind in kinds]
 
-    def ours() -> float:
-        with model._lane() as state:
-            decoding = Decoding(
-                state, [PROMPT.tolist()], TOKENS + 1, Sampler(0, None, None, None), ()
-            )
-            return seconds(lambda: deque(decoding.tokens(0), 0))
-
     def theirs(peer: Any) -> float:
         """A bare loop over its cache, which is faster than its `generate`."""
 
@@ -51,9 +49,9 @@ def decode(model: Model, name: str, device: str, threads: int) -> Result:
             state.logits.cpu()
 
         with torch.inference_mode():
-            return seconds(partial(steps, peer(torch.from_numpy(PROMPT).long()[None].to(device))))
+            return seconds(partial(steps, peer(torch.tensor([PROMPT], device=device))))
 
-    time, *others = in_turn(3, ours, *(partial(theirs, peer) for peer in peers))
+    time, *others = in_turn(3, partial(greedy, model), *(partial(theirs, peer) for peer in peers))
     best, kind = min(zip(others, kinds, strict=True))
     return Result(
         f"{name}, decode", "tokens/s", TOKENS / time, f"transformers {kind}", TOKENS / best

@@ -13,11 +13,12 @@ import torch
 from torch._inductor.utils import fresh_cache
 
 from fusewright.bench.ceilings import UNCACHED_BYTES
+from fusewright.bench.matmul import COLUMNS, DEPTH
 from fusewright.bench.timing import Result, in_turn, seconds, verify
 from fusewright.ir.arrays import to_numpy
 from fusewright.pytorch.backend import backend
 
-DEPTH, COLUMNS, GROUP = 4096, 12288, 32
+GROUP = 32
 LLAMA = {"vocab_size": 32000, "hidden_size": 2048, "intermediate_size": 5632}
 HEADS = {"num_attention_heads": 32, "num_key_value_heads": 4}
 """Those of TinyLlama, which has 22 layers."""

@@ -1,4 +1,4 @@
-"""The matmul that both targets are timed on."""
+"""The matmul that every target is timed on."""
 
 from __future__ import annotations
 
@@ -53,11 +53,7 @@ class Problem:
         return np.asarray(x.astype(F32) @ self.decoded(*self.weight.parts.values()) + self.bias)
 
     def copies(self, nbytes: int) -> list[Executable]:
-        return copies(self.executable, -(-nbytes // self.nbytes))
-
-
-def copies(executable: Executable, count: int) -> list[Executable]:
-    """Each has weights of its own, so that no cache holds them all."""
-    backend, built = executable._backend, executable._built
-    weights = ([backend.copy(x) for x in executable._weights] for _ in range(count))
-    return [Executable(backend, built, each) for each in weights]
+        """Each has weights of its own, so many bytes in all, so that no cache holds them."""
+        first, count = self.executable, -(-nbytes // self.nbytes)
+        weights = ([first._backend.copy(x) for x in first._weights] for _ in range(count))
+        return [Executable(first._backend, first._built, each) for each in weights]

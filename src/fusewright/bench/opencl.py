@@ -14,14 +14,13 @@ import numpy as np
 from fusewright.backends.interface import Kernel, Step
 from fusewright.backends.opencl.backend import OpenClBackend
 from fusewright.backends.opencl.memory import DeviceArray
+from fusewright.bench.decode import TOKENS, greedy
 from fusewright.bench.matmul import COLUMNS, DEPTH, Problem
 from fusewright.bench.timing import Result, Timer, in_turn, seconds, verify
 from fusewright.bench.weights import random_array, random_packed
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
-from fusewright.engine.decoding import Decoding
 from fusewright.engine.model import Model
-from fusewright.engine.sampling import Sampler
 from fusewright.formats.define import dequantize
 from fusewright.ir.dtypes import F16, F32, U8, U32, Array
 from fusewright.ir.index import ZERO
@@ -34,7 +33,7 @@ from fusewright.tensor.trace import trace
 ROTATED_BYTES = 300 << 20
 LEAST_SECONDS = 0.01
 """A timed round repeats its work for so long, which hides the wait at its end."""
-ROWS, TOKENS = 512, 64
+ROWS = 512
 
 _READ = """
 __kernel void kernel(__global const uint4 *data, long at, __global uint *found, long place,
@@ -147,16 +146,10 @@ def block(backend: OpenClBackend) -> Iterator[Result]:
     placed = [[backend.copy(x) for x in args] for _ in range(count)]
     timers = (_timer(backend, [x._record(*each)[0] for each in placed]) for x in rivals)
     ours, theirs = in_turn(5, *timers)
-    yield Result("dolly_block, 1 token", "us", ours * 1e6, "materialized", theirs * 1e6, True)
+    yield Result("dolly_block, 1 token", "µs", ours * 1e6, "materialized", theirs * 1e6, True)
 
 
 def decode(backend: OpenClBackend, model: Model, name: str) -> Iterator[Result]:
-    def greedy() -> float:
-        with model._lane() as state:
-            prompt, sampler = list(range(1, 17)), Sampler(0, None, None, None)
-            tokens = Decoding(state, [prompt], TOKENS + 1, sampler, ()).tokens(0)
-            return seconds(lambda: list(tokens))
-
-    time, rate = in_turn(3, greedy, read_rate(backend))
+    time, rate = in_turn(3, partial(greedy, model), read_rate(backend))
     bound = rate / sum(x.nbytes for x in model._executable._weights)
     yield Result(f"{name}, decode", "tokens/s", TOKENS / time, "reading the weights", bound)

@@ -93,7 +93,7 @@ def beside_llama_cpp(
     threads: int | None,
     activations: str | None,
 ) -> Results:
-    backend = backend_for("cpu" if target == "auto" else target, threads)
+    backend = backend_for("cpu" if target.strip().lower() == "auto" else target, threads)
     if not isinstance(backend, CpuBackend):
         raise Error(f"llama.cpp is compared on a CPU, but the target is {target!r}")
     if not file or not Path(file).is_file():

@@ -103,17 +103,17 @@ def compile_decode(target: str) -> Executable:
     return compile(program, target=target, strict=True)
 
 
-def decode_time(executable: Executable, cached: int) -> float:
-    q, position = _random(1, HEADS, 1, SIZE), torch.tensor(cached - 1, device="cuda")
+def decode_time(executable: Executable) -> float:
+    q, position = _random(1, HEADS, 1, SIZE), torch.tensor(CACHED - 1, device="cuda")
     caches = [_random(2, 1, KEY_HEADS, CACHED, SIZE) for _ in range(COPIES)]
-    want = _sdpa(q.float(), *caches[0][..., :cached, :].float())
+    want = _sdpa(q.float(), *caches[0].float())
     verify("decode attention", executable(q, *caches[0], position), want)
     return in_turn(7, replayed([partial(executable, q, *x, position) for x in caches * 3]))[0]
 
 
 def attention(target: str) -> Iterator[Result]:
     yield from prefill(target)
-    rate = 4 * KEY_HEADS * CACHED * SIZE / decode_time(compile_decode(target), CACHED)
+    rate = 4 * KEY_HEADS * CACHED * SIZE / decode_time(compile_decode(target))
     yield Result(
         f"attention over {CACHED} cached", "GB/s", rate / 1e9, "read rate", read_rate() / 1e9
     )

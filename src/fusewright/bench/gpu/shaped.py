@@ -39,10 +39,9 @@ def _array(role: str, shape: Shape, dtype: DType) -> Array:
 
 
 class Shaped(Checkpoint):
-    def __init__(self, layers: int | None = None):
+    def __init__(self) -> None:
         self.path, self.files = Path("Llama-3-8B's shape"), []
-        own = {"model_type": "llama", **({"num_hidden_layers": layers} if layers else {})}
-        self.config = Settings(SETTINGS | own, self.path)
+        self.config = Settings(SETTINGS | {"model_type": "llama"}, self.path)
 
     def weight(self, name: str, shape: Shape) -> Weight:
         def stored(shape: Shape, dtype: DType) -> Stored:
