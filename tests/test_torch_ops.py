@@ -5,6 +5,8 @@ import torch
 from torch.nn import functional as F
 from torch_support import assert_matches, compiled, place
 
+import fusewright as fw
+
 pytestmark = pytest.mark.usefixtures("inference")
 
 
@@ -71,6 +73,20 @@ def test_operations(fn, target):
 def test_a_scalar_keeps_its_precision_beside_halves():
     x = torch.full((4,), 6e4, dtype=torch.float16)
     assert_matches(compiled(lambda x: x * 1e-9 + x / 1e5)[0](x), x * 1e-9 + x / 1e5, 1e-3)
+
+
+def test_scalars_that_torch_rounds_first():
+    def fn(x, by):
+        return x % 0.1, x.fmod(by), 100.01 % x, torch.arange(-1.5, 5, 2.5, dtype=torch.int32)
+
+    x, by = torch.tensor([-2.5, 0.1, 2048, 6e4]).half(), torch.tensor(0.1)
+    assert_matches(compiled(fn, strict=True)[0](x, by), fn(x, by), 1e-3)
+
+
+def test_a_correction_that_changes_is_left_to_torch():
+    x, ours = torch.randn(5, 3), compiled(lambda x, n: x.var(0, correction=n), dynamic=True)[0]
+    with pytest.warns(fw.FusionWarning, match="no whole constant"):
+        assert_matches([ours(x, n) for n in (2, 3)], [x.var(0, correction=n) for n in (2, 3)])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)

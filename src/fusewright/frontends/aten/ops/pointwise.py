@@ -20,6 +20,7 @@ from fusewright.tensor import formulas
 from fusewright.tensor.arithmetic import ELEMENTWISE, float_remainder
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.nodes import element
+from fusewright.tensor.pointwise import round_to
 
 Body = Callable[..., Expr]
 
@@ -60,6 +61,18 @@ def _formula(body: Body, call: Call, *operands: Any) -> Tensor:
     """One of several steps, which rounds once."""
     inner = dtypes.widened(call.dtype) if dtypes.is_float(call.dtype) else call.dtype
     return apply(call, body, *operands, dtype=inner)
+
+
+def _remainder(body: Body, call: Call, a: Any, b: Any) -> Tensor:
+    """Here torch does round a scalar to 16 bits, and the result can jump with it."""
+    return _formula(body, call, *(_rounded(call, x) for x in (a, b)))
+
+
+def _rounded(call: Call, x: Any) -> Any:
+    if not dtypes.is_half(call.dtype):
+        return x
+    own = x if isinstance(x, Tensor) else call.tabulate(lambda _: value(x, F64, ()), ())
+    return own if own.dtype == call.dtype else round_to(own.astype(F32), call.dtype)
 
 
 def _comparison(body: Body, call: Call, a: Any, b: Any) -> Tensor:
@@ -128,12 +141,12 @@ _TABLES: dict[Callable[..., Tensor], dict[str, Body]] = {
     },
     _formula: {
         **_same("exp log sqrt rsqrt reciprocal tanh erf sin cos sigmoid silu"),
-        **_same("remainder floor_divide"),
+        "floor_divide": _of("floor_divide"),
         "pow": _power,
         **formulas.UNARY,
-        "fmod": _fmod,
         "copysign": formulas.copysign,
     },
+    _remainder: {"remainder": _of("remainder"), "fmod": _fmod},
     _comparison: {
         "eq": _of("equal"),
         "ne": _of("not_equal"),
@@ -225,7 +238,9 @@ def count(call: Call, end: Any, dtype: Any = None) -> Tensor:
 
 @lowers("arange.start arange.start_step")
 def arange(call: Call, start: Any, end: Any, step: Any = 1, dtype: Any = None) -> Tensor:
-    inner = I64 if all(isinstance(x, int | Index) for x in (start, step)) else F64
+    """For integers, torch cuts off the fractions of `start` and `step` first."""
+    is_whole = all(isinstance(x, int | Index) for x in (start, step))
+    inner = I64 if is_whole or dtypes.is_integer(call.dtype) else F64
 
     def define(at: Shape) -> Expr:
         first, number, each = (value(x, inner, ()) for x in (start, at[0], step))

@@ -55,8 +55,8 @@ def variance(
     call: Call, x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False
 ) -> Any:
     over, less = axes(x, dim), 1 if correction is None else correction
-    if less != int(less):
-        raise Unsupported("its correction is a fraction")
+    if not isinstance(less, int | float) or less % 1:
+        raise Unsupported("its correction is no whole constant")
     spread = reductions.var(x, over, correction=int(less), keepdims=keepdim)
     return spread if call.name == "var" else (spread, x.mean(over, keepdims=keepdim))
 
