@@ -1,12 +1,14 @@
 """Arguments that `fusewright run` reads or makes up, and the results that it writes."""
 
+from io import BytesIO
+
 import ml_dtypes
 import numpy as np
 import pytest
 from mlir_support import function
 
 import fusewright as fw
-from fusewright.driver.files import read_arguments, write_results
+from fusewright.driver.files import SUFFIXES, read_arguments, write_results
 from fusewright.driver.samples import choose_sizes, random_argument
 
 LOOKUP = """func.func @f(%table: tensor<?xf32>, %ids: tensor<?xi32>) -> tensor<?xf32> {{
@@ -39,9 +41,37 @@ def test_random_ids_stay_in_range_through_arithmetic():
 
 
 @pytest.mark.parametrize("name", ["float8_e4m3fn", "float8_e5m2", "bfloat16", "int4"])
-def test_narrow_types_pass_through_safetensors(name, tmp_path):
-    x, path = np.array([[1, -2, 3]]).astype(getattr(ml_dtypes, name)), tmp_path / "x.safetensors"
+@pytest.mark.parametrize("suffix", SUFFIXES)
+def test_narrow_types_pass_through_files(name, suffix, tmp_path):
+    x, path = np.array([[1, -2, 3]]).astype(getattr(ml_dtypes, name)), tmp_path / f"x{suffix}"
     program = fw.parse_mlir(function("%r = tensor.cast %a : !a to !r", [x], [x]))
     write_results(path, {"a": x})
     given = read_arguments(program.parameters, [str(path)])
     assert fw.evaluate(program, given["a"]).tolist() == [[1, -2, 3]]
+
+
+@pytest.mark.parametrize("suffix", SUFFIXES)
+@pytest.mark.parametrize(("held", "wanted"), [("bfloat16", "float16"), ("float8_e4m3fn", "int8")])
+def test_a_file_s_bits_are_not_taken_for_another_type(held, wanted, suffix, tmp_path):
+    write_results(path := tmp_path / f"x{suffix}", {"x": np.ones(3, held)})
+    with pytest.raises(fw.Error, match=rf"`x` must be {wanted}\[3\]"):
+        read_arguments(fw.trace(lambda x: x, np.ones(3, wanted)).parameters, [str(path)])
+
+
+def test_damaged_inputs_are_errors(tmp_path):
+    x = np.arange(999, dtype=np.float32)
+    parameters, plain, packed = fw.trace(lambda x: x, x).parameters, BytesIO(), BytesIO()
+    np.save(plain, x)
+    np.savez_compressed(packed, x=x)
+    shapes = b"(999,  ", b"(%d,), }" % 2**55, b"(%d,), }" % 2**70
+    files = [
+        (".npy", plain.getvalue().replace(b"(999,), }".ljust(30), s.ljust(30))) for s in shapes
+    ]
+    files.append((".npz", packed.getvalue()[:60] + b"\xff" * 10 + packed.getvalue()[70:]))
+    for suffix, data in files:
+        (path := tmp_path / f"x{suffix}").write_bytes(data)
+        with pytest.raises(fw.Error, match="cannot read"):
+            read_arguments(parameters, [str(path)])
+    for text in "{[]}", "x=" + "a" * 300:
+        with pytest.raises(fw.Error, match="is no number"):
+            read_arguments(parameters, [text])

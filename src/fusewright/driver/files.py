@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import ast
+import os
 import tempfile
-import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ import safetensors.numpy
 from safetensors import SafetensorError, deserialize, safe_open
 
 from fusewright.errors import Error, unknown
-from fusewright.ir.dtypes import Array
+from fusewright.ir.dtypes import Array, DType
 from fusewright.ir.signature import Parameter
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
@@ -45,13 +45,10 @@ def read_arguments(parameters: Sequence[Parameter], inputs: Sequence[str]) -> di
             raise twice if name in given else unknown(f"argument in {source},", name, known)
         parameter = known[name]
         if isinstance(value, np.ndarray):
-            # These files have no name for bfloat16 and its kind, and hold them as bare bytes.
-            bare = value.dtype.kind == "V" and value.itemsize == parameter.outer_dtype.itemsize
-            value = (
-                value.view(parameter.outer_dtype)
-                if bare
-                else value.astype(value.dtype.newbyteorder("="), copy=False)
-            )
+            wanted = parameter.outer_dtype
+            if value.dtype == _in_numpy_files(wanted):
+                value = value.view(wanted)
+            value = value.astype(value.dtype.newbyteorder("="), copy=False)
         try:
             parameter.accept(value)
         except Error as error:
@@ -60,9 +57,14 @@ def read_arguments(parameters: Sequence[Parameter], inputs: Sequence[str]) -> di
     return given
 
 
+def _in_numpy_files(dtype: DType) -> DType:
+    """They have no name for bfloat16 and its kind, and hold those as bare bytes."""
+    return dtype if dtype.type.__module__ == "numpy" else np.dtype(f"V{dtype.itemsize}")
+
+
 def _contents(source: str, known: dict[str, Parameter]) -> Iterator[tuple[str | None, Any]]:
     name, equals, text = (part.strip() for part in source.partition("="))
-    if not equals or Path(source).exists():
+    if not equals or os.path.exists(source):
         name, text = "", source
     path, label = Path(text), name.removeprefix("%") or None
     if (suffix := path.suffix.lower()) not in SUFFIXES:
@@ -71,7 +73,7 @@ def _contents(source: str, known: dict[str, Parameter]) -> Iterator[tuple[str | 
     try:
         data = _read_safetensors(path) if suffix == SUFFIXES[2] else np.load(path)
         arrays = {"": data} if isinstance(data, np.ndarray) else dict(data)
-    except (OSError, ValueError, EOFError, TypeError, zipfile.BadZipFile, SafetensorError) as error:
+    except Exception as error:  # NumPy lets through whatever its parsers and zlib raise.
         raise Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
     for key, array in arrays.items():
         unnamed = key not in known and key.removeprefix("arr_").strip("0123456789") == ""
@@ -94,7 +96,7 @@ def _read_safetensors(path: Path) -> dict[str, Array]:
 def _number(text: str) -> Any:
     try:
         value = ast.literal_eval(text.strip().capitalize())
-    except (ValueError, SyntaxError):
+    except (ValueError, SyntaxError, TypeError, RecursionError):
         value = None
     if not isinstance(value, int | float | complex):
         raise Error(f"the input {text!r} is no number, and ends in none of {', '.join(SUFFIXES)}")
@@ -132,10 +134,11 @@ def write_results(path: Path, results: dict[str, Array]) -> None:
     try:
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
             partial = Path(folder, f"results{path.suffix.lower()}")
+            bare = {name: x.view(_in_numpy_files(x.dtype)) for name, x in results.items()}
             if partial.suffix == ".npy":
-                np.save(partial, next(iter(results.values())))
+                np.save(partial, next(iter(bare.values())))
             elif partial.suffix == ".npz":
-                np.savez(partial, **results)  # type: ignore[arg-type]
+                np.savez(partial, **bare)  # type: ignore[arg-type]
             else:
                 safetensors.numpy.save_file(
                     {k: _whole_bytes(x) for k, x in results.items()}, partial
