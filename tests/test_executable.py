@@ -171,3 +171,10 @@ def test_names_never_reach_generated_code(target):
 def test_errors_at_the_door(call, message):
     with pytest.raises(fw.Error, match=message):
         call(fw.compile(PROGRAM, target="cpu"))
+
+
+@pytest.mark.parametrize("call", [fw.jit(fw.exp), lambda x: fw.quantize(x, "Q4_0")])
+def test_an_argument_that_is_no_array_is_blamed_on_its_caller(call):
+    with pytest.raises(fw.Error, match="cannot describe a list") as caught:
+        call([[1.0]])
+    assert str(caught.value).startswith(__file__)

@@ -20,7 +20,8 @@ from fusewright.ir.index import ONE, Arithmetic, Index, IndexLike, Loaded, as_in
 from fusewright.ir.signature import Check, Shape
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
-_LIBRARY = tuple(os.path.join(_PACKAGE, name, "") for name in ("tensor", "formats"))
+_CALLED_BY_USERS = "tensor/", "formats/", "driver/jit.py", "driver/quantize.py"
+_LIBRARY = tuple(os.path.join(_PACKAGE, *name.split("/")) for name in _CALLED_BY_USERS)
 _quoted: ContextVar[tuple[Location | None, ...]] = ContextVar("quoted", default=())
 
 
