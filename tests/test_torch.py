@@ -182,6 +182,7 @@ def test_an_export_follows_its_arguments():
     calls = [(torch.ones(4, 7), True), (torch.ones(6, 2), True), (torch.ones(1, 2), False)]
     for x, twice in [*calls, (torch.ones(3, 2).int(), True)]:
         assert_matches(ours(x, twice=twice), fn(x, twice=twice))
+    assert fw.verify(ours, x, twice=True).elements == x.numel()
     assert len(ours._traces) == 4
 
 
@@ -208,6 +209,35 @@ def test_an_export_follows_its_module():
     assert ours._traces == [trace]
     with torch.autocast("cpu"):
         assert_matches(linear(x), module[0](x), 2e-2)
+
+
+def with_settings():
+    def fn(x):
+        terms = module.named.get("a", 0), len(module.seen), module.deep[0][0][0][0]
+        return x * module.first + module.second + sum(terms), torch.ones(2)
+
+    module = Wrapped(fn)
+    module.first = module.second = torch.ones(4)
+    module.named, module.seen, module.deep = {"a": 1}, set(), [[[[1]]]]
+    return module
+
+
+def test_an_export_follows_nested_settings_and_the_default_dtype():
+    module, x = with_settings(), torch.randn(4)
+    ours = fw.from_torch(module, x)
+    for change in (
+        lambda: module.named.update(b=module.named.pop("a")),
+        lambda: module.seen.add(1),
+        lambda: module.deep[0][0][0].insert(0, 5),
+        lambda: setattr(module, "second", torch.randn(4)),
+    ):
+        change()
+        assert_matches(ours(x), module(x))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_matches(ours(x), module(x))
+    finally:
+        torch.set_default_dtype(torch.float32)
 
 
 def test_an_export_refuses_to_update_what_it_also_reads():
@@ -256,6 +286,14 @@ def test_errors():
         compiled(layer, stric=True)[0](x)
     with pytest.raises(fw.Error, match=r"takes a torch.nn.Module"):
         fw.from_torch(torch.sin, x)
+    for module, given, named, words in [
+        (nn.ReLU, x, None, "takes a torch.nn.Module"),
+        (torch.jit.script(nn.ReLU()), x, None, "cannot export TorchScript"),
+        (layer, x.to_sparse(), None, "sparse or nested"),
+        (layer, x, [x], "example_kwargs must be a dict"),
+    ]:
+        with pytest.raises(fw.Error, match=words):
+            fw.from_torch(module, given, example_kwargs=named)
     with pytest.raises(fw.Error, match="index 9 is out of range for size 5"):
         compiled(nn.Embedding(5, 4))[0](torch.tensor([1, 9]))
 

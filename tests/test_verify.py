@@ -505,6 +505,19 @@ def test_silent_on_a_whole_model():
     assert verification.launches > 20 and not verification.undecided and not verification.notes
 
 
+def test_arguments_by_name(tmp_path):
+    def root(x, less):
+        return fw.sqrt(x - less)
+
+    small, large = np.ones((2, 5), np.float32) * [[1], [2]]
+    for made in fw.jit(root, target="cpu"), fw.compile(fw.trace(root, small, small), target="cpu"):
+        assert fw.verify(made, less=small, x=large).elements == 5
+        with pytest.raises(fw.VerifyError, match="makes a NaN"):
+            fw.verify(made, small, less=large, reproducer=tmp_path)
+        with pytest.raises(fw.Error, match="more"):
+            fw.verify(made, large, less=small, more=small)
+
+
 def test_what_cannot_be_verified(tmp_path):
     x = random((37,))
     program = fw.trace(chain, x)

@@ -77,10 +77,7 @@ class Executable:
     def __call__(self, *args: Any, out: Any = None, **named: Any) -> Any:
         """The results, as the kind of array that was passed, or written into `out`."""
         if named:
-            rest = [parameter.name for parameter in self._plan.signature.parameters[len(args) :]]
-            if wrong := [name for name in named if name not in rest]:
-                raise Error(f"`{wrong[0]}` is no argument that is still to be given")
-            args += tuple(named[name] for name in rest if name in named)
+            args = self._positional(args, named)
         kind = self._backend.kind_of(args) if out is None else None
         known = self._routine.get(kind) if kind else None
         if known and not (self._built.donated and self._overlapping(args)):
@@ -126,6 +123,12 @@ class Executable:
     def __repr__(self) -> str:
         name, parameters = self._plan.signature.name, self._plan.signature.parameters
         return f"<Executable {name}({', '.join(map(str, parameters))}) on {self.target}>"
+
+    def _positional(self, args: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, ...]:
+        rest = [parameter.name for parameter in self._plan.signature.parameters[len(args) :]]
+        if wrong := [name for name in named if name not in rest]:
+            raise Error(f"`{wrong[0]}` is no argument that is still to be given")
+        return (*args, *(named[name] for name in rest if name in named))
 
     def _is_routine(self, args: Sequence[Any], inputs: list[Memory], results: list[Memory]) -> bool:
         signature = self._plan.signature

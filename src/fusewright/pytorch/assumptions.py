@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import deque
 from collections.abc import Collection, Iterable, Sequence
 from itertools import chain
 from typing import Any
@@ -15,9 +16,11 @@ from fusewright.ir.arrays import overlaps
 _TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
 
 
-def autocasts() -> list[torch.dtype | None]:
+def surroundings() -> object:
+    """torch's own settings that change what a module computes."""
     devices = "cpu", "cuda"
-    return [torch.get_autocast_dtype(x) if torch.is_autocast_enabled(x) else None for x in devices]
+    casts = [torch.get_autocast_dtype(x) if torch.is_autocast_enabled(x) else None for x in devices]
+    return casts, torch.get_default_dtype()
 
 
 class Makeup:
@@ -44,23 +47,37 @@ class Makeup:
     def _add(self, module: torch.nn.Module | None) -> None:
         if not self._is_new(module) or module is None:
             return
+        if isinstance(module, torch.jit.ScriptModule):
+            raise Error("cannot export TorchScript", hint="pass the module as it was written")
         own, tensors = vars(module), (module._parameters, module._buffers)
         for each in module._modules, module._forward_hooks, module._forward_pre_hooks, *tensors:
             self._containers.append(each.values())
             self.facts += each
         self._containers.append(own.values())
-        for name in own.keys() - _TORCHS_OWN:
-            self.facts += name, torch.is_tensor(own[name]) or self._frozen(own[name])
+        for name in sorted(own.keys() - _TORCHS_OWN):
+            self.facts.append(name)
+            if torch.is_tensor(own[name]):
+                self._is_new(own[name])
+            else:
+                self._add_setting(own[name])
         for tensor in (x for each in tensors for x in each.values()):
             self._is_new(tensor)
         for child in module._modules.values():
             self._add(child)
 
-    def _frozen(self, value: Any, depth: int = 3) -> object:
-        if isinstance(value, dict | list | tuple) and depth:
-            self._containers.append(items := value.values() if isinstance(value, dict) else value)
-            return [self._frozen(x, depth - 1) for x in items]
-        return repr(value) if isinstance(value, int | float | str) else id(value)
+    def _add_setting(self, value: Any) -> None:
+        if isinstance(value, int | float | str):
+            self.facts.append(repr(value))
+        elif not isinstance(value, dict | list | tuple | set | deque):
+            self.facts.append(id(value))
+            if torch.is_tensor(value):
+                self._is_new(value)
+        elif self._is_new(value):
+            self.facts.append(len(value))
+            parts = (value, value.values()) if isinstance(value, dict) else (value,)
+            self._containers += parts
+            for item in chain(*parts):
+                self._add_setting(item)
 
 
 def require_apart(inputs: Sequence[Any], written: Collection[int], names: Sequence[str]) -> None:

@@ -29,8 +29,10 @@ def from_torch(
     with `bind` they are copied and repacked. With `strict`, an operation that torch would have to
     run is an error. The other options are those of `fw.compile`.
     """
-    if not hasattr(module, "named_parameters"):
+    if isinstance(module, type) or not hasattr(module, "named_parameters"):
         raise Error(f"from_torch takes a torch.nn.Module, but got a {type(module).__name__}")
+    if not isinstance(example_kwargs, Mapping | None):
+        raise Error(f"example_kwargs must be a dict, but got a {type(example_kwargs).__name__}")
     from fusewright.pytorch.exported import Exported
 
     options = Options(target, bind, strict, threads, activations)

@@ -19,7 +19,7 @@ from fusewright.driver.report import KernelReport, Report
 from fusewright.errors import Error
 from fusewright.frontends.aten.decompositions import decompositions
 from fusewright.frontends.aten.importer import example, is_write
-from fusewright.pytorch.assumptions import Makeup, autocasts, require_apart
+from fusewright.pytorch.assumptions import Makeup, require_apart, surroundings
 from fusewright.pytorch.options import Options, needs_gradients
 from fusewright.pytorch.steps import Call, report, steps
 from fusewright.pytorch.stitch import Announced, stitch
@@ -51,14 +51,16 @@ class Exported:
         """The plan for these arguments. It runs the module, on copies of what that would change."""
         return report(type(self._module).__name__, self._steps(args, named))
 
-    def _calls(self, args: tuple[Any, ...]) -> Iterator[tuple[Executable, list[Any], int]]:
+    def _calls(
+        self, args: tuple[Any, ...], named: dict[str, Any]
+    ) -> Iterator[tuple[Executable, list[Any], int]]:
         earlier = 0
-        for step in self._steps(args, {}):
+        for step in self._steps(args, named):
             if isinstance(step, Call):
                 yield *step, earlier
-            earlier += (
-                len(step.executable.explain(*step.args).kernels) if isinstance(step, Call) else 1
-            )
+                earlier += step.executable.explain(*step.args).launches
+            else:
+                earlier += 1
 
     def _steps(self, args: tuple[Any, ...], named: dict[str, Any]) -> Iterator[Call | KernelReport]:
         trace, inputs = self._find(args, named)
@@ -70,7 +72,9 @@ class Exported:
         leaves, tree = pytree.tree_flatten((args, named))
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in leaves):
             raise needs_gradients("an argument")
-        kind = tree, autocasts()
+        if any(torch.is_tensor(x) and (x.layout != torch.strided or x.is_nested) for x in leaves):
+            raise Error("an argument is a sparse or nested tensor", hint="pass a dense one")
+        kind = tree, surroundings()
         with self._lock:
             if not self._makeup.is_untouched():
                 before, self._makeup = self._makeup, Makeup(self._module)

@@ -85,7 +85,7 @@ class _Stitcher:
         names: Mapping[Node, str],
         weights: Collection[Node],
     ):
-        self._importer, self._partition = importer, partition
+        self._importer = importer
         self.graph, self._nodes = Graph(), list(importer.module.graph.nodes)
         self._made = {
             x: self.graph.placeholder(x.name) for x in self._nodes if x.op == "placeholder"
@@ -122,9 +122,8 @@ class _Stitcher:
                 continue
             self._made[each] = copy = self.graph.node_copy(each, self._made.__getitem__)
             if copy.target is aten.view.default:
-                copy.target = (
-                    aten.reshape.default
-                )  # Our results are dense where torch's may not be.
+                # Our results are dense where torch's may not be.
+                copy.target = aten.reshape.default
         return self._made[node]
 
     def _missing(self, node: Node) -> list[Node]:

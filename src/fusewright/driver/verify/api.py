@@ -26,7 +26,9 @@ if TYPE_CHECKING:
 class Several(Protocol):
     """Something that runs executables one after another, as a torch module does."""
 
-    def _calls(self, args: tuple[Any, ...]) -> Iterator[tuple[Executable, list[Any], int]]:
+    def _calls(
+        self, args: tuple[Any, ...], named: dict[str, Any]
+    ) -> Iterator[tuple[Executable, list[Any], int]]:
         """Each with its arguments, and the number of kernels that `explain` lists before it."""
 
 
@@ -35,6 +37,7 @@ def verify(
     /,
     *args: Any,
     reproducer: str | os.PathLike[str] | None = None,
+    **named: Any,
 ) -> Verification:
     """Run a call one launch at a time, and compare each with the reference on the same inputs.
 
@@ -42,12 +45,12 @@ def verify(
     fault go to the folder `reproducer`, or to a new temporary one. No argument is changed.
     """
     if isinstance(exe, Several):
-        return _total([_verify(*call, reproducer) for call in exe._calls(args)])
-    executable = exe._executable(args) if isinstance(exe, Jitted) else exe
-    if not isinstance(executable, Executable):
+        return _total([_verify(*call, reproducer) for call in exe._calls(args, named)])
+    if not isinstance(exe, Executable | Jitted):
         got = type(exe).__name__
         raise Error(f"verify takes an executable, but got a {got}", hint="make one with fw.compile")
-    return _verify(executable, args, 0, reproducer)
+    args = exe._positional(args, named)
+    return _verify(exe._executable(args) if isinstance(exe, Jitted) else exe, args, 0, reproducer)
 
 
 def _verify(
