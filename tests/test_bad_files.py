@@ -115,6 +115,7 @@ CLAIMS = {
     "an array": ("m.gguf", gguf_key(9, struct.pack("<IQ", 4, 2**40)), "a header's limit"),
     "a short array": ("m.gguf", gguf_key(9, struct.pack("<IQ", 4, 2**21)), "ends in or after"),
     "a table": ("model.safetensors", struct.pack("<Q", 2**24) + b"{}", "ends inside its table"),
+    "items": ("config.json", b"[" * (2**21 + 1), "limit of 2,097,152 items"),
     "settings": ("config.json", b'{"a":' * 100 + b"1" + b"}" * 100, "nest more than 64"),
 }
 

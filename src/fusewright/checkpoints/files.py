@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 from fusewright.errors import Error, human_bytes, quoted
 
 LONGEST_TABLE = 32 << 20
-"""In bytes, of settings, an index or a header. As Python's objects it can be 25 times that."""
+"""In bytes, of settings, an index or a header."""
 LONGEST_TOKENIZER = 128 << 20
-DEEPEST = 64
+DEEPEST, MOST_ITEMS = 64, 1 << 21
 
 
 def cannot_read(path: Path, error: BaseException) -> Error:
@@ -61,6 +61,8 @@ def read_json(path: Path, optional: bool = False) -> dict[str, Any]:
 
 
 def as_object(path: Path, data: bytes) -> dict[str, Any]:
+    if sum(map(data.count, b",[{")) > MOST_ITEMS:
+        raise Error(f"{path} is over the limit of {MOST_ITEMS:,} items")
     try:
         value = json.loads(data, strict=False)  # A template in it may hold tabs.
     except (ValueError, RecursionError) as error:
