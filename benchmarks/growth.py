@@ -3,7 +3,7 @@
 python benchmarks/growth.py [JOB ...]
 
 Each measurement is a new process with an empty cache. It reads or traces the job, compiles it for
-the CPU and calls it once. The C compiler's time is included, and its memory is given apart.
+the CPU and calls it once. The C compiler counts too, and memory is the largest process's.
 """
 
 import json
@@ -88,7 +88,7 @@ def chain(count, folder):
 
 
 def epilogue(count, folder):
-    """The same after a matmul"""
+    """Such a chain after a matmul"""
     repeated(count, lambda x, w, i: abs(x - i) if i else x @ w)
 
 
@@ -143,25 +143,20 @@ def measure(name, count):
         os.environ["FUSEWRIGHT_CACHE"] = f"{folder}/cache"
         JOBS[name](count, Path(folder))
     used = [resource.getrusage(x) for x in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN)]
-    return sum(x.ru_utime + x.ru_stime for x in used), *(x.ru_maxrss / 1024 for x in used)
+    return sum(x.ru_utime + x.ru_stime for x in used), max(x.ru_maxrss for x in used) / 1024
 
 
 def main(names):
-    print(
-        "| Job | Size | CPU seconds | Ratio | Peak MiB | The C compiler's |",
-        "|---" * 6 + "|",
-        sep="\n",
-    )
+    print("| Job | Sizes | CPU seconds | Peak MiB |\n|---|---|---|---|")
     for name in names or JOBS:
         counts = SIZES[JOBS[name]], 10 * SIZES[JOBS[name]]
         lines = ([sys.executable, __file__, "--one", name, str(x)] for x in counts)
-        seconds, *peaks = zip(*(json.loads(subprocess.check_output(x)) for x in lines), strict=True)
+        seconds, peaks = zip(*(json.loads(subprocess.check_output(x)) for x in lines), strict=True)
         cells = (
             JOBS[name].__doc__,
             "{}, {}".format(*counts),
-            "{:.1f}, {:.1f}".format(*seconds),
-            f"{seconds[1] / seconds[0]:.1f}",
-            *("{:.0f}, {:.0f}".format(*pair) for pair in peaks),
+            "{:.1f}, {:.1f}: **{:.1f}**".format(*seconds, seconds[1] / seconds[0]),
+            "{:.0f}, {:.0f}: **{:.1f}**".format(*peaks, peaks[1] / peaks[0]),
         )
         print(f"| {' | '.join(cells)} |", flush=True)
 
