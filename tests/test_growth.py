@@ -6,6 +6,7 @@ from support import assert_close, random, run, wide
 
 import fusewright as fw
 from fusewright.passes import fuse, inline, trailing
+from fusewright.tensor import views
 
 
 def repeated(step, count):
@@ -37,6 +38,15 @@ def test_a_chain_is_cut_into_kernels(start, monkeypatch):
     executable = fw.compile(fw.trace(lambda x: chain(start(x)), x), target="cpu")
     assert_close(executable(x), chain(start(wide(x))), 1e-3)
     assert max(kernel.spec.count("abs(") for kernel in executable._built.kernels) < 20
+
+
+def test_a_join_of_many_arrays(monkeypatch):
+    monkeypatch.setattr(views, "MOST_JOINED", 3)
+    monkeypatch.setattr(inline, "MOST_ARRAYS", 8)
+    parts = [random((1 + i % 2, 2), seed=i) for i in range(25)]
+    executable = fw.compile(fw.trace(lambda *xs: fw.concat(xs), *parts), target="cpu")
+    assert_close(executable(*parts), np.concatenate(parts))
+    assert executable.explain().launches > 1
 
 
 def test_many_matmuls_of_one_input(monkeypatch):

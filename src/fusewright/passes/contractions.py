@@ -20,6 +20,7 @@ from fusewright.passes.structure import (
     choice_at,
     is_dot,
     is_fold,
+    near_reads,
     roles,
     terms_at,
     upstream,
@@ -116,7 +117,7 @@ def _own_size(side: Expr, other: Expr) -> int:
 
 def _is_gathered(side: Expr, other: Expr) -> bool:
     """Whether loaded indices pick each of a side's own vectors, as from a table of embeddings."""
-    atoms = loaded_atoms(x for read in value_reads(side) for x in read.indices)
+    atoms = loaded_atoms(x for read in near_reads(side) for x in read.indices)
     return any(x.free and x.free == side.free - other.free for x in atoms)
 
 
@@ -125,7 +126,7 @@ def _sums_over_choices(node: Compute) -> bool:
     over = node.body.var
     if (over.extent.constant or 0) > MOST_CHOICES:
         return False
-    for read in value_reads(node.body.args[0]):
+    for read in near_reads(node.body.args[0]):
         if is_dot(read.attr) and (choice := choice_at(read)) and over in choice.free:
             axes = zip(roles(read.attr), read.indices, strict=True)
             if all(role == "batch" for role, x in axes if over in x.free):
@@ -174,7 +175,7 @@ def _sides(term: Expr, over: Var) -> tuple[list[Expr], list[Expr]] | None:
 
 
 def _holds_a_dot(e: Expr) -> bool:
-    return any(is_dot(read.attr) for read in value_reads(e))
+    return any(is_dot(read.attr) for read in near_reads(e))
 
 
 def _merge_group_sums(node: Compute) -> tuple[Var, Expr] | None:

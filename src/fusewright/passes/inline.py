@@ -14,7 +14,7 @@ from fusewright.passes.rebuild import is_tangled
 from fusewright.passes.structure import sources, upstream
 
 MOST_OPERATIONS = 4096
-MOST_FOLDS = 80
+MOST_FOLDS, MOST_ARRAYS = 80, 256
 """Compilers take too long on one kernel beyond these."""
 TOO_LONG = "its formula is too long to repeat in its reader"
 
@@ -26,14 +26,28 @@ class MustStore(Exception):
         self.node, self.reason, self.others = node, reason, others
 
 
+class _Parts:
+    def __init__(self) -> None:
+        self.exprs, self._folds, self._arrays = set[Expr](), set[Expr](), set[Node]()
+
+    def add(self, exprs: Sequence[Expr]) -> None:
+        self.exprs.update(exprs)
+        self._folds.update(e for e in exprs if e.op == "fold")
+        self._arrays.update(e.attr for e in exprs if e.op == "load")
+
+    @property
+    def are_few(self) -> bool:
+        short = len(self.exprs) <= MOST_OPERATIONS and len(self._folds) <= MOST_FOLDS
+        return short and len(self._arrays) <= MOST_ARRAYS
+
+
 class Inliner:
     def __init__(self, stops_at: Callable[[Node], bool]):
         self._stops_at = stops_at
         self._bodies: dict[Node, Expr] = {}
         self._rewrite = Rewriter(loads=self._read)
-        self._seen: set[Expr] = set()
+        self._seen = _Parts()
         """Holds all parts of the latest body. While it is small, no body need be measured."""
-        self._folds_seen = 0
         self.fold_nodes: dict[str, Node] = {}
         """By the name of the fold's variable."""
 
@@ -62,7 +76,7 @@ class Inliner:
             while isinstance(found := self._body_or_cut(node), Node):
                 cuts.append(found)
                 del self._bodies[found]
-                self._rewrite, self._seen, self._folds_seen = Rewriter(loads=self._read), set(), 0
+                self._rewrite, self._seen = Rewriter(loads=self._read), _Parts()
             self._bodies[node] = found
         if cuts:
             raise MustStore(cuts[0], TOO_LONG, cuts[1:])
@@ -93,25 +107,21 @@ class Inliner:
         return largest if self._is_too_long(body) else body
 
     def _is_too_long(self, body: Expr) -> bool:
-        new = list(postorder([body], lambda e: [x for x in e.children if x not in self._seen]))
+        seen = self._seen.exprs
+        new = list(postorder([body], lambda e: [x for x in e.children if x not in seen]))
         if any(map(is_tangled, new)):
             return True
-        self._folds_seen += sum(e.op == "fold" for e in new)
-        self._seen.update(new)
-        if body.tree_size <= MOST_FOLDS or _is_short(len(self._seen), self._folds_seen):
+        self._seen.add(new)
+        if body.tree_size <= MOST_FOLDS or self._seen.are_few:
             return False
-        self._seen = set(walk(body))
-        self._folds_seen = sum(e.op == "fold" for e in self._seen)
-        return not _is_short(len(self._seen), self._folds_seen)
+        self._seen = _Parts()
+        self._seen.add([*walk(body)])
+        return not self._seen.are_few
 
     def _read(self, e: Expr) -> Expr:
         if isinstance(node := e.attr, Compute) and node in self._bodies:
             return node.at(e.indices, self._bodies[node])
         return e
-
-
-def _is_short(operations: int, folds: int) -> bool:
-    return operations <= MOST_OPERATIONS and folds <= MOST_FOLDS
 
 
 def in_memory(e: Expr) -> Expr:

@@ -34,9 +34,10 @@ def breaches(kernels: Sequence[Fused], results: Collection[Node]) -> list[Breach
     stored = {node: why for kernel in kernels for node, why in kernel.stored.items()}
     found: dict[Node, Breach] = {}
     dots = [x for kernel in kernels for x in kernel.computed if is_dot(x)]
+    expanded = {x for x in stored if isinstance(x, Update) and _expands(x.base)}
     for anchor in (x for kernel in kernels for x in kernel.computed if is_anchor(x)):
         assert isinstance(anchor, Compute)
-        written = *_copied_weights(anchor, stored), *_scores(anchor, stored)
+        written = *_copied_weights(anchor, stored, expanded), *_scores(anchor, stored)
         for node, what, why in (*written, *_second_scores(anchor, dots, stored, results)):
             if node not in results:
                 count, kind = node.nbytes.constant, format_type(node.shape, node.dtype)
@@ -61,10 +62,12 @@ def _expands(node: Node) -> bool:
     return node.nbytes.constant is not None and node.nbytes.constant > stored
 
 
-def _copied_weights(anchor: Compute, stored: dict[Node, str]) -> Iterator[tuple[Node, str, str]]:
+def _copied_weights(
+    anchor: Compute, stored: dict[Node, str], expanded: Collection[Node]
+) -> Iterator[tuple[Node, str, str]]:
     operands = anchor.body.args[1:] if is_dot(anchor) else attention_operands(anchor.body)[1:]
     # An updated matrix may have been taken for the activation, but its base is a weight still.
-    updates = [x for x in upstream(anchor.inputs) if isinstance(x, Update) and _expands(x.base)]
+    updates = [x for x in upstream(anchor.inputs) if x in expanded] if expanded else []
     reached = upstream(
         [*sources(*operands), *updates],
         lambda x: isinstance(x, Update) or (is_map(x) and x not in stored),

@@ -12,6 +12,7 @@ from fusewright.ir.index import IndexLike, Var
 from fusewright.ir.rewrite import substitute
 
 Role: TypeAlias = Literal["batch", "row", "column"]
+NEAR_MAPS = 64
 
 
 def is_anchor(node: Node) -> bool:
@@ -55,6 +56,18 @@ def value_reads(e: Expr, through: Callable[[Node], bool] = is_map) -> list[Expr]
         return [x.attr.at(x.indices)] if x.op == "load" and through(x.attr) else x.args
 
     return [x for x in postorder([e], inner) if x.op == "load"]
+
+
+def near_reads(e: Expr) -> list[Expr]:
+    """The nearest of `value_reads`. A residual is a chain of maps as long as the whole network."""
+    reached, seen, opened = [e], {e}, 0
+    for x in reached:
+        inner = x.args
+        if x.op == "load" and is_map(x.attr) and (opened := opened + 1) <= NEAR_MAPS:
+            inner = (x.attr.at(x.indices),)
+        reached += (y for y in dict.fromkeys(inner) if y not in seen)
+        seen.update(inner)
+    return [x for x in reached if x.op == "load"]
 
 
 def value_sources(*exprs: Expr) -> list[Node]:
