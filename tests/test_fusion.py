@@ -294,3 +294,13 @@ def test_an_empty_result_needs_no_launch():
     executable = fw.compile(fw.trace(fn, x, w), target="cpu")
     assert executable(x, w).shape == (0, 8)
     assert executable.explain(x, w).launches == 0
+
+
+def test_an_update_across_rows_waits_for_every_tile_of_its_base(target):
+    def shuffled(x, w, order):
+        y = x @ w
+        return y.at[order].set(y)
+
+    x, w, order = random((700, 16)), random((16, 24)), np.arange(700)[::-1].copy()
+    executable = fw.compile(fw.trace(shuffled, x, w, order), target=target)
+    assert_close(executable(x, w, order), (wide(x) @ wide(w))[::-1])

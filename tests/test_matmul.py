@@ -282,3 +282,28 @@ def test_a_depth_that_programs_share_may_be_a_product_of_sizes(target):
     x, w = random((70, 6), "bfloat16"), random((17, 102, 8), "bfloat16")
     got = fw.compile(fw.trace(repeated, *specs), target=target)(x, w)
     assert_close(got, np.einsum("ab,ybx->yxa", np.tile(wide(x), 17), wide(w)))
+
+
+def test_einsum_stretches_a_summed_axis_of_one():
+    x, w = random((33, 2)), random((1, 5))
+    got = run(lambda x, w: fw.einsum("ak,kn->an", x, w), x, w)
+    assert_close(got, np.einsum("ak,kn->an", wide(x), wide(w)))
+
+
+def test_a_weight_may_be_gathered_by_a_formula_of_sizes():
+    def fn(xp, w, x):
+        return w[:, (xp.arange(31) + 1) // 2 % w.shape[1]].astype("float32") @ x
+
+    specs = fw.spec(("n", "n"), "int8"), fw.spec((31, "n"), "float32")
+    w, x = random((5, 5), "int8"), random((31, 5))
+    assert_close(fw.compile(fw.trace(lambda *a: fn(fw, *a), *specs))(w, x), fn(np, w, wide(x)))
+
+
+def test_an_epilogue_may_choose_between_doubles_and_floats():
+    def fn(xp, x, w, top):
+        return xp.minimum(xp.cos(x[:, (xp.arange(65) * 3 + 1) // 2 % 2]) @ w, top)
+
+    specs = random((31, 2)), fw.spec((65, "n"), "float64"), fw.spec(("n",), "float32")
+    x, w, top = specs[0], random((65, 19), "float64"), random((19,))
+    executable = fw.compile(fw.trace(lambda *a: fn(fw, *a), *specs), target="cpu")
+    assert_close(executable(x, w, top), fn(np, wide(x), w, top), 1e-5)

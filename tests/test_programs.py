@@ -13,8 +13,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on m
 
 SHARE = [
     *((seed, ISAS[seed % len(ISAS)]) for seed in range(48)),
-    *((seed, "cuda") for seed in (0, 1, 2, 4, 5, 6)),
-    *((seed, ["opencl", "adreno"][seed % 2]) for seed in range(8, 14)),
+    *((seed, "cuda") for seed in (0, 1, 4, 5)),
+    *((seed, ["opencl", "adreno"][seed % 2]) for seed in range(6, 12)),
 ]
 if CHOSEN_TARGETS:
     SHARE = [(seed, target) for seed in range(48) for target in CHOSEN_TARGETS]

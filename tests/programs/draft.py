@@ -14,6 +14,8 @@ FLOATS = ["float32"] * 4 + ["float16"] * 3 + ["bfloat16"] * 2 + ["float64"]
 INTEGERS = "int8 int16 int32 int32 int64 int64 uint8 uint16 uint32 uint64".split()
 SIZES = 0, 1, 1, 1, 2, 2, 2, 3, 3, 3, 4, 4, 5, 6, 7, 8, 8, 9, 12, 15, 16, 17, 24, 31, 32, 33, 48, 65
 LONG = 64, 100, 127, 129, 257, 300
+MANY_TASKS = 520, 777, 1100, 2100
+"""For one size of one seed in ten, since tasks that overlap are wrong only if there are several."""
 MOST_ELEMENTS = 60_000
 LARGEST = 2000
 """Of a float. It leaves float16 room, since kernels may skip the rounding that would overflow."""
@@ -163,6 +165,8 @@ class Draft:
         sizes = {}
         for name, options in self.dims.items():
             size = self.pick(menu if self.chance(0.75) else SIZES[:-3])
+            if self.seed % 10 == 2 and number == 2 and not sizes:
+                size = self.pick(MANY_TASKS)
             size = min(max(size, options.get("min", 0)), options.get("max", size + 2))
             sizes[name] = size + -size % options.get("multiple_of", 1)
         return sizes

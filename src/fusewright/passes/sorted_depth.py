@@ -13,10 +13,11 @@ import numpy as np
 from fusewright.ir import build
 from fusewright.ir.dtypes import I32, Array
 from fusewright.ir.evaluate import values_of
-from fusewright.ir.expr import Expr, loaded_atoms, postorder
+from fusewright.ir.expr import Expr, loaded_atoms, postorder, walk
 from fusewright.ir.graph import Compute, Constant, Node, axes_of, is_map, ordered
 from fusewright.ir.index import Index, Loaded, Var
 from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.signature import symbols_in
 from fusewright.passes.rebuild import Context, Trail, rebuild
 from fusewright.passes.structure import is_dot, value_reads
 
@@ -31,8 +32,11 @@ def sort_depths(
         shape = (depth.extent,)
         body = substitute(atom.value, {depth: axes_of(shape)[0]})
         node = Compute(shape=shape, dtype=body.dtype, body=body)
-        fixed = all(x.size.constant and (x.exprs or is_bound(x)) for x in ordered([node]))
-        return values_of([node], data, {})[0] if fixed else None
+        nodes = ordered([node])
+        if not all(x.size.constant and (x.exprs or is_bound(x)) for x in nodes):
+            return None
+        indices = (i for x in nodes for e in walk(*x.exprs) for i in e.indices)
+        return None if any(map(_follows_sizes, indices)) else values_of([node], data, {})[0]
 
     def transform(node: Node, context: Context) -> Node:
         if not isinstance(node, Compute) or not is_dot(node):
@@ -58,6 +62,10 @@ def sort_depths(
         return replace(node, body=body, origins=(*dict.fromkeys(origins), node.origin))
 
     return rebuild(results, transform, trail)
+
+
+def _follows_sizes(x: Index) -> bool:
+    return bool(symbols_in(x, *(loop.extent for loop in x.free)))
 
 
 def _opened(weight: Expr) -> tuple[Expr, list[Node]]:

@@ -65,7 +65,9 @@ def _joined(kernel: Fused, follower: Fused) -> Fused | None:
 
     def is_local(loop: Loop) -> bool:
         # The matmul and the loops alike call a row `m` and a column `n`.
-        reads = [load for load in loads_in((loop,)) if load.attr.key in kernel.stored]
+        # An update writes over the copy of its base, so its stores must stay as its loads do.
+        touched = *loads_in((loop,)), *(store.place for store in loop.stores)
+        reads = [load for load in touched if load.attr.key in kernel.stored]
         places = ([x for x in stores if x.attr is load.attr] for load in reads)
         return bool(reads) and all(map(partial(_stays, axis), reads, places))
 

@@ -78,13 +78,17 @@ def contract(
     operands: Sequence[tuple[Node, Sequence[Hashable]]],
     output: Sequence[Hashable],
     dtype: Any = None,
+    stretches: bool = False,
 ) -> Node:
-    """Multiply operands whose axes are labelled, and sum over the labels not in `output`."""
+    """Multiply operands whose axes are labelled, and sum over the labels not in `output`.
+
+    A size of 1 broadcasts along the output's labels, and along the others if it `stretches`.
+    """
     sizes: dict[Hashable, Index] = {}
     for node, labels in operands:
         for label, size in zip(labels, node.shape, strict=True):
             known = sizes.setdefault(label, size)
-            if label in output and ONE in (known, size):
+            if (stretches or label in output) and ONE in (known, size):
                 sizes[label] = known * size
             elif known is not size:
                 shapes = " and ".join(str(node.shape) for node, _ in operands)
@@ -148,5 +152,5 @@ def einsum(subscripts: str, values: Sequence[Any]) -> Node:
         pair, rest = operands[:2], operands[2:]
         needed = {*output, *(label for _, each in rest for label in each)}
         kept = list(dict.fromkeys(x for _, each in pair for x in each if x in needed))
-        operands = [(contract(tracing, pair, kept), kept), *rest]
-    return contract(tracing, operands, output)
+        operands = [(contract(tracing, pair, kept, stretches=True), kept), *rest]
+    return contract(tracing, operands, output, stretches=True)

@@ -97,6 +97,13 @@ INLINE vf32 erf_f32(vf32 x) {
     return blend_f32(size < 0.875f, x * 1.12837917f * near, far);
 }
 
+/* gcc 12 crashes when it looks through this conversion to the bits of single lanes. */
+INLINE vf64 lengthen(vf32 x) {
+    vf64 wide = CONVERT(x, vf64);
+    __asm__("" : "+m"(wide));
+    return wide;
+}
+
 /* sin(x + quarters * pi / 2). Positions make large angles, so the range is reduced in f64. */
 static inline vf32 turned_sine(vf32 x, int quarters) {
     vf64 wide = CONVERT(x, vf64);

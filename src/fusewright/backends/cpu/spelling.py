@@ -74,6 +74,8 @@ def operation(e: Expr, *args: str) -> str:
 def _converted(text: str, x: Expr, to: DType) -> str:
     if to == BOOL:
         return f"CONVERT({text} != 0, vi32)"
+    if (register(x.dtype), register(to)) == ("f32", "f64"):
+        return f"lengthen({text})"
     if x.dtype == BOOL:
         text = f"-{text}"
     elif register(x.dtype) == "u32" and x.bounds[1] <= LARGEST_SIZE and dtypes.is_float(to):
