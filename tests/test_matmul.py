@@ -297,13 +297,3 @@ def test_a_weight_may_be_gathered_by_a_formula_of_sizes():
     specs = fw.spec(("n", "n"), "int8"), fw.spec((31, "n"), "float32")
     w, x = random((5, 5), "int8"), random((31, 5))
     assert_close(fw.compile(fw.trace(lambda *a: fn(fw, *a), *specs))(w, x), fn(np, w, wide(x)))
-
-
-def test_an_epilogue_may_choose_between_doubles_and_floats():
-    def fn(xp, x, w, top):
-        return xp.minimum(xp.cos(x[:, (xp.arange(65) * 3 + 1) // 2 % 2]) @ w, top)
-
-    specs = random((31, 2)), fw.spec((65, "n"), "float64"), fw.spec(("n",), "float32")
-    x, w, top = specs[0], random((65, 19), "float64"), random((19,))
-    executable = fw.compile(fw.trace(lambda *a: fn(fw, *a), *specs), target="cpu")
-    assert_close(executable(x, w, top), fn(np, wide(x), w, top), 1e-5)

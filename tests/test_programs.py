@@ -25,6 +25,10 @@ def test_a_random_program_is_right_however_it_is_spelled(seed, on):
     check(generate(seed), [on], respell=None if seed % 3 else seed)
 
 
+def test_a_choice_between_doubles_and_floats_on_which_gcc_12_crashed():
+    check(generate(9454).only("t22"), ["cpu"])
+
+
 def test_evaluate_agrees_with_numpy():
     for seed in range(48, 200):
         check(generate(seed), [])
