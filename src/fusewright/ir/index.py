@@ -219,9 +219,9 @@ class Index(Interned, Arithmetic):
 
     @cached_property
     def tree_size(self) -> int:
-        """How many atoms its text spells out."""
+        """How many atoms its text spells out. A size is one, since no pass can shorten it."""
         atoms = (atom for monomial in self.terms for atom in monomial)
-        return sum(1 + sum(x.tree_size for x in atom.operands) for atom in atoms)
+        return sum(1 + sum(x.tree_size for x in atom.operands if atom.varies) for atom in atoms)
 
     @cached_property
     def loaded(self) -> list[Loaded]:

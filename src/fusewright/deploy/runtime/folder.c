@@ -104,10 +104,10 @@ static int check_weights(reading *r) {
     TRY(require_known(r, word_at(rest.at)));
     const char *end = file.at + file.bytes;
     if (word_at(end - 16) != file.bytes) return damaged(r, "it has been cut short or added to");
+    TRY(require_listed(r, "\"" WEIGHTS "\": \"", word_at(end - 8)));
     for (int i = 0; i < fw_plan.weights_count; i++)
         if ((uint64_t)(fw_plan.weights[i].offset + fw_plan.weights[i].bytes) > file.bytes - TRAILER)
             return damaged(r, "it is too short for the weights");
-    TRY(require_listed(r, "\"" WEIGHTS "\": \"", word_at(end - 8)));
     file.bytes -= 8;
     if (r->h->options.skip_checksums || checksum(r->h, file) == word_at(end - 8)) return FW_OK;
     return damaged(r, "its checksum does not match");
