@@ -41,7 +41,7 @@ WRITABLE = (
 
 
 def on_host(x):
-    return x.cpu().resolve_neg().numpy() if isinstance(x, torch.Tensor) else x
+    return x.resolve_neg().cpu().numpy() if isinstance(x, torch.Tensor) else x
 
 
 def update(x, y):
@@ -66,6 +66,17 @@ def test_any_layout_of_an_argument_or_of_out(donate, target):
             assert_close(tuple(map(on_host, out)), want)
         for same in (np.broadcast_to(x[:1], shape), as_strided(x[0].copy(), shape, (0, 4))):
             assert_close(executable(same, y), updated(same, y))
+
+
+@pytest.mark.gpu
+def test_a_pending_negation_on_the_gpu(target):
+    def negated(x):
+        return torch.from_numpy(x * -1j).cuda().conj().imag
+
+    x, y = random((3, 5)), random((3, 5), seed=1)
+    executable, out = fw.compile(fw.trace(update, x, y), target=target), (negated(x), negated(x))
+    executable(negated(x), negated(y), out=out)
+    assert_close(tuple(map(on_host, out)), updated(x, y))
 
 
 def test_any_layout_of_a_bound_weight(target):

@@ -37,7 +37,7 @@ def to_numpy(value: Any) -> Array:
     """A NumPy array, which shares the memory of a tensor that is on the host."""
     if not is_torch(value):
         return np.asarray(value)
-    torch, tensor = sys.modules["torch"], value.detach().cpu().resolve_neg()
+    torch, tensor = sys.modules["torch"], value.detach().resolve_neg().cpu()
     if tensor.dtype == torch.bfloat16:
         return np.asarray(tensor.view(torch.int16).numpy().view(BF16))
     return np.asarray(tensor.numpy())
@@ -51,6 +51,13 @@ def to_torch(array: Array) -> Any:
     if array.dtype == BF16:
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(array)
+
+
+def fill_tensor(tensor: Any, source: Any, non_blocking: bool = False) -> Any:
+    """torch's copies between devices may lose a negation that it has yet to carry out."""
+    source = source.detach().resolve_neg() if is_torch(source) else to_torch(to_numpy(source))
+    source = source.to(tensor.device) if tensor.is_neg() else source
+    return tensor.detach().copy_(source, non_blocking=non_blocking)
 
 
 def like(result: Any, args: Iterable[Any]) -> Any:

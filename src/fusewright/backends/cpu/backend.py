@@ -15,7 +15,7 @@ from fusewright.backends.cpu.unit import translation_unit
 from fusewright.backends.interface import Kernel, Step
 from fusewright.concurrency import in_background
 from fusewright.errors import Error, unknown
-from fusewright.ir.arrays import is_torch, to_numpy, to_torch
+from fusewright.ir.arrays import fill_tensor, is_torch, to_numpy
 from fusewright.ir.dtypes import Array, DType
 from fusewright.ir.layout import Preferences
 from fusewright.ir.spec import KernelSpec
@@ -118,7 +118,7 @@ class CpuBackend:
 
     def assign(self, array: Any, memory: Array) -> None:
         if is_torch(array):
-            array.detach().copy_(to_torch(memory))
+            fill_tensor(array, memory)
         else:
             array[...] = memory
 

@@ -14,7 +14,7 @@ from fusewright.backends.opencl.memory import DeviceArray, context_of
 from fusewright.backends.opencl.schedule import Schedule
 from fusewright.backends.opencl.unit import PRELUDE
 from fusewright.backends.opencl.values import ALIGNMENT
-from fusewright.ir.arrays import is_torch, to_numpy, to_torch
+from fusewright.ir.arrays import fill_tensor, is_torch, to_numpy
 from fusewright.ir.dtypes import DType
 
 
@@ -54,7 +54,7 @@ class OpenClBackend(OpenClCompiler):
         if isinstance(array, DeviceArray):
             array.fill(memory)
         elif is_torch(array):
-            array.detach().copy_(to_torch(to_numpy(memory)))
+            fill_tensor(array, memory)
         else:
             array[...] = to_numpy(memory)
 

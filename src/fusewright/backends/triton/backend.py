@@ -16,7 +16,7 @@ from fusewright.backends.triton.gpus import INTERPRETED
 from fusewright.backends.triton.launch import device_numbered, gpu_numbered, torch_dtype
 from fusewright.backends.triton.stream import StreamQueue
 from fusewright.errors import Error
-from fusewright.ir.arrays import is_torch, to_numpy, to_torch
+from fusewright.ir.arrays import fill_tensor, is_torch, to_numpy, to_torch
 from fusewright.ir.dtypes import DType
 
 _PLAIN = torch.Tensor, torch.nn.Parameter
@@ -25,7 +25,7 @@ _PLAIN = torch.Tensor, torch.nn.Parameter
 def _filled(array: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
     """The driver takes a copy of the host's ordinary memory at once, so nothing need wait."""
     staged = array.is_cuda and not source.is_cuda and not source.is_pinned()
-    return array.detach().copy_(source.detach(), non_blocking=staged)
+    return fill_tensor(array, source, staged)
 
 
 class TritonBackend(TritonCompiler):
