@@ -12,7 +12,7 @@ from oracles import FORMATS
 from support import BF16, ISAS, assert_close, random, run, wide
 
 import fusewright as fw
-from fusewright.engine import load
+from fusewright.engine import recipe
 
 
 def sample_of(name, seed=0):
@@ -226,7 +226,7 @@ def test_a_model_asks_an_encoder_only_for_its_own_sizes(tmp_path, monkeypatch):
         return Groups48
 
     keys = []
-    monkeypatch.setattr(load, "cached", lambda key, *_: keys.append(key))
+    monkeypatch.setattr(recipe, "cached", lambda key, *_: keys.append(key))
     checkpoints.save(tmp_path, hidden_size=48, num_hidden_layers=1)
     for gain in (1.0, 1.0, 2.0):
         fw.load_model(tmp_path, quantization=grouped(gain), target="cpu")

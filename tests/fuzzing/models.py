@@ -9,8 +9,8 @@ import numpy as np
 import fusewright as fw
 from fusewright.engine import text
 from fusewright.engine.chat import Chat
-from fusewright.engine.load import Options, Recipe
 from fusewright.engine.program import Tracer
+from fusewright.engine.recipe import Options, Recipe
 from fuzzing import tiny
 from fuzzing.mutations import changed_bytes, changed_tree, rounds
 

@@ -10,7 +10,7 @@ from support import random
 import fusewright as fw
 from fusewright.deploy import build, library, targets
 from fusewright.driver.saved.toolchains import HOST, Toolchain
-from fusewright.engine.load import Options
+from fusewright.engine.recipe import Options
 from sanitized.tools import ADDRESS, compiler
 
 KINDS = "program", "model"

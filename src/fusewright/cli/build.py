@@ -35,7 +35,7 @@ def build(
     """Write a library, a C header and packed weights, which run with no Python."""
     from fusewright.deploy.build import build_model, build_program
     from fusewright.driver import files
-    from fusewright.engine.load import Options
+    from fusewright.engine.recipe import Options
     from fusewright.frontends.mlir.load import load_mlir
 
     folder = output.expanduser()

@@ -17,7 +17,7 @@ from fusewright.driver.executable import Built
 from fusewright.driver.saved import container, file, folder
 from fusewright.driver.saved.container import Json, Place
 from fusewright.engine import built as built_model
-from fusewright.engine.load import Options, Recipe
+from fusewright.engine.recipe import Options, Recipe
 from fusewright.errors import Error
 from fusewright.ir.graph import Program
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from fusewright.backends.interface import Compiler
 from fusewright.checkpoints.checkpoint import Checkpoint, Template
@@ -13,12 +12,10 @@ from fusewright.driver.saved import file, folder
 from fusewright.driver.saved.container import Json
 from fusewright.driver.saved.forms import require_form
 from fusewright.engine.model import Model
+from fusewright.engine.recipe import Options, Recipe
 from fusewright.engine.text import serialized
 from fusewright.errors import Error, SourceWarning
 from fusewright.ir.index import LARGEST_SIZE
-
-if TYPE_CHECKING:
-    from fusewright.engine.load import Options, Recipe
 
 _COUNT = range(1, LARGEST_SIZE + 1)
 _FORM: Json = {"vocabulary": _COUNT, "max_seq_len": _COUNT, "end_tokens": [int], "formats": [str]}

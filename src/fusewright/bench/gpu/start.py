@@ -16,7 +16,7 @@ from fusewright.bench.timing import Result
 from fusewright.driver import store
 from fusewright.driver.targets import backend_for
 from fusewright.engine.batch import Batch
-from fusewright.engine.load import DEFAULT_SEQ_LEN, executable_for
+from fusewright.engine.recipe import DEFAULT_SEQ_LEN, executable_for
 from fusewright.models import architecture
 
 ROUNDS = 3

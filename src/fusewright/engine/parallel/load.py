@@ -26,8 +26,8 @@ from fusewright.engine.parallel.tracing import RankTracer, Stage
 from fusewright.errors import Error
 
 if TYPE_CHECKING:
-    from fusewright.engine.load import Recipe
     from fusewright.engine.parallel.ranks import Ranks
+    from fusewright.engine.recipe import Recipe
 
 SAMPLES, SAMPLE_BYTES = 128, 64
 

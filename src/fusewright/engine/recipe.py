@@ -1,0 +1,114 @@
+"""From a checkpoint to one executable, which serves prefill and decode at every length."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from functools import partial
+from numbers import Integral
+from typing import NamedTuple
+
+from fusewright import progress
+from fusewright.backends.interface import Backend, Compiler, Memory
+from fusewright.checkpoints.checkpoint import Checkpoint
+from fusewright.checkpoints.find import find
+from fusewright.driver.compile import build, check_activations
+from fusewright.driver.executable import Built, Executable
+from fusewright.driver.store import cached
+from fusewright.engine.program import Tracer
+from fusewright.errors import Error
+from fusewright.formats import BUILT_IN
+from fusewright.formats.define import Format, format_named
+from fusewright.ir.graph import Constant
+from fusewright.models import architecture
+from fusewright.models.transformer import Transformer
+from fusewright.tensor.trace import spec, trace
+
+DEFAULT_SEQ_LEN = 8192
+
+
+class Options(NamedTuple):
+    format: Format | None
+    max_seq_len: int | None
+    activations: str | None
+
+    @classmethod
+    def checked(
+        cls, quantization: str | Format | None, max_seq_len: int | None, activations: str | None
+    ) -> Options:
+        format = None if quantization is None else format_named(quantization)
+        if format and not format.can_encode:
+            names = ", ".join(name for name, each in BUILT_IN.items() if each.can_encode)
+            hint = f"quantize to one of {names}"
+            raise Error(f"{format.name} can be read, but not made", hint=hint)
+        activations = check_activations(activations)
+        if max_seq_len is not None and (not isinstance(max_seq_len, Integral) or max_seq_len < 1):
+            raise Error(f"max_seq_len must be a positive integer, but got {max_seq_len!r}")
+        return cls(format, max_seq_len and int(max_seq_len), activations)
+
+
+class Recipe(NamedTuple):
+    """All that a model's executable is made from, but for the target."""
+
+    checkpoint: Checkpoint
+    network: Transformer
+    format: Format | None
+    activations: str | None
+    length: int
+
+    @classmethod
+    def of(cls, model: str | os.PathLike[str], options: Options) -> Recipe:
+        checkpoint, (format, max_seq_len, activations) = find(model), options
+        if format and format.name in checkpoint.formats:
+            format = None
+        network = architecture(checkpoint.config)
+        if max_seq_len and max_seq_len > network.longest:
+            limit = f"the model's max_position_embeddings is {network.longest}"
+            raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
+        length = max_seq_len or min(network.longest, DEFAULT_SEQ_LEN)
+        return cls(checkpoint, network, format, activations, length)
+
+    def is_int8(self, compiler: Compiler) -> bool:
+        if self.activations:
+            return self.activations == "int8"
+        is_quantized = self.format is not None or self.checkpoint.is_quantized
+        return compiler.multiplies_bytes and is_quantized
+
+    def identity(self, compiler: Compiler) -> object:
+        format = self.format and _identity(self.format, self.network.width)
+        return self.checkpoint.identity, format, self.is_int8(compiler)
+
+    def executable(self, backend: Backend) -> Executable:
+        return cached(self.identity(backend), backend, partial(self.build, backend))
+
+    def build(self, backend: Backend) -> tuple[Built, Iterable[Memory]]:
+        tracer, int8 = Tracer(self.checkpoint, self.format), self.is_int8(backend)
+        with progress.stage(f"Compiling for {backend.name}"):
+            program = tracer.trace(self.network, backend.multiplies_halves)
+            made, weights = build(program, backend, tracer.bind, tracer.caches, True, int8)
+            backend.prepare(made.kernels)
+
+        def shown() -> Iterator[Memory]:
+            with progress.stage("Quantizing" if self.format else "Reading weights"):
+                yield from weights
+
+        return made, shown()
+
+
+def executable_for(
+    checkpoint: Checkpoint,
+    network: Transformer,
+    format: Format | None,
+    backend: Backend,
+    activations: str | None,
+) -> Executable:
+    return Recipe(checkpoint, network, format, activations, DEFAULT_SEQ_LEN).executable(backend)
+
+
+def _identity(format: Format, width: int) -> object:
+    """A user's format may change under the same name, so it is known by what it computes."""
+    if format in BUILT_IN.values():
+        return format.name
+    # An encoder need only take the model's own sizes, such as those that its groups divide.
+    program = trace(lambda weight: format.decode(format.encode(weight)), spec((width, width)))
+    return repr(program), [x.array.tobytes() for x in program.nodes if isinstance(x, Constant)]
