@@ -6,6 +6,7 @@ odd time lies between two such kernels.
 
 from __future__ import annotations
 
+import os
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -170,7 +171,7 @@ class _Fuser:
         if reader is None:
             return None
         op, at, _ = reader.origin
-        name = f"`{op}`" + (f" at line {at.line}" if at else "")
+        name = f"`{op}`" + (f" at {os.path.basename(at.file)}:{at.line}" if at else "")
         if is_anchor(reader):
             return f"every tile of {name} reads it"
         return f"{name} reduces it across tiles" if is_fold(reader) else f"{name} reads it later"
