@@ -90,7 +90,7 @@ def test_a_line_shows_its_kernel_code_bytes_and_boundary(show, tmp_path):
     want = {"reads": "608 B", "writes": "192 B", "saves": "384 B", "FLOPs, f32": "768 "}
     assert page.figures("#figures") == want
     assert "saves 384 B" in page.text("#cursor")
-    assert "because every tile of matmul at line 4 reads it" in page.text("#detail")
+    assert "because every tile of matmul at net.py:4 reads it" in page.text("#detail")
 
     page.click("#readers button", "K2")
     assert page.text('#files [aria-pressed="true"]') == "outer/net.py"
