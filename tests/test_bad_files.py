@@ -14,8 +14,8 @@ import pytest
 from fuzzing import models, runaways, saved, tiny
 
 import fusewright as fw
-from fusewright.checkpoints.checkpoint import Template
 from fusewright.checkpoints.find import find
+from fusewright.checkpoints.text import Template
 from fusewright.driver.compile import build
 from fusewright.driver.targets import backend_for
 from fusewright.engine.templates import render

@@ -10,8 +10,8 @@ import pytest
 import transformers
 
 import fusewright as fw
-from fusewright.checkpoints.checkpoint import Template
 from fusewright.checkpoints.find import find
+from fusewright.checkpoints.text import Template
 from fusewright.engine.batch import Batch
 from fusewright.engine.chat import Chat
 

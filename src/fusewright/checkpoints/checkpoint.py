@@ -4,39 +4,26 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from tokenizers import Tokenizer
 
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.files import LONGEST_TOKENIZER, read_json, read_text
+from fusewright.checkpoints.text import Template, TextFiles
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error, human_bytes
 from fusewright.formats.define import Format
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Array, DType
-from fusewright.ir.index import LARGEST_SIZE
 from fusewright.tensor.core import Tensor
 
 Shape = tuple[int, ...]
 
 MOST_AXES = 16
-
-
-@contextmanager
-def tokenizing(problem: str) -> Iterator[None]:
-    """Around calls into `tokenizers`, which raises `Exception` itself, or passes on a panic."""
-    try:
-        yield
-    except BaseException as error:
-        if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
-            raise
-        raise Error(f"{problem}: {str(error)[:300]}") from None
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,14 +120,6 @@ class Weight:
         return Error(f"{first.file}: {held}, but {wanted}")
 
 
-class Template(NamedTuple):
-    source: str
-    variables: dict[str, Any]
-    origin: Path
-    stops: Sequence[str] = ()
-    """What ends a reply, beside the model's end tokens."""
-
-
 class Checkpoint:
     """By default, the tokenizer and the chat template are Hugging Face's files in `path`."""
 
@@ -176,48 +155,20 @@ class Checkpoint:
         return self.config.values, versions
 
     @cached_property
+    def text(self) -> TextFiles:
+        return TextFiles(self.path, self.config)
+
+    @property
     def tokenizer(self) -> Tokenizer:
-        path = self.path / "tokenizer.json"
-        if not path.exists():
-            hint = "save the model's tokenizer there; model.logits works without one"
-            raise Error(f"{self.path} has no tokenizer.json", hint=hint)
-        text = read_text(path, LONGEST_TOKENIZER)
-        with tokenizing(f"cannot read {path}"):
-            tokenizer = Tokenizer.from_str(text)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+        return self.text.tokenizer
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        generation = read_json(self.path / "generation_config.json", optional=True)
-        return integers_in(generation.get("eos_token_id", self.config.values.get("eos_token_id")))
+        return self.text.end_tokens
 
     @cached_property
     def template(self) -> Template | None:
-        return self._jinja_template()
-
-    def _jinja_template(self) -> Template | None:
-        origin = self.path / "tokenizer_config.json"
-        settings = read_json(origin, optional=True)
-        source = settings.get("chat_template")
-        if isinstance(source, list):
-            usual = (x for x in source if isinstance(x, dict) and x.get("name") == "default")
-            source = next(usual, {}).get("template")
-        if (own := self.path / "chat_template.jinja").exists():
-            source, origin = read_text(own), own
-        if not source or not isinstance(source, str):
-            return None
-        older = read_json(self.path / "special_tokens_map.json", optional=True)
-        named = ((name, x) for each in (older, settings) for name, x in each.items())
-        spelled = ((name, x.get("content") if isinstance(x, dict) else x) for name, x in named)
-        tokens = {name: x for name, x in spelled if name.endswith("_token") and isinstance(x, str)}
-        return Template(source, tokens, origin)
-
-
-def integers_in(value: Any) -> frozenset[int]:
-    values = value if isinstance(value, list) else [value]
-    return frozenset(x for x in values if type(x) is int and 0 <= x <= LARGEST_SIZE)
+        return self.text.template
 
 
 def section(joined: Weight, sections: Sequence[int], number: int) -> Weight:

@@ -7,23 +7,21 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from tokenizers import Tokenizer
 
-from fusewright.checkpoints import gguf_file, gguf_tokenizer
+from fusewright.checkpoints import gguf_file
 from fusewright.checkpoints.checkpoint import (
     Checkpoint,
     Shape,
     Stored,
-    Template,
     Weight,
     by_heads,
-    integers_in,
     mapped,
     regrouped,
     require_room,
 )
 from fusewright.checkpoints.config import LARGEST_HEAD, Settings
 from fusewright.checkpoints.files import missing_shard
+from fusewright.checkpoints.gguf_text import GgufText
 from fusewright.checkpoints.tensor_files import unknown_type
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error
@@ -96,7 +94,6 @@ _NAMES = {
 }
 _OWN_NAMES = {name: own for own, names in _NAMES.items() for name in names.split()}
 _WEIGHT_NAME = re.compile(r"(?:model\.|gpt_neox\.)?(?:layers\.(\d+)\.)?(.*)\.(weight|bias)")
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|endoftext|>")
 
 
 class Gguf(Checkpoint):
@@ -111,7 +108,6 @@ class Gguf(Checkpoint):
         self._read: dict[str, Stored] = {}
         self.formats = {_FORMATS[x.type] for x in self._entries.values() if x.type in _FORMATS}
         self._architecture = self._under("general.").choice("architecture", list(_MODEL_TYPES))
-        self._vocabulary = self._under("tokenizer.ggml.")
         self.config = self._translated(self._under(f"{self._architecture}."))
 
     def _under(self, prefix: str) -> Settings:
@@ -202,21 +198,8 @@ class Gguf(Checkpoint):
         require_room(self._read.values())
 
     @cached_property
-    def tokenizer(self) -> Tokenizer:
-        return gguf_tokenizer.build(self._vocabulary, self._architecture)
-
-    @cached_property
-    def end_tokens(self) -> frozenset[int]:
-        ends = [self._vocabulary.values.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
-        return integers_in([*ends, *map(self.tokenizer.token_to_id, _TURN_ENDS)])
-
-    @cached_property
-    def template(self) -> Template | None:
-        source = self._keys.get("tokenizer.chat_template")
-        roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-        spelled = {x: gguf_tokenizer.special(self._vocabulary, role) for x, role in roles.items()}
-        tokens = {f"{name}_token": token for name, token in spelled.items() if token}
-        return Template(source, tokens, self.path) if source and isinstance(source, str) else None
+    def text(self) -> GgufText:
+        return GgufText(self.path, self._under("tokenizer."), self._architecture)
 
 
 def _shards(path: Path) -> list[Path]:

@@ -11,10 +11,8 @@ from fusewright.checkpoints.checkpoint import (
     Checkpoint,
     Shape,
     Stored,
-    Template,
     Weight,
     by_heads,
-    integers_in,
     is_shape,
     mapped,
     require_room,
@@ -22,6 +20,7 @@ from fusewright.checkpoints.checkpoint import (
 )
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.files import read_json, shard_in
+from fusewright.checkpoints.mlc_text import MlcText
 from fusewright.checkpoints.tensor_files import Tensors, unknown_type
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error
@@ -38,21 +37,6 @@ _RENAMED = {
     "context_window_size": ("max_position_embeddings",),
     "sliding_window_size": ("sliding_window",),
 }
-# MLC's own way of joining a conversation, for a folder with no Jinja template.
-_TEMPLATE = """
-{%- set given = messages[0].role == 'system' %}
-{%- set scene = messages[0].content if given else c.system_message %}
-{%- set system = c.system_template | replace('{system_message}', scene) %}
-{{- prefix + system }}
-{%- for m in messages[given | int:] %}
-  {%- if not (loop.first and system and c.add_role_after_system_message == false) %}
-    {{- c.roles[m.role] + c.role_content_sep }}
-  {%- endif %}
-  {%- set slot = '{' + m.role + '_message}' %}
-  {{- (c.role_templates or {}).get(m.role, slot) | replace(slot, m.content) }}
-  {{- c.seps[-1 if m.role == 'assistant' else 0] }}
-{%- endfor %}
-{{- c.roles.assistant + c.role_empty_sep }}"""
 
 
 class MlcFolder(Checkpoint):
@@ -142,20 +126,5 @@ class MlcFolder(Checkpoint):
         return self._own(own, shape)
 
     @cached_property
-    def end_tokens(self) -> frozenset[int]:
-        stops = self._chat.section("conv_template").values.get("stop_token_ids")
-        return integers_in(self._chat.values.get("eos_token_id")) | integers_in(stops)
-
-    @cached_property
-    def template(self) -> Template | None:
-        if own := self._jinja_template():
-            return own
-        if not (conversation := self._chat.section("conv_template")).values:
-            return None
-        first = conversation.listed("system_prefix_token_ids", int, [])
-        if set(first) != integers_in(first):
-            raise conversation.error("system_prefix_token_ids", "must be a list of token ids")
-        prefix = "".join(self.tokenizer.id_to_token(token) or "" for token in first)
-        variables = {"c": conversation.values, "prefix": prefix}
-        stops = [*filter(None, conversation.listed("stop_str", str, []))]
-        return Template(_TEMPLATE, variables, self.path / CONFIG, stops)
+    def text(self) -> MlcText:
+        return MlcText(self.path / CONFIG, self._chat)

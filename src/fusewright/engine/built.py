@@ -7,7 +7,9 @@ import warnings
 from pathlib import Path
 
 from fusewright.backends.interface import Compiler
-from fusewright.checkpoints.checkpoint import Checkpoint, Template
+from fusewright.checkpoints.checkpoint import Checkpoint
+from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.text import Template, TextFiles
 from fusewright.driver.saved import file, folder
 from fusewright.driver.saved.container import Json
 from fusewright.driver.saved.forms import require_form
@@ -50,6 +52,7 @@ def describe(place: Path, recipe: Recipe, compiler: Compiler) -> Json:
 class _Kept(Checkpoint):
     def __init__(self, path: Path, about: Json):
         self.path, self.end_tokens, self.template = path, frozenset(about["end_tokens"]), None
+        self.text = TextFiles(path, Settings({}, path))
         if about["chat"]:
             source, variables, stops = about["chat"]
             self.template = Template(source, variables, path / folder.MANIFEST, stops)

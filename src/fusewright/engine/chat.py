@@ -8,7 +8,7 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from fusewright.checkpoints.checkpoint import Template, integers_in, tokenizing
+from fusewright.checkpoints.text import Template, integers_in, tokenizing
 from fusewright.concurrency import cached_property
 from fusewright.engine.templates import render
 from fusewright.engine.text import BYTE_ORDER_MARK, checked, encoded, serialized

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from fusewright.checkpoints.checkpoint import Template
+from fusewright.checkpoints.text import Template
 from fusewright.concurrency import Lock
 from fusewright.errors import Error, human_bytes
 

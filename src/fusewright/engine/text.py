@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
-from fusewright.checkpoints.checkpoint import tokenizing
+from fusewright.checkpoints.text import tokenizing
 from fusewright.errors import Error
 
 MOST_TOKENS = 1 << 22
