@@ -1,0 +1,79 @@
+"""Noticing every write to a weight that `bind` has copied, without reading it at each call.
+
+A tensor's version counter misses a write through `.data`, and a tensor made in inference mode has
+none. Copy-on-write misses neither: a lazy clone marks the storage, and torch clears the mark when
+anything asks for a pointer to write through. The clone is dropped at once, so nothing is ever
+copied. A cleared mark only says that the bytes may have changed, and a checksum then decides.
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from weakref import WeakKeyDictionary
+
+import torch
+
+from fusewright.concurrency import Lock
+from fusewright.driver.saved.checksum import checksum
+from fusewright.errors import SourceWarning
+
+
+@dataclass
+class _Watched:
+    holders: int
+    """How many may hold the storage with no NumPy array among them."""
+    checksum: int | None = None
+    is_foreign: bool = False
+
+
+_watched: WeakKeyDictionary[torch.UntypedStorage, _Watched] = WeakKeyDictionary()
+_lock = Lock()
+
+
+def stamp(tensor: torch.Tensor) -> object | None:
+    """A value that changes when the tensor's elements do.
+
+    None if they can be written without torch's knowledge: the memory is a NumPy array's, a mapped
+    file's or shared between processes.
+    """
+    storage = tensor.untyped_storage()
+    with _lock:
+        if (watched := _watched.get(storage)) is None:
+            # The tensor, the storage's Python object, and a view's base.
+            watched = _watched[storage] = _Watched(holders=2 + tensor._is_view())
+        if watched.checksum is None or not torch._C._is_cow_tensor(tensor):
+            watched.checksum = None
+            if watched.is_foreign or _may_be_in_numpy(storage, watched):
+                return None
+            whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
+            found = checksum(whole.cpu().numpy().data)
+            try:
+                torch._lazy_clone(whole)
+            except RuntimeError:  # torch did not allocate it.
+                watched.is_foreign = True
+                return None
+            watched.checksum = found
+        return watched.checksum, tensor.storage_offset(), tensor.stride()
+
+
+def bindable(stamps: Mapping[int, object | None]) -> list[int]:
+    """The weights that have a stamp. A copy of any other could go stale."""
+    bound = [i for i, each in stamps.items() if each is not None]
+    if left := len(stamps) - len(bound):
+        message = (
+            f"{left} of {len(stamps)} weights are read where they lie and not bound, because "
+            "NumPy, a mapped file or another process can change them unseen"
+        )
+        hint = "give each its own memory, as in `weight.data = weight.data.clone()`"
+        warnings.warn(SourceWarning(message, hint=hint), stacklevel=2)
+    return bound
+
+
+def _may_be_in_numpy(storage: torch.UntypedStorage, watched: _Watched) -> bool:
+    """`.numpy()` leaves a storage unable to resize, and its array holds the storage."""
+    holders: int = torch._C._storage_Use_Count(storage._cdata)
+    if storage.resizable():
+        watched.holders = holders
+    return holders > watched.holders
