@@ -100,9 +100,9 @@ class Executable:
             returned = self._plan.signature.present([like(result, args) for result in results])
         return tuple(returned) if self._plan.returns_tuple else returned[0]
 
-    def explain(self, *args: Any) -> Report:
+    def explain(self, *args: Any, out: Any = None, **named: Any) -> Report:
         """The plan for arguments of these shapes. Specs will do, and none if sizes are static."""
-        signature = self._plan.signature
+        signature, args = self._plan.signature, self._positional(args, named)
         static = [x.extents for x in signature.parameters]
         given: Sequence[Any] = (
             signature.measure(signature.accept(args, specs=True)) if args else static

@@ -11,8 +11,11 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._guards import CompileContext, TracingContext
 from torch.fx import GraphModule, Node
 
+from fusewright.driver.executable import breach
 from fusewright.errors import Error
 from fusewright.frontends.aten.decompositions import decompositions
+from fusewright.frontends.aten.tracing import like_eager
+from fusewright.pytorch.aliasing import watch
 from fusewright.pytorch.options import Options, needs_gradients
 from fusewright.pytorch.stitch import Announced, stitch
 
@@ -34,12 +37,16 @@ def backend(
     except Error as error:
         return _failing(error)
     names = [_name(node) for node in module.graph.find_nodes(op="placeholder")]
-
     announced = _announced()
+    written: list[int] | None = []
 
     def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        inputs = graph.graph.find_nodes(op="placeholder")
-        static = TracingContext.get().fw_metadata.static_input_indices
+        nonlocal written
+        inputs, traced = graph.graph.find_nodes(op="placeholder"), TracingContext.get().fw_metadata
+        static = traced.static_input_indices
+        written = [i for i, x in enumerate(traced.input_info) if x.mutates_data]
+        if written and len(inputs) != len(names):
+            written = None
         named = dict(zip(inputs, names, strict=True)) if len(inputs) == len(names) else {}
         try:
             forward = stitch(graph, chosen, named, [inputs[i] for i in static], announced).forward
@@ -57,8 +64,23 @@ def backend(
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    with torch.no_grad():
-        return lower(module, examples)  # type: ignore[no-any-return]
+    with torch.no_grad(), like_eager():
+        compiled: Callable[..., Any] = lower(module, examples)
+    if written == []:
+        return compiled
+    conflict = watch(examples, written)
+
+    def checked(*args: Any) -> Any:
+        if (pair := conflict(args)) is None:
+            return compiled(*args)
+        first, second = (names[i] for i in pair)
+        cause = f"`{first}` and `{second}` do not share memory as they did when it was compiled"
+        message = f"this call {'would run' if chosen.strict else 'runs'} in torch, because {cause}"
+        breach(chosen.strict, message, None, "pass a clone of one, at every call", depth=1)
+        with torch.no_grad():
+            return module(*args)
+
+    return checked
 
 
 def _passes_gradients_on(module: GraphModule, examples: Sequence[Any]) -> bool:

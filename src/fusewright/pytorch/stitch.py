@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from collections import Counter
 from collections.abc import Collection, Mapping
+from itertools import filterfalse
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from fusewright.driver.executable import breach
 from fusewright.errors import Error, Location
 from fusewright.frontends.aten.importer import Importer, example, is_tensor, is_write, line_of
 from fusewright.ir.expr import postorder
+from fusewright.pytorch import divisors
 from fusewright.pytorch.options import Options
 from fusewright.pytorch.partition import Partition, Stage, is_view, viewed
 from fusewright.pytorch.region import Region
@@ -54,6 +56,7 @@ def stitch(
     ):
         module.graph.erase_node(check)  # Guards have checked it.
     module.graph.eliminate_dead_code()
+    divisors.add_checks(module.graph)
     importer = Importer(module)
     partition = Partition(importer)
     _announce(partition.reasons, options.strict, announced)
@@ -62,7 +65,7 @@ def stitch(
 
 def _announce(reasons: Mapping[Node, str], strict: bool, announced: Announced) -> None:
     first: dict[str, Node] = {}
-    for node in reasons:
+    for node in filterfalse(divisors.is_check, reasons):
         # A view computes nothing, and neither does a check of sizes.
         checks_sizes = example(node) is None and not any(map(is_tensor, node.all_input_nodes))
         if not checks_sizes and not (is_view(node) and viewed(node).op == "placeholder"):
@@ -108,9 +111,15 @@ class _Stitcher:
 
     def _call(self, region: Region, stage: Stage) -> None:
         symbols = (self._importer.sizes.symbols[symbol] for symbol in region.symbols)
-        args = (*map(self._value, stage.inputs), *map(self._size, symbols))
+        args = (*map(self._input, stage.inputs), *map(self._size, symbols))
         results = torch.fx.Proxy(self.graph.call_function(region, args))
         self._made |= {node: results[i].node for i, node in enumerate(stage.outputs)}
+
+    def _input(self, node: Node) -> Node:
+        """Some of torch's operations return another dtype than their tracing rules predict."""
+        if is_tensor(node) and node.op != "placeholder":
+            return self.graph.call_method("to", (self._value(node), example(node).dtype))
+        return self._value(node)
 
     def _value(self, node: Any) -> Node:
         """Views and arithmetic on sizes are made when they are first needed."""

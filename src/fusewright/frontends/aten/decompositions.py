@@ -14,13 +14,20 @@ from fusewright.frontends.aten.table import LOWERINGS
 _BELOW_THE_CORE = """
     _log_softmax native_group_norm _native_batch_norm_legit_no_training native_batch_norm elu
     leaky_relu hardtanh _fused_rms_norm linalg_vector_norm reflection_pad1d reflection_pad2d
-    replication_pad1d replication_pad2d native_dropout _adaptive_avg_pool2d
-    _native_batch_norm_legit"""
+    replication_pad1d replication_pad2d _adaptive_avg_pool2d
+    _native_batch_norm_legit _native_batch_norm_legit_functional"""
 
 
 @cache
 def decompositions() -> dict[Any, Any]:
-    """Those to core ATen and a few more, but for what the table has: attention must stay whole."""
+    """Those to core ATen and a few more, but for what the table has: attention must stay whole.
+
+    So must what draws random numbers, because its decomposition draws others than eager torch.
+    """
     more = get_decompositions([getattr(torch.ops.aten, x) for x in _BELOW_THE_CORE.split()])
     known = {**more, **core_aten_decompositions()}
-    return {op: rule for op, rule in known.items() if op not in LOWERINGS}
+    return {op: rule for op, rule in known.items() if op not in LOWERINGS and not _is_random(op)}
+
+
+def _is_random(op: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())

@@ -48,6 +48,11 @@ def index_select(call: Call, x: Tensor, dim: int, ids: Tensor) -> Tensor:
     return Tensor(tracing.compute(call.shape, lambda at: x.node[place(at)]))
 
 
+@lowers("take.default")
+def take(call: Call, x: Tensor, ids: Tensor) -> Tensor:
+    return x.flatten()[ids]
+
+
 def _is_mask(ids: Tensor | None) -> bool:
     return ids is not None and ids.dtype in (dtypes.BOOL, dtypes.U8)
 

@@ -65,21 +65,37 @@ def _formula(body: Body, call: Call, *operands: Any) -> Tensor:
 
 def _remainder(body: Body, call: Call, a: Any, b: Any) -> Tensor:
     """Here torch does round a scalar to 16 bits, and the result can jump with it."""
-    return _formula(body, call, *(_rounded(call, x) for x in (a, b)))
+    return _formula(body, call, *(_rounded(call, x, call.dtype) for x in (a, b)))
 
 
-def _rounded(call: Call, x: Any) -> Any:
-    if not dtypes.is_half(call.dtype):
+def _rounded(call: Call, x: Any, dtype: DType) -> Any:
+    if not dtypes.is_half(dtype):
         return x
     own = x if isinstance(x, Tensor) else call.tabulate(lambda _: value(x, F64, ()), ())
-    return own if own.dtype == call.dtype else round_to(own.astype(F32), call.dtype)
+    return own if own.dtype == dtype else round_to(own.astype(F32), dtype)
 
 
 def _comparison(body: Body, call: Call, a: Any, b: Any) -> Tensor:
-    examples = map(call.example, (0, 1))
+    """Both sides are rounded to their common type, on which a number has little say."""
+    examples = (0.0 if _is_python_float(call.node.args[i]) else call.example(i) for i in (0, 1))
     plain = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
     dtype = dtype_of(torch.result_type(*(plain.get(type(x), x) for x in examples)))
+    a, b = (_rounded(call, x, dtype) for x in (a, b))
     return apply(call, body, a, b, dtype=dtypes.I32 if dtype == BOOL else dtype)
+
+
+def _is_python_float(node: Any) -> bool:
+    """Whether it is the float64 tensor that torch makes of a Python float that changes.
+
+    Those start at a conversion that no eager operation is traced to, and go on by arithmetic.
+    """
+    made = node.meta.get("val") if isinstance(node, torch.fx.Node) else None
+    if not isinstance(made, torch.Tensor) or made.ndim or made.dtype != torch.float64:
+        return False
+    if node.target is torch.ops.prims.convert_element_type.default:
+        return True
+    # What the program itself computes has a line.
+    return "stack_trace" not in node.meta and any(map(_is_python_float, node.all_input_nodes))
 
 
 def _logical(body: Body, call: Call, *operands: Any) -> Tensor:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any
 
+from fusewright.frontends.aten.ops.pointwise import value as scalar
 from fusewright.frontends.aten.ops.views import padded
 from fusewright.frontends.aten.table import Call, Unsupported, lowers, wide
 from fusewright.ir import build, dtypes
@@ -24,9 +27,20 @@ def matmul(call: Call, a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
 
 @lowers("addmm.default baddbmm.default addmv")
 def addmm(call: Call, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
-    total = reductions.matmul(a, b, dtype=dtypes.widened(call.dtype)) * alpha
-    # With no weight, the bias may hold NaNs.
-    return total if isinstance(beta, int | float) and beta == 0 else total + wide(bias) * beta
+    """A term whose scale is zero is not read, so it may hold NaNs."""
+    inner = dtypes.widened(call.dtype)
+    pairs = (reductions.matmul(a, b, dtype=inner), alpha), (wide(bias), beta)
+    terms = [_scaled(call, x, by) for x, by in pairs if not isinstance(by, int | float) or by]
+    total = reduce(operator.add, terms) if terms else arrange.zeros((), inner)
+    return total if total.node.shape == call.shape else arrange.broadcast_to(total, call.shape)
+
+
+def _scaled(call: Call, x: Tensor, by: Any) -> Tensor:
+    """The scale takes the type of `x` first, so that of integers loses its fraction."""
+    if isinstance(by, int | float):
+        return x * (by if dtypes.is_float(x.dtype) else int(by))
+    scale = call.tabulate(lambda _: scalar(by, x.dtype, ()), ())
+    return pointwise.where(scale == 0, 0, x * scale)
 
 
 @lowers("_grouped_mm")

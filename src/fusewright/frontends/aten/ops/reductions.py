@@ -61,8 +61,17 @@ def variance(
     return spread if call.name == "var" else (spread, x.mean(over, keepdims=keepdim))
 
 
-@lowers("_softmax _safe_softmax")
-def softmax(call: Call, x: Tensor, dim: int, *widens: Any, dtype: Any = None) -> Tensor:
+@lowers("_softmax")
+def softmax(call: Call, x: Tensor, dim: int, half_to_float: bool = False) -> Tensor:
+    """A row that is all minus infinity gives NaNs."""
+    x, over = wide(x), axes(x, dim)
+    powers = pointwise.exp(x - x.max(over, keepdims=True))
+    return powers / powers.sum(over, keepdims=True)
+
+
+@lowers("_safe_softmax")
+def safe_softmax(call: Call, x: Tensor, dim: int, dtype: Any = None) -> Tensor:
+    """A row that is all minus infinity gives zeros."""
     return reductions.softmax(x.astype(call.dtype), dim)
 
 

@@ -10,9 +10,9 @@ from typing import Any
 from fusewright.frontends.aten.ops.pointwise import value
 from fusewright.frontends.aten.table import Call, Unsupported, axes, lowers
 from fusewright.ir import build, dtypes
-from fusewright.ir.build import cast, index, op, select
+from fusewright.ir.build import cast, const, index, op, select
 from fusewright.ir.expr import Expr
-from fusewright.ir.graph import Compute, Update, axes_of, is_map
+from fusewright.ir.graph import Compute, Update, axes_of, is_map, opened
 from fusewright.ir.index import ZERO, Index, as_index, at_most, clamp
 from fusewright.ir.signature import Shape
 from fusewright.tensor import arrange, pointwise
@@ -164,7 +164,7 @@ def slice_scatter(
         if regular := _regular(at[axis], call.shape[axis], first, length, step):
             (digit, wanted), place = regular
             inside = cast(new.node[put(at, axis, place)], x.dtype)
-            return select(op("eq", index(digit), wanted), inside, x.node[at])
+            return _either(op("eq", index(digit), wanted), inside, x.node[at])
         ahead = clamp(at[axis] - first)
         tests = [
             op("le", index(first), index(at[axis])),
@@ -172,9 +172,30 @@ def slice_scatter(
             op("eq", index(ahead % step), 0),
         ]
         inside = new.node[put(at, axis, clamp(ahead // step, length - 1))]
-        return select(reduce(partial(op, "and"), tests), cast(inside, x.dtype), x.node[at])
+        return _either(reduce(partial(op, "and"), tests), cast(inside, x.dtype), x.node[at])
 
     return call.tabulate(define)
+
+
+def _either(test: Expr, new: Expr, old: Expr) -> Expr:
+    """Codes that are assigned to floats are chosen as integers, so that they pack as one code."""
+    if dtypes.is_float(new.dtype) and (a := _as_code(new)) and (b := _as_code(old)):
+        return cast(select(test, a, b), new.dtype)
+    return select(test, new, old)
+
+
+def _as_code(e: Expr, depth: int = 4) -> Expr | None:
+    """The integer that a float equals, if it is so small that no float type rounds it."""
+    e, code = opened(e), None
+    if dtypes.is_integer(e.dtype):
+        code = e
+    elif e.op == "const" and e.value in range(-256, 257) and e is const(int(e.value), e.dtype):
+        code = const(int(e.value), dtypes.I32)
+    elif e.op in ("cast", "round", "add", "sub") and depth:
+        parts = [part for x in e.args if (part := _as_code(x, depth - 1))]
+        if len(parts) == len(e.args):
+            code = op(e.op, *parts) if parts[1:] else parts[0]
+    return cast(code, dtypes.I32) if code and max(map(abs, code.bounds)) <= 256 else None
 
 
 def _regular(

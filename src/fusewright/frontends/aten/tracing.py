@@ -1,0 +1,41 @@
+"""What must differ while torch traces, for its graph to do what eager torch does."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch._inductor import config
+from torch.overrides import TorchFunctionMode
+
+_UNFOLDS = torch.Tensor.unfold, torch.ops.aten.unfold, torch.ops.aten.unfold.default
+
+
+@contextmanager
+def like_eager() -> Iterator[None]:
+    """`fallback_random` keeps unused draws of random numbers, which advance the generator."""
+    with config.patch(fallback_random=True), _SafeViews():
+        yield
+
+
+class _SafeViews(TorchFunctionMode):
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_unfold if fn in _UNFOLDS else fn)(*args, **kwargs or {})
+
+
+def _unfold(x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
+    """The same view, from other operations if its windows leave elements out.
+
+    torch turns an update through `unfold` into its gradient, which is zero outside the windows.
+    """
+    plain = x.unfold(dimension, size, step)
+    if not x.ndim or size > step:
+        return plain  # torch refuses to trace an update of windows that overlap.
+    axis = dimension % x.ndim
+    count = plain.shape[axis]
+    if count * step > x.shape[axis]:
+        return x.as_strided(plain.shape, plain.stride())
+    windows = x.narrow(axis, 0, count * step).unflatten(axis, (count, step))
+    return windows.narrow(axis + 1, 0, size).movedim(axis + 1, -1)
