@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
-from torch_support import UNPACKINGS, Quantized, assert_matches, compiled, place
+from torch_support import UNPACKINGS, Quantized, Wrapped, assert_matches, compiled, place
 
 import fusewright as fw
 
@@ -60,26 +60,6 @@ def test_a_quantized_layer_is_one_launch(name, target):
     assert [plan.launches for plan in plans] == [1]
     assert "code = select" not in plans[0].kernels[0].spec
     assert {at.file for at in plans[0].kernels[0].lines} == {sys.modules["torch_support"].__file__}
-
-
-@pytest.mark.parametrize("bind", [False, True])
-@pytest.mark.parametrize("entry", ["compile", "export"])
-def test_a_changed_weight_is_never_stale(entry, bind):
-    x, layers = torch.randn(3, 16), [nn.Linear(16, 8), nn.Linear(16, 8)]
-    if entry == "compile":
-        pairs = [(layer, compiled(layer, bind=bind, strict=True)[0]) for layer in layers]
-    else:
-        pairs = [(layers[0], fw.from_torch(layers[0], x, bind=bind, strict=True))]
-    changes = [
-        lambda layer: None,
-        lambda layer: layer.weight.mul_(2),
-        lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(16, 8).T)),
-        *[lambda layer: layer.weight.data.add_(1)] * (not bind),
-    ]
-    for change in changes:
-        for layer, ours in pairs:
-            change(layer)
-            assert_matches(ours(x), layer(x))
 
 
 class Cache(nn.Module):
@@ -149,12 +129,6 @@ def test_torch_runs_what_is_unsupported_and_weights_stay_packed():
     assert fw.verify(exported, x).launches == len(kinds) - 3
 
 
-class Wrapped(nn.Module):
-    def __init__(self, fn):
-        super().__init__()
-        self.forward = fn
-
-
 def test_numbers_that_change():
     def fn(x, scale, start):
         return x[start:] * scale + start / len(x)
@@ -184,69 +158,6 @@ def test_an_export_follows_its_arguments():
         assert_matches(ours(x, twice=twice), fn(x, twice=twice))
     assert fw.verify(ours, x, twice=True).elements == x.numel()
     assert len(ours._traces) == 4
-
-
-CHANGES = {
-    "untied": lambda m: setattr(m[2], "weight", nn.Parameter(torch.randn(4, 4))),
-    "a new bias": lambda m: setattr(m[0], "bias", nn.Parameter(torch.randn(4))),
-    "a setting": lambda m: setattr(m[1], "negative_slope", 0.5),
-    "a part": lambda m: m.__setitem__(2, nn.Sequential(nn.Linear(4, 4))),
-    "a hook": lambda m: m[0].register_forward_hook(lambda _, args, y: y + 1),
-    "a list": lambda m: m[3].terms.__setitem__(0, torch.randn(4)),
-}
-
-
-def test_an_export_follows_its_module():
-    last = Wrapped(lambda x: x + last.terms[0])
-    module = nn.Sequential(nn.Linear(4, 4, bias=False), nn.LeakyReLU(), nn.Linear(4, 4), last)
-    module[2].weight, last.terms, x = module[0].weight, [torch.ones(4)], torch.randn(3, 4)
-    ours = fw.from_torch(module, x)
-    for change in CHANGES.values():
-        change(module)
-        assert_matches(ours(x), module(x))
-    trace, linear = ours._traces[0], fw.from_torch(module[0], x)
-    ours(x)
-    assert ours._traces == [trace]
-    with torch.autocast("cpu"):
-        assert_matches(linear(x), module[0](x), 2e-2)
-
-
-def with_settings():
-    def fn(x):
-        terms = module.named.get("a", 0), len(module.seen), module.deep[0][0][0][0]
-        return x * module.first + module.second + sum(terms), torch.ones(2)
-
-    module = Wrapped(fn)
-    module.first = module.second = torch.ones(4)
-    module.named, module.seen, module.deep = {"a": 1}, set(), [[[[1]]]]
-    return module
-
-
-def test_an_export_follows_nested_settings_and_the_default_dtype():
-    module, x = with_settings(), torch.randn(4)
-    ours = fw.from_torch(module, x)
-    for change in (
-        lambda: module.named.update(b=module.named.pop("a")),
-        lambda: module.seen.add(1),
-        lambda: module.deep[0][0][0].insert(0, 5),
-        lambda: setattr(module, "second", torch.randn(4)),
-    ):
-        change()
-        assert_matches(ours(x), module(x))
-    torch.set_default_dtype(torch.float64)
-    try:
-        assert_matches(ours(x), module(x))
-    finally:
-        torch.set_default_dtype(torch.float32)
-
-
-def test_an_export_refuses_to_update_what_it_also_reads():
-    ours = fw.from_torch(Wrapped(lambda a, b: (a.add_(1), b * 2)[1]), *torch.zeros(2, 3).unbind())
-    x = torch.zeros(6)
-    assert ours(x[:3], x[3:]).tolist() == [0] * 3
-    with pytest.raises(fw.Error, match="`a` is updated in place, but shares memory with `b`"):
-        ours(x[2:5], x[:3])
-    assert x.tolist() == [1, 1, 1, 0, 0, 0] and len(ours._traces) == 1
 
 
 def test_batch_norm():

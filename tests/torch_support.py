@@ -50,3 +50,9 @@ class Quantized(nn.Module):
     def forward(self, x, residual):
         codes = self.unpack(self.words).to(x.dtype).unflatten(1, (-1, 32))
         return nn.functional.linear(x, ((codes - 8) * self.scales).flatten(1), self.bias) + residual
+
+
+class Wrapped(nn.Module):
+    def __init__(self, fn):
+        super().__init__()
+        self.forward = fn

@@ -32,13 +32,13 @@ def watch(examples: Sequence[Any], written: Collection[int] | None) -> Callable[
     updated = set(places if written is None else written)
     groups = _by_storage(examples, places) if written is None else []
     traced = [_geometry(examples, group) for group in groups]
-    known = set(_overlapping(examples, places, updated)) if groups else set()
+    known = set(overlapping(examples, places, updated)) if groups else set()
 
     def conflict(args: Sequence[Any]) -> Pair | None:
         for group, geometry in zip(groups, traced, strict=True):
             if _geometry(args, group) != geometry:
                 return group[0], group[1]
-        return next((x for x in _overlapping(args, places, updated) if x not in known), None)
+        return next((x for x in overlapping(args, places, updated) if x not in known), None)
 
     return conflict
 
@@ -48,21 +48,31 @@ def _is_dense(x: Any) -> bool:
     return plain and x.layout == torch.strided and not (x.is_nested or x.is_meta)
 
 
+def _home(x: torch.Tensor) -> int:
+    """Where its storage starts. `data_ptr` would count as a write to a bound weight."""
+    return int(torch._C._data_address(x))
+
+
+def _start(x: torch.Tensor) -> int:
+    return _home(x) + int(x.storage_offset()) * x.itemsize
+
+
 def _by_storage(args: Sequence[Any], places: Sequence[int]) -> list[list[int]]:
     groups = defaultdict(list)
     for i in places:
-        groups[args[i].untyped_storage().data_ptr()].append(i)
+        groups[_home(args[i])].append(i)
     return [group for address, group in groups.items() if address and len(group) > 1]
 
 
 def _geometry(args: Sequence[Any], group: Sequence[int]) -> object:
     views = [args[i] for i in group]
-    storages = {x.untyped_storage().data_ptr() for x in views}
+    storages = {_home(x) for x in views}
     return len(storages), [(x.storage_offset(), x.shape, x.stride()) for x in views]
 
 
-def _overlapping(args: Sequence[Any], places: Sequence[int], updated: set[int]) -> list[Pair]:
-    spans = [(start := args[i].data_ptr(), start + _reach(args[i]), i) for i in places]
+def overlapping(args: Sequence[Any], places: Sequence[int], updated: set[int]) -> list[Pair]:
+    """The pairs of `places` that share an element, of which one is updated."""
+    spans = [(start := _start(args[i]), start + _reach(args[i]), i) for i in places]
     near = sorted({i for pair in overlaps(spans) for i in pair})
     pairs = (pair for pair in combinations(near, 2) if not updated.isdisjoint(pair))
     return [(i, j) for i, j in pairs if _share_an_element(args[i], args[j])]
@@ -89,5 +99,5 @@ def _share_an_element(a: torch.Tensor, b: torch.Tensor) -> bool:
 def _addresses(x: torch.Tensor) -> Any:
     """An array that lies where the tensor does. It is never read, so any device will do."""
     layout = {"shape": tuple(x.shape), "strides": tuple(n * x.itemsize for n in x.stride())}
-    kind = {"typestr": f"V{x.itemsize}", "data": (x.data_ptr(), True), "version": 3}
+    kind = {"typestr": f"V{x.itemsize}", "data": (_start(x), True), "version": 3}
     return np.asarray(SimpleNamespace(__array_interface__=layout | kind))

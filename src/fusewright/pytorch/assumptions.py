@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import operator
-from collections import deque
-from collections.abc import Collection, Iterable, Sequence
-from itertools import chain
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
+from torch._subclasses import FakeTensor
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree as pytree
 
 from fusewright.errors import Error
-from fusewright.ir.arrays import overlaps
+from fusewright.pytorch.makeup import SCALARS, Makeup
 
-_TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training"}
+_READS = {
+    getattr(torch.Tensor, name)
+    for name in ("item", "tolist", "__bool__", "__int__", "__index__", "__float__", "__complex__")
+}
 
 
 def surroundings() -> object:
@@ -23,75 +27,100 @@ def surroundings() -> object:
     return casts, torch.get_default_dtype()
 
 
-class Makeup:
-    """All of a module that a trace follows, less the tensors that each call looks up by name."""
-
-    def __init__(self, root: torch.nn.Module):
-        self.facts: list[object] = []
-        self._numbers: dict[int, int] = {}
-        self._containers: list[Iterable[object]] = []
-        self._add(root)
-        self._held = list(chain.from_iterable(self._containers))
-
-    def is_untouched(self) -> bool:
-        """Far quicker than finding the facts again."""
-        held = list(chain.from_iterable(self._containers))
-        return len(held) == len(self._held) and all(map(operator.is_, held, self._held))
-
-    def _is_new(self, value: object) -> bool:
-        """Notes which are the same object, because tied weights are one input."""
-        count = len(self._numbers)
-        self.facts += type(value), self._numbers.setdefault(id(value), count)
-        return len(self._numbers) > count
-
-    def _add(self, module: torch.nn.Module | None) -> None:
-        if not self._is_new(module) or module is None:
-            return
-        if isinstance(module, torch.jit.ScriptModule):
-            raise Error("cannot export TorchScript", hint="pass the module as it was written")
-        own, tensors = vars(module), (module._parameters, module._buffers)
-        for each in module._modules, module._forward_hooks, module._forward_pre_hooks, *tensors:
-            self._containers.append(each.values())
-            self.facts += each
-        self._containers.append(own.values())
-        for name in sorted(own.keys() - _TORCHS_OWN):
-            self.facts.append(name)
-            if torch.is_tensor(own[name]):
-                self._is_new(own[name])
-            else:
-                self._add_setting(own[name])
-        for tensor in (x for each in tensors for x in each.values()):
-            self._is_new(tensor)
-        for child in module._modules.values():
-            self._add(child)
-
-    def _add_setting(self, value: Any) -> None:
-        if isinstance(value, int | float | str):
-            self.facts.append(repr(value))
-        elif not isinstance(value, dict | list | tuple | set | deque):
-            self.facts.append(id(value))
-            if torch.is_tensor(value):
-                self._is_new(value)
-        elif self._is_new(value):
-            self.facts.append(len(value))
-            parts = (value, value.values()) if isinstance(value, dict) else (value,)
-            self._containers += parts
-            for item in chain(*parts):
-                self._add_setting(item)
+def identities(leaves: Sequence[Any]) -> list[int]:
+    """For each tensor, the first position that holds it. A module may ask whether `a is b`."""
+    first: dict[int, int] = {}
+    return [first.setdefault(id(x), i) for i, x in enumerate(leaves) if torch.is_tensor(x)]
 
 
-def require_apart(inputs: Sequence[Any], written: Collection[int], names: Sequence[str]) -> None:
-    """An export reads every input as it was before any is updated."""
-    if not written:
-        return
-    spans = [(*_span(x), i) for i, x in enumerate(inputs) if torch.is_tensor(x) and x.numel()]
-    for pair in overlaps(spans):
-        changed, other = pair if pair[0] in written else pair[::-1]
-        if changed in written:
-            problem = f"`{names[changed]}` is updated in place, but shares memory with"
-            raise Error(f"{problem} `{names[other]}`", hint="pass a clone of one")
+class Observer(TorchFunctionMode):
+    """Notes what `forward` learns from tensors in Python, because no graph holds that."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.reads_offsets = False
+        self.operands: dict[int, object] = {}
+        """By identity."""
+        self._read: list[tuple[torch.Tensor, str]] = []
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.reads_offsets |= fn is torch.Tensor.storage_offset
+        for x in filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))):
+            self.operands[id(x)] = x
+            # torch takes a tensor of one element wherever it takes a number.
+            if not isinstance(x, FakeTensor) and (fn in _READS or x.numel() == 1):
+                with torch.utils._python_dispatch._disable_current_modes():
+                    self._read.append((x, repr(x.tolist())))
+        return fn(*args, **kwargs or {})
+
+    def still_holds(self) -> bool:
+        return all(repr(x.tolist()) == seen for x, seen in self._read)
 
 
-def _span(x: torch.Tensor) -> tuple[int, int]:
-    last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize
+@contextmanager
+def around_forward(
+    module: torch.nn.Module, before: Callable[..., None], after: Callable[..., None]
+) -> Iterator[None]:
+    """Each gets the call's positional and keyword arguments."""
+    with (
+        module.register_forward_pre_hook(
+            lambda _, args, named: before(args, named), with_kwargs=True, prepend=True
+        ),
+        module.register_forward_hook(
+            lambda _, args, named, result: after(args, named), with_kwargs=True
+        ),
+    ):
+        yield
+
+
+def changes(before: Makeup, after: Makeup) -> list[str]:
+    """The paths of the numbers, strings and tensors that differ."""
+
+    def differs(old: Any, new: Any) -> bool:
+        if isinstance(new, (torch.SymInt, torch.SymFloat, *SCALARS)):
+            return type(old) is not type(new) or repr(old) != repr(new)
+        return torch.is_tensor(new) and new is not old
+
+    return [path for path, new in after.values.items() if differs(before.values.get(path), new)]
+
+
+def require_stateless(module: torch.nn.Module, export: Callable[[], Any]) -> None:
+    """Refuses a module whose calls pass Python values on to the next, which no export repeats.
+
+    It traces two calls in a row. What only the first changes is a cache, unless it is a flag. What
+    the second changes too is state, unless it is only a record, which is never read back.
+    """
+    seen, observer = [], Observer()
+
+    def again(args: Any, named: Any) -> None:
+        seen.append(Makeup(module))
+        args, named = pytree.tree_map_only(torch.Tensor, torch.clone, (args, named))
+        with observer:
+            module.forward(*args, **named)
+        seen.append(Makeup(module))
+
+    with around_forward(module, lambda *_: seen.append(Makeup(module)), again):
+        export()
+    start, first, second = seen[0], seen[-2], seen[-1]
+    filled = changes(start, first)
+    flags = filled if all(isinstance(first.values[path], bool) for path in filled) else []
+    moving = changes(first, second)
+    for path in (*flags, *moving, *(x for x in filled if _has_a_sibling(x, moving))):
+        value = first.values.get(path)
+        if torch.is_tensor(value):
+            is_read = id(value) in observer.operands
+        else:
+            is_named = (
+                path.endswith("]") or path.rpartition(".")[2] in second.names | second.variables
+            )
+            is_read = value is not None and is_named and path in (*flags, *moving)
+        if is_read:
+            cause = f"each call changes `{path}` in Python, for the next call to read"
+            hint = 'keep it in a buffer, or use torch.compile(module, backend="fusewright")'
+            raise Error(f"cannot export {type(module).__name__}: {cause}", hint=hint)
+
+
+def _has_a_sibling(path: str, others: Sequence[str]) -> bool:
+    """A list that grows, such as a KV cache, gains another path at each call."""
+    container, bracket, _ = path.rpartition("[")
+    return bool(bracket) and any(x.startswith(container + bracket) for x in others)

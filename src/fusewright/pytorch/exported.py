@@ -4,22 +4,22 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
 from typing import Any
 
 import torch
 from torch._guards import detect_fake_mode
-from torch.export import Dim
-from torch.export.graph_signature import InputKind, OutputKind
+from torch.export.graph_signature import InputKind
 from torch.utils import _pytree as pytree
 
 from fusewright.concurrency import Lock
 from fusewright.driver.executable import Executable
 from fusewright.driver.report import KernelReport, Report
 from fusewright.errors import Error
-from fusewright.frontends.aten.decompositions import decompositions
 from fusewright.frontends.aten.importer import example, is_write
-from fusewright.pytorch.assumptions import Makeup, require_apart, surroundings
+from fusewright.pytorch import assumptions
+from fusewright.pytorch.aliasing import overlapping
+from fusewright.pytorch.exporting import export, write_in_place
+from fusewright.pytorch.makeup import Makeup
 from fusewright.pytorch.options import Options, needs_gradients
 from fusewright.pytorch.steps import Call, report, steps
 from fusewright.pytorch.stitch import Announced, stitch
@@ -43,7 +43,7 @@ class Exported:
 
     def __call__(self, *args: Any, **named: Any) -> Any:
         trace, inputs = self._find(args, named)
-        require_apart(inputs, trace.written, trace.names)
+        trace.require_apart(inputs)
         with torch.no_grad():
             return pytree.tree_unflatten(trace.graph.forward(*inputs), trace.results)
 
@@ -74,12 +74,13 @@ class Exported:
             raise needs_gradients("an argument")
         if any(torch.is_tensor(x) and (x.layout != torch.strided or x.is_nested) for x in leaves):
             raise Error("an argument is a sparse or nested tensor", hint="pass a dense one")
-        kind = tree, surroundings()
+        kind = tree, assumptions.identities(leaves), assumptions.surroundings()
         with self._lock:
             if not self._makeup.is_untouched():
                 before, self._makeup = self._makeup, Makeup(self._module)
                 if before.facts != self._makeup.facts:
                     self._traces.clear()
+            self._traces = [x for x in self._traces if x.observer.still_holds()]
             for trace in self._traces:
                 if trace.kind == kind and trace.accepts(inputs := trace.inputs(leaves)):
                     return trace, inputs
@@ -90,8 +91,9 @@ class Exported:
 
 
 def _describe(value: Any) -> Any:
-    is_tensor = isinstance(value, torch.Tensor)
-    return (value.dtype, value.device, value.ndim) if is_tensor else (type(value), repr(value))
+    if isinstance(value, torch.Tensor):
+        return value.dtype, value.device, value.ndim
+    return type(value), repr(value)
 
 
 class _Trace:
@@ -106,56 +108,50 @@ class _Trace:
         options: Options,
         announced: Announced,
     ):
-        self.kind = kind
-        program = _export(module, args, named)
+        self.kind, self.observer = kind, assumptions.Observer()
+        program, aliases = export(module, args, named, self.observer)
         graph, signature = program.graph_module, program.graph_signature
         inputs = graph.graph.find_nodes(op="placeholder")
         specs = dict(zip(inputs, signature.input_specs, strict=True))
         names = {x: spec.target for x, spec in specs.items() if spec.kind != InputKind.USER_INPUT}
         self._state = [_reader(module, name, program.constants) for name in names.values()]
-        _write_in_place(graph, signature.output_specs, {names.get(x, x.name): x for x in inputs})
+        by_name = {names.get(x, x.name): x for x in inputs}
+        write_in_place(graph, signature.output_specs, by_name, aliases)
         homes = {node.args[0] for node in graph.graph.nodes if is_write(node)}
         self.written = {i for i, node in enumerate(inputs) if node in homes}
+        self._used = {i for i, node in enumerate(inputs) if node.users}
         self.names = [names.get(node, node.name) for node in inputs]
         self.graph = stitch(graph, options, names, names, announced)
         self.results = program.call_spec.out_spec
-        self._kinds = list(map(_describe, self.inputs(pytree.tree_leaves((args, named)))))
+        given = self.inputs(pytree.tree_leaves((args, named)))
+        self._kinds, self._offsets = list(map(_describe, given)), self._offsets_of(given)
         self._shapes_fit = _guards([example(x) for x in inputs])
 
     def inputs(self, leaves: Sequence[Any]) -> list[Any]:
         return [*(read() for read in self._state), *leaves]
 
     def accepts(self, inputs: Sequence[Any]) -> bool:
-        return list(map(_describe, inputs)) == self._kinds and self._shapes_fit(inputs)
+        alike = list(map(_describe, inputs)) == self._kinds
+        return alike and self._offsets_of(inputs) == self._offsets and self._shapes_fit(inputs)
 
+    def require_apart(self, inputs: Sequence[Any]) -> None:
+        """An export reads every input as it was before any is updated."""
+        if not self.written:
+            return
+        places = [i for i, x in enumerate(inputs) if torch.is_tensor(x) and i in self._used]
+        for pair in overlapping(inputs, places, self.written):
+            other, changed = (self.names[i] for i in sorted(pair, key=self.written.__contains__))
+            problem = f"`{changed}` is updated in place, but shares memory with `{other}`"
+            raise Error(problem, hint="pass a clone of one")
 
-def _apart(seen: set[int], x: torch.Tensor) -> torch.Tensor:
-    """Arguments that share memory now may not in the next call. An export reads no values."""
-    address = x.untyped_storage().data_ptr()
-    if x._is_view() or address in seen:
-        return x.new_empty_strided(x.shape, x.stride()).detach()
-    seen.add(address)
-    return x.detach()
+    def _offsets_of(self, inputs: Sequence[Any]) -> list[int]:
+        tensors = filter(torch.is_tensor, inputs if self.observer.reads_offsets else ())
+        return [x.storage_offset() for x in tensors]
 
 
 def _at_the_start(x: torch.Tensor) -> torch.Tensor:
     """No kernel depends on where in its memory a tensor starts."""
     return x.as_strided(x.shape, x.stride(), 0) if x.storage_offset() else x
-
-
-def _export(module: torch.nn.Module, args: tuple[Any, ...], named: dict[str, Any]) -> Any:
-    args, named = pytree.tree_map_only(torch.Tensor, partial(_apart, set()), (args, named))
-    shapes = torch.export.ShapesCollection()
-    for tensor in filter(torch.is_tensor, pytree.tree_leaves((args, named))):
-        shapes[tensor] = {axis: Dim.AUTO for axis, size in enumerate(tensor.shape) if size > 1}
-    try:
-        with torch.no_grad():
-            program = torch.export.export(module, args, named, dynamic_shapes=shapes)
-            return program.run_decompositions(dict(decompositions()))
-    except Exception as error:
-        hint = 'torch.compile(module, backend="fusewright") takes what torch.export cannot'
-        cause = str(error).strip().partition("\n")[0]
-        raise Error(f"cannot export {type(module).__name__}: {cause}", hint=hint) from error
 
 
 def _reader(module: torch.nn.Module, name: str, constants: dict[str, Any]) -> Callable[[], Any]:
@@ -166,19 +162,6 @@ def _reader(module: torch.nn.Module, name: str, constants: dict[str, Any]) -> Ca
     except AttributeError:
         return lambda: constants[name]
     return lambda: read(module)
-
-
-def _write_in_place(module: torch.fx.GraphModule, specs: Sequence[Any], homes: Any) -> None:
-    """torch.export returns the new value of each argument that changes."""
-    output = module.graph.output_node()
-    pairs = list(zip(specs, output.args[0], strict=True))
-    with module.graph.inserting_before(output):
-        for spec, value in pairs:
-            if spec.kind != OutputKind.USER_OUTPUT:
-                module.graph.call_function(
-                    torch.ops.aten.copy_.default, (homes[spec.target], value)
-                )
-    output.args = ([value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT],)
 
 
 def _guards(examples: Sequence[Any]) -> Callable[[Sequence[Any]], bool]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Node
@@ -22,6 +22,7 @@ from fusewright.ir.signature import Parameter, symbols_in
 from fusewright.pytorch.options import Options
 from fusewright.pytorch.partition import Stage
 from fusewright.pytorch.strides import Layout
+from fusewright.pytorch.writes import alias, bindable, stamp
 from fusewright.tensor.arrange import full
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.nodes import written_at
@@ -34,8 +35,13 @@ def _is_float_setting(node: Node) -> bool:
     return is_number(node) or (not value.ndim and value.dtype == torch.float64 and value.is_cpu)
 
 
-def _version(tensor: torch.Tensor) -> tuple[int, int]:
-    return tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version
+class _Compiled(NamedTuple):
+    state: object
+    """The stamps of the weights, and the numbers that are compiled in."""
+    executable: Executable
+    passed: list[int]
+    bound: Mapping[int, torch.Tensor]
+    """`fw.verify` reads these for as long as they live."""
 
 
 class Region:
@@ -68,7 +74,7 @@ class Region:
         self._settings: dict[int, Any] = {i: None for i, x in inputs if _is_float_setting(x)}
         """Numbers that are compiled in, for as long as they do not change."""
         self.symbols = self._loose_symbols()
-        self._compiled: dict[tuple[int, ...], tuple[Any, Executable, list[int]]] = {}
+        self._compiled: dict[tuple[int, ...], _Compiled] = {}
         self._lock = Lock()
 
     def __call__(self, *given: Any) -> Sequence[torch.Tensor]:
@@ -86,21 +92,22 @@ class Region:
         """The executable for these values, and its arguments."""
         # torch runs one graph for all modules that look alike, so each has its own bound copy.
         owners = tuple(id(given[i]) for i in self._bound)
-        state = [_version(given[i]) for i in self._bound], self._numbers(given)
+        state = {i: stamp(given[i]) for i in self._bound}, self._numbers(given)
         args = list(given)
         for i, layout in self._rearranged:
             args[i] = layout.flatten(args[i])
         known = self._compiled.get(owners)
-        if known is None or known[0] != state:
+        if known is None or known.state != state:
             with self._lock, collector_paused():
-                executable, passed = self._compile(args)
+                bound = {i: alias(args[i]) for i in bindable(state[0])}
+                executable, passed = self._compile(args, bound)
                 state = state[0], self._numbers(given)
-                self._compiled[owners] = known = state, executable, passed
+                self._compiled[owners] = known = _Compiled(state, executable, passed, bound)
             for i in self._bound:
                 weakref.finalize(given[i], self._compiled.pop, owners, None)
             if self._options.explain:
                 self._options.explain(executable.explain(*(args[i] for i in passed)))
-        return known[1], [args[i] for i in known[2]]
+        return known.executable, [args[i] for i in known.passed]
 
     def _numbers(self, given: Sequence[Any]) -> dict[int, str]:
         """As text, in which a NaN equals itself and 0 has a sign."""
@@ -120,7 +127,9 @@ class Region:
         used = symbols_in(*sizes, *(size for shape in shapes.values() for size in shape))
         return [symbol for symbol in used if as_index(symbol) not in given]
 
-    def _compile(self, args: Sequence[Any]) -> tuple[Executable, list[int]]:
+    def _compile(
+        self, args: Sequence[Any], bound: Mapping[int, Any]
+    ) -> tuple[Executable, list[int]]:
         now = self._numbers(args)
         self._settings = {i: now[i] for i, old in self._settings.items() if old in (None, now[i])}
         variable = [i for i in range(len(args)) if i not in self._settings]
@@ -131,13 +140,13 @@ class Region:
         executable = compile(
             program,
             target=str(self._device) if target.strip().lower() == "auto" else target,
-            bind={variable.index(i): args[i] for i in self._bound},
+            bind={variable.index(i): weight for i, weight in bound.items()},
             donate=donated,
             strict=options.strict,
             threads=options.threads or torch.get_num_threads(),
             activations=options.activations,
         )
-        return executable, [i for i in variable if i not in self._bound]
+        return executable, [i for i in variable if i not in bound]
 
     def _parameter(self, i: int) -> Parameter:
         if i >= len(self._stage.inputs):

@@ -37,8 +37,8 @@ def is_home(home: torch.Tensor, value: torch.Tensor) -> bool:
 
 def write_back(home: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     if not is_home(home, value):
-        return home.detach().copy_(value)
-    if not home.is_inference():
+        home.detach().copy_(value)
+    elif not home.is_inference():
         torch.autograd.graph.increment_version(home)
     return home
 

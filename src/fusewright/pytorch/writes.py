@@ -10,8 +10,8 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
-from weakref import WeakKeyDictionary
+from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary, WeakSet
 
 import torch
 
@@ -22,8 +22,7 @@ from fusewright.errors import SourceWarning
 
 @dataclass
 class _Watched:
-    holders: int
-    """How many may hold the storage with no NumPy array among them."""
+    aliases: WeakSet[torch.UntypedStorage] = field(default_factory=WeakSet)
     checksum: int | None = None
     is_foreign: bool = False
 
@@ -41,21 +40,28 @@ def stamp(tensor: torch.Tensor) -> object | None:
     storage = tensor.untyped_storage()
     with _lock:
         if (watched := _watched.get(storage)) is None:
-            # The tensor, the storage's Python object, and a view's base.
-            watched = _watched[storage] = _Watched(holders=2 + tensor._is_view())
+            watched = _watched[storage] = _Watched()
         if watched.checksum is None or not torch._C._is_cow_tensor(tensor):
             watched.checksum = None
-            if watched.is_foreign or _may_be_in_numpy(storage, watched):
+            if watched.is_foreign or _may_be_in_numpy(tensor, watched):
                 return None
             whole = torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
-            found = checksum(whole.cpu().numpy().data)
+            found = checksum(alias(whole).cpu().numpy().data)
             try:
                 torch._lazy_clone(whole)
             except RuntimeError:  # torch did not allocate it.
                 watched.is_foreign = True
                 return None
             watched.checksum = found
-        return watched.checksum, tensor.storage_offset(), tensor.stride()
+        return watched.checksum, tensor.storage_offset(), tensor.stride(), tensor.shape
+
+
+def alias(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory under another storage, so that our own NumPy views leave no trace on it."""
+    other = torch.from_dlpack(tensor.detach().resolve_neg())
+    if not tensor.is_neg() and (watched := _watched.get(tensor.untyped_storage())):
+        watched.aliases.add(other.untyped_storage())
+    return other
 
 
 def bindable(stamps: Mapping[int, object | None]) -> list[int]:
@@ -71,9 +77,9 @@ def bindable(stamps: Mapping[int, object | None]) -> list[int]:
     return bound
 
 
-def _may_be_in_numpy(storage: torch.UntypedStorage, watched: _Watched) -> bool:
+def _may_be_in_numpy(tensor: torch.Tensor, watched: _Watched) -> bool:
     """`.numpy()` leaves a storage unable to resize, and its array holds the storage."""
-    holders: int = torch._C._storage_Use_Count(storage._cdata)
-    if storage.resizable():
-        watched.holders = holders
-    return holders > watched.holders
+    storage = tensor.untyped_storage()
+    # The tensor, the storage's Python object, and a view's base.
+    known = 2 + tensor._is_view() + len(watched.aliases)
+    return not storage.resizable() and torch._C._storage_Use_Count(storage._cdata) > known

@@ -1,0 +1,151 @@
+"""Running `torch.export` so that its program does what the module does in eager torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.export import Dim
+from torch.export.graph_signature import OutputKind
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from fusewright.errors import Error
+from fusewright.frontends.aten.decompositions import decompositions
+from fusewright.frontends.aten.importer import example, is_tensor
+from fusewright.frontends.aten.tracing import like_eager
+from fusewright.pytorch import assumptions
+from fusewright.pytorch.makeup import Makeup, global_hooks
+from fusewright.pytorch.partition import is_view
+
+
+def export(
+    module: torch.nn.Module, args: Any, named: Any, observer: assumptions.Observer
+) -> tuple[Any, list[bool]]:
+    """The pure program, and whether each result lies in an input's memory."""
+    states: list[Makeup] = []
+
+    def trace() -> Any:
+        given = _stand_ins((args, named), observer.reads_offsets)
+        shapes = torch.export.ShapesCollection()
+        for tensor in filter(torch.is_tensor, pytree.tree_leaves(given)):
+            shapes[tensor] = {axis: Dim.AUTO for axis, n in enumerate(tensor.shape) if n > 1}
+        return torch.export.export(module, *given, dynamic_shapes=shapes)
+
+    def start(*_: Any) -> None:
+        states.append(Makeup(module))
+        observing.enter_context(observer)
+
+    def stop(*_: Any) -> None:
+        observing.close()
+        states.append(Makeup(module))
+
+    try:
+        with torch.no_grad(), like_eager(), _hooks_spare_wrappers(module):
+            with assumptions.around_forward(module, start, stop), ExitStack() as observing:
+                program = trace()
+            if assumptions.changes(states[0], states[-1]):
+                assumptions.require_stateless(module, trace)
+            if observer.reads_offsets:
+                program = trace()
+            aliases = _aliases(program)
+            _part_twins(program.graph)
+            return program.run_decompositions(dict(decompositions())), aliases
+    except Error:
+        raise
+    except Exception as error:
+        hint = 'torch.compile(module, backend="fusewright") takes what torch.export cannot'
+        cause = str(error).strip().partition("\n")[0]
+        raise Error(f"cannot export {type(module).__name__}: {cause}", hint=hint) from error
+
+
+def _part_twins(graph: torch.fx.Graph) -> None:
+    """A tensor that is passed twice is read by one name. torch cannot update it under two."""
+    inputs = list(filter(is_tensor, graph.find_nodes(op="placeholder")))
+    used = {_memory(node) for node in inputs if node.users}
+    for node in inputs:
+        if not node.users and _memory(node) in used:
+            with (twin := example(node)).fake_mode:
+                node.meta["val"] = twin.new_empty_strided(twin.shape, twin.stride())
+
+
+def _memory(node: Any) -> object:
+    is_dense = isinstance(node, Node) and is_tensor(node) and example(node).layout == torch.strided
+    return example(node).untyped_storage() if is_dense else None
+
+
+def _aliases(program: Any) -> list[bool]:
+    """Of a program that still updates in place."""
+    inputs = set(map(_memory, program.graph.find_nodes(op="placeholder"))) - {None}
+    return [_memory(x) in inputs for x in program.graph.output_node().args[0]]
+
+
+@contextmanager
+def _hooks_spare_wrappers(root: torch.nn.Module) -> Iterator[None]:
+    """torch wraps the module in others as it exports, and a global hook would run on each."""
+    own, tables = set(map(id, root.modules())), global_hooks()
+
+    def sparing(hook: Callable[..., Any], module: torch.nn.Module, *args: Any) -> Any:
+        is_torchs = type(module).__module__.startswith(("torch.export", "torch.fx", "torch._"))
+        return None if is_torchs and id(module) not in own else hook(module, *args)
+
+    saved = [(table, key, hook) for table in tables.values() for key, hook in table.items()]
+    for table, key, hook in saved:
+        table[key] = partial(sparing, hook)
+    try:
+        yield
+    finally:
+        for table, key, hook in saved:
+            if key in table:
+                table[key] = hook
+
+
+def _stand_ins(given: Any, keeps_offsets: bool) -> Any:
+    """Arguments that share memory now may not in the next call. An export reads no values."""
+    made: dict[int, torch.Tensor] = {}
+
+    def stand_in(x: torch.Tensor) -> torch.Tensor:
+        if id(x) not in made:
+            start = x.storage_offset() if keeps_offsets else 0
+            memory = x.new_empty_strided((2, *x.shape), (start, *x.stride())).untyped_storage()
+            made[id(x)] = x.new_empty(0).set_(memory, start, x.shape, x.stride())
+        return made[id(x)]
+
+    return pytree.tree_map_only(torch.Tensor, stand_in, given)
+
+
+def write_in_place(
+    module: torch.fx.GraphModule, specs: Sequence[Any], homes: Any, aliases: Sequence[bool]
+) -> None:
+    """torch.export returns the new value of each input that changes, and results view that value.
+
+    They must view the input itself, as in eager torch.
+    """
+    graph, output = module.graph, module.graph.output_node()
+    pairs = list(zip(specs, output.args[0], strict=True))
+    writes: dict[Node, Node] = {}
+
+    def at_home(node: Node) -> Node:
+        if node in writes or not is_view(node):
+            return writes.get(node, node)
+        source = node.all_input_nodes[0]
+        moved = at_home(source)
+        return (
+            node
+            if moved is source
+            else graph.node_copy(node, lambda x: moved if x is source else x)
+        )
+
+    with graph.inserting_before(output):
+        for spec, value in pairs:
+            if spec.kind != OutputKind.USER_OUTPUT:
+                home = homes[spec.target]
+                writes[value] = graph.call_function(torch.ops.aten.copy_.default, (home, value))
+                writes[value].meta["val"] = example(home)
+        results = [value for spec, value in pairs if spec.kind == OutputKind.USER_OUTPUT]
+        output.args = (
+            [at_home(x) if alias else x for x, alias in zip(results, aliases, strict=True)],
+        )

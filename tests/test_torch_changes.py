@@ -1,0 +1,348 @@
+"""A compiled module follows whatever changes between calls, or refuses. It is never stale."""
+
+import dataclasses
+import os
+import warnings
+from functools import partial
+from types import ModuleType, SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch_support import Wrapped, assert_matches, compiled
+
+import fusewright as fw
+from fusewright.pytorch import writes
+
+pytestmark = pytest.mark.usefixtures("inference")
+
+
+def either(entry, module, *args, **options):
+    if entry == "compile":
+        return compiled(module, **options)[0]
+    return fw.from_torch(module, *args, **options)
+
+
+@pytest.mark.parametrize("bind", [False, True])
+@pytest.mark.parametrize("entry", ["compile", "export"])
+@pytest.mark.filterwarnings("error::fusewright.SourceWarning")
+def test_a_changed_weight_is_never_stale(entry, bind):
+    x, layers = torch.randn(3, 16), [nn.Linear(16, 8), nn.Linear(16, 8)]
+    pairs = [(each, either(entry, each, x, bind=bind, strict=True)) for each in layers]
+    changes = [
+        lambda layer: None,
+        lambda layer: layer.weight.mul_(2),
+        lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(16, 8).T)),
+        lambda layer: layer.weight.data[3].add_(1),
+        lambda layer: setattr(layer.bias, "data", torch.randn(8)),
+        lambda layer: layer.bias.detach().numpy().fill(2),
+    ]
+    for change in changes:
+        for layer, ours in pairs:
+            change(layer)
+            assert_matches(ours(x), layer(x))
+
+
+def test_a_bound_weight_made_in_inference_mode():
+    with torch.inference_mode():
+        layer, x = nn.Linear(16, 8), torch.randn(3, 16)
+        ours = fw.from_torch(layer, x, bind=True)
+        for _ in range(2):
+            assert_matches(ours(x), layer(x))
+            layer.weight.mul_(2)
+
+
+def test_a_weight_that_numpy_holds_is_not_bound():
+    layer, x, array = nn.Linear(16, 8), torch.randn(3, 16), np.ones((8, 16), "float32")
+    layer.weight.data, held = torch.from_numpy(array), layer.bias.detach().numpy()
+    ours = fw.from_torch(layer, x, bind=True)
+    with pytest.warns(fw.SourceWarning, match="2 of 2 weights are read where they lie"):
+        ours(x)
+    array[0], held[1] = 5, 7
+    assert_matches(ours(x), layer(x))
+
+
+@pytest.mark.parametrize("entry", ["compile", "export"])
+def test_a_call_reads_no_bound_weight_again(entry, monkeypatch):
+    def fn(x, out):
+        out.copy_(module.layer(x))
+
+    module, args = Wrapped(fn), (torch.randn(3, 16), torch.zeros(3, 8))
+    module.layer = nn.Linear(16, 8)
+    ours = either(entry, module, *args, bind=True)
+    ours(*args)
+    saved = module.state_dict()
+    ours(*args)
+    monkeypatch.delattr(writes, "checksum")
+    ours(*args)
+    assert_matches(args[1], args[0] @ saved["layer.weight"].T + saved["layer.bias"])
+
+
+CHANGES = {
+    "untied": lambda m: setattr(m[2], "weight", nn.Parameter(torch.randn(4, 4))),
+    "a new bias": lambda m: setattr(m[0], "bias", nn.Parameter(torch.randn(4))),
+    "a setting": lambda m: setattr(m[1], "negative_slope", 0.5),
+    "a part": lambda m: m.__setitem__(2, nn.Sequential(nn.Linear(4, 4))),
+    "a hook": lambda m: m[0].register_forward_hook(lambda _, args, y: y + 1),
+    "a list": lambda m: m[3].terms.__setitem__(0, torch.randn(4)),
+}
+
+
+def test_an_export_follows_its_module():
+    last = Wrapped(lambda x: x + last.terms[0])
+    module = nn.Sequential(nn.Linear(4, 4, bias=False), nn.LeakyReLU(), nn.Linear(4, 4), last)
+    module[2].weight, last.terms, x = module[0].weight, [torch.ones(4)], torch.randn(3, 4)
+    ours = fw.from_torch(module, x)
+    for change in CHANGES.values():
+        change(module)
+        assert_matches(ours(x), module(x))
+    trace, linear = ours._traces[0], fw.from_torch(module[0], x)
+    ours(x)
+    assert ours._traces == [trace]
+    with torch.autocast("cpu"):
+        assert_matches(linear(x), module[0](x), 2e-2)
+
+
+def with_settings():
+    def fn(x):
+        terms = module.named.get("a", 0), len(module.seen), module.deep[0][0][0][0]
+        return x * module.first + module.second + sum(terms), torch.ones(2)
+
+    module = Wrapped(fn)
+    module.first = module.second = torch.ones(4)
+    module.named, module.seen, module.deep = {"a": 1}, set(), [[[[1]]]]
+    return module
+
+
+def test_an_export_follows_nested_settings_and_the_default_dtype():
+    module, x = with_settings(), torch.randn(4)
+    ours = fw.from_torch(module, x)
+    for change in (
+        lambda: module.named.update(b=module.named.pop("a")),
+        lambda: module.seen.add(1),
+        lambda: module.deep[0][0][0].insert(0, 5),
+        lambda: setattr(module, "second", torch.randn(4)),
+    ):
+        change()
+        assert_matches(ours(x), module(x))
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_matches(ours(x), module(x))
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def test_an_export_refuses_to_update_what_it_also_reads():
+    ours = fw.from_torch(Wrapped(lambda a, b: (a.add_(1), b * 2)[1]), *torch.zeros(2, 3).unbind())
+    x = torch.zeros(6)
+    assert ours(x[:3], x[3:]).tolist() == [0] * 3
+    with pytest.raises(fw.Error, match="`a` is updated in place, but shares memory with `b`"):
+        ours(x[2:5], x[:3])
+    assert x.tolist() == [1, 1, 1, 0, 0, 0] and len(ours._traces) == 1
+
+
+GAIN = 2.0
+library = ModuleType("library")
+library.offset = 1.0
+
+
+def helper(x, power=1):
+    return x * GAIN * power + library.offset + float(os.environ.get("SHIFT", 0))
+
+
+@dataclasses.dataclass(slots=True)
+class Rope:
+    base: float = 3.0
+
+
+class Config:
+    bias = 0.5
+
+    def __init__(self):
+        self.rope, self.table, self.bend = Rope(), np.ones(2), partial(torch.add, other=1)
+        self.inner = SimpleNamespace(extra={"by": [SimpleNamespace(x=1)]})
+
+    @property
+    def total(self):
+        plain = self.rope.base + self.bias + getattr(self, "optional", 0)
+        return plain + float(self.table[1]) + self.inner.extra["by"][0].x
+
+
+class Configured(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.config, self.part = Config(), nn.Identity()
+
+    def forward(self, x):
+        return self.part(self.config.bend(helper(x))) * self.config.total + self.training
+
+
+def test_an_export_follows_all_that_its_code_reaches(monkeypatch, request):
+    def hook(register, fn):
+        request.addfinalizer(register(fn).remove)
+
+    module, x = Configured(), torch.ones(2)
+    config, ours, seen = module.config, fw.from_torch(module, x), set()
+    for change in (
+        lambda: None,
+        lambda: setattr(config.rope, "base", 4.0),
+        lambda: setattr(config.inner.extra["by"][0], "x", 3),
+        lambda: setattr(config, "optional", 1),
+        lambda: config.table.fill(7),
+        lambda: config.bend.keywords.update(other=2),
+        lambda: monkeypatch.setattr(Config, "bias", 1.5),
+        lambda: monkeypatch.setitem(globals(), "GAIN", 3.0),
+        lambda: monkeypatch.setattr(library, "offset", 2.0),
+        lambda: monkeypatch.setattr(helper, "__defaults__", (2,)),
+        lambda: monkeypatch.setenv("SHIFT", "4"),
+        lambda: monkeypatch.setattr(nn.Identity, "forward", lambda self, x: x + 1),
+        module.eval,
+        lambda: hook(register_module_forward_hook, lambda _, args, y: y * 2),
+        lambda: hook(register_module_forward_pre_hook, lambda _, args: args[0] + 1),
+    ):
+        change()
+        assert_matches(ours(x), module(x))
+        seen.add(module(x)[0].item())
+    assert len(seen) == 15
+
+
+def test_an_export_follows_hooks_and_what_they_hold():
+    module, x, scale = nn.Sequential(nn.ReLU()), torch.ones(2), 2
+    with module[0].register_forward_hook(lambda _, args, y: y * scale):
+        ours = fw.from_torch(module, x)
+        assert ours(x).tolist() == [2, 2]
+        scale = 3
+        assert ours(x).tolist() == [3, 3]
+    assert ours(x).tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("is_attribute", [False, True])
+def test_an_export_follows_tensors_that_it_read_as_numbers(is_attribute):
+    def fn(x):
+        return x * module.held.one.item() + module.held.many.tolist()[1] + torch.full((2,), zero)
+
+    module, x, zero = Wrapped(fn), torch.ones(2), torch.tensor(0.0)
+    module.held = nn.Module() if is_attribute else SimpleNamespace()
+    module.held.one, module.held.many = torch.tensor(2.0), torch.ones(3)
+    with warnings.catch_warnings(action="ignore", category=fw.FusionWarning):
+        ours = fw.from_torch(module, x)
+        for tensor in module.held.one, module.held.many, zero:
+            tensor += 1
+            assert_matches(ours(x), fn(x))
+
+
+class Stateful(nn.Module):
+    def __init__(self, step):
+        super().__init__()
+        self.step, self.count, self.rows, self.last, self.is_first = step, 0, [], None, True
+
+    def forward(self, x):
+        return self.step(self, x)
+
+
+def counts(self, x):
+    self.count += len(x)
+    return x * self.count
+
+
+def grows(self, x):
+    self.rows.append(x * 2)
+    return torch.cat(self.rows)
+
+
+def remembers(self, x):
+    before, self.last = self.last, x + 1
+    return x if before is None else x - before
+
+
+def starts(self, x):
+    was_first, self.is_first = self.is_first, False
+    return x * was_first
+
+
+def records(self, x):
+    self.rows.append(1)
+    self.last = x * 2
+    return x + 1
+
+
+def caches(self, x):
+    if self.last is None:
+        self.last, self.is_first = torch.arange(2.0), False
+    return x + self.last
+
+
+@pytest.mark.parametrize(
+    ("step", "name"),
+    [(counts, "count"), (grows, "rows"), (remembers, "last"), (starts, "is_first")],
+)
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_an_export_refuses_state_that_lives_in_python(step, name):
+    with pytest.raises(fw.Error, match=f"each call changes `{name}"):
+        fw.from_torch(Stateful(step), torch.ones(2))
+
+
+@pytest.mark.parametrize("step", [records, caches])
+@pytest.mark.filterwarnings("ignore:The tensor attribute")
+def test_an_export_takes_records_and_caches(step):
+    x = torch.randn(2)
+    assert_matches(fw.from_torch(Stateful(step), x)(x), Stateful(step)(x))
+
+
+def test_an_export_follows_which_arguments_are_the_same():
+    def fn(a, b):
+        return a.add_(1) * (2 if a is b else 3) + b
+
+    ours = fw.from_torch(Wrapped(fn), torch.ones(2), torch.ones(2))
+    for picks in (0, 0), (0, 1), (1, 1):
+        mine, theirs = ([torch.ones(2), torch.zeros(2)] for _ in range(2))
+        got, want = ours(*(mine[i] for i in picks)), fn(*(theirs[i] for i in picks))
+        assert_matches((got, mine), (want, theirs))
+
+
+def test_an_export_follows_storage_offsets():
+    x = torch.arange(6.0)
+    ours = fw.from_torch(Wrapped(lambda x: x + x[1:].storage_offset()), x[1:3])
+    assert [ours(x[i : i + 2]).tolist() for i in (1, 0, 3)] == [[3, 4], [1, 2], [7, 8]]
+
+
+def test_an_export_returns_updated_inputs_themselves():
+    def fn(x):
+        module.total = module.total + 1
+        return x.add_(1), x[1], x + 0, module.total
+
+    module, x = Wrapped(fn), torch.zeros(2, 3)
+    module.register_buffer("total", torch.zeros(2))
+    ours = fw.from_torch(module, x)
+    same, row, apart, total = ours(x)
+    ours(x)
+    assert same is x and row.tolist() == [2] * 3
+    assert apart.tolist() == [[1] * 3] * 2 and total.tolist() == [1, 1]
+
+
+@pytest.mark.parametrize("entry", ["compile", "export"])
+@pytest.mark.filterwarnings("ignore::fusewright.FusionWarning")
+def test_interleaved_arguments_do_not_overlap(entry):
+    def fn(keys, values):
+        return keys.add_(1) + values
+
+    mine, theirs = torch.arange(8.0).view(4, 2), torch.arange(8.0).view(4, 2)
+    ours = either(entry, Wrapped(fn), *mine.unbind(1))
+    assert_matches((ours(*mine.unbind(1)), mine), (fn(*theirs.unbind(1)), theirs))
+
+
+@pytest.mark.parametrize("first", [(0, 4), (1, 0)], ids=["apart", "overlapping"])
+def test_overlap_is_checked_at_every_call(first):
+    def fn(a, b):
+        return a.add_(1) + b
+
+    ours = compiled(fn)[0]
+    with warnings.catch_warnings(action="ignore", category=fw.FusionWarning):
+        for starts in first, (1, 0), (0, 2), (0, 0), (4, 0):
+            mine, theirs = torch.arange(8.0), torch.arange(8.0)
+            got, want = (
+                f(*(x[i : i + 4] for i in starts)) for f, x in ((ours, mine), (fn, theirs))
+            )
+            assert_matches((got, mine), (want, theirs))
