@@ -9,6 +9,7 @@ compared. The exit status is 1 if any sample is wrong or crashes.
 
 import argparse
 import json
+import logging
 import multiprocessing
 import random
 import re
@@ -234,6 +235,7 @@ def main():
     results = dict(map(json.loads, lines))
     todo = [x for x in chosen if str(x) not in results or failed(results[str(x)])]
     torch.set_num_threads(1)
+    logging.disable()  # torch logs a traceback for each sample that it cannot trace.
     for case, found in in_another_process(todo, args.samples, args.seed, args.dynamic):
         results[str(case)] = found
         if args.log:

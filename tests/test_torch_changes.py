@@ -11,18 +11,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
-from torch_support import Wrapped, assert_matches, compiled
+from torch_support import Wrapped, assert_matches, compiled, either
 
 import fusewright as fw
 from fusewright.pytorch import writes
 
 pytestmark = pytest.mark.usefixtures("inference")
-
-
-def either(entry, module, *args, **options):
-    if entry == "compile":
-        return compiled(module, **options)[0]
-    return fw.from_torch(module, *args, **options)
 
 
 @pytest.mark.parametrize("bind", [False, True])

@@ -4,6 +4,8 @@ import torch
 from conftest import HAS_GPU
 from torch import nn
 
+import fusewright as fw
+
 
 def place(target):
     return "cuda" if target == "cuda" and HAS_GPU else "cpu"
@@ -14,6 +16,12 @@ def compiled(fn, target="cpu", dynamic=None, **options):
     plans = []
     options = {"target": target, "explain": plans.append, **options}
     return torch.compile(fn, backend="fusewright", dynamic=dynamic, options=options), plans
+
+
+def either(entry, module, *args, **options):
+    if entry == "compile":
+        return compiled(module, **options)[0]
+    return fw.from_torch(module, *args, **options)
 
 
 def assert_matches(got, want, tolerance=1e-5):

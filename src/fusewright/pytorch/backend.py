@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +15,7 @@ from torch.fx import GraphModule, Node
 from fusewright.driver.executable import breach
 from fusewright.errors import Error
 from fusewright.frontends.aten.decompositions import decompositions
+from fusewright.frontends.aten.importer import line_of
 from fusewright.frontends.aten.tracing import like_eager
 from fusewright.pytorch.aliasing import watch
 from fusewright.pytorch.options import Options, needs_gradients
@@ -39,9 +41,11 @@ def backend(
     names = [_name(node) for node in module.graph.find_nodes(op="placeholder")]
     announced = _announced()
     written: list[int] | None = []
+    is_traced = False
 
     def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Callable[..., Any]:
-        nonlocal written
+        nonlocal written, is_traced
+        is_traced = True
         inputs, traced = graph.graph.find_nodes(op="placeholder"), TracingContext.get().fw_metadata
         static = traced.static_input_indices
         written = [i for i, x in enumerate(traced.input_info) if x.mutates_data]
@@ -64,8 +68,15 @@ def backend(
         decompositions=decompositions(),
         keep_inference_input_mutations=True,
     )
-    with torch.no_grad(), like_eager():
-        compiled: Callable[..., Any] = lower(module, examples)
+    try:
+        with torch.no_grad(), like_eager():
+            compiled: Callable[..., Any] = lower(module, examples)
+    except (RuntimeError, AssertionError) as error:
+        # torch steers its compiler with subclasses of these.
+        if is_traced or type(error) not in (RuntimeError, NotImplementedError, AssertionError):
+            raise
+        cause = "torch cannot trace it: " + str(error).strip().partition("\n")[0]
+        return partial(_in_torch, module, chosen, cause, "spell that with other operations")
     if written == []:
         return compiled
     conflict = watch(examples, written)
@@ -75,12 +86,17 @@ def backend(
             return compiled(*args)
         first, second = (names[i] for i in pair)
         cause = f"`{first}` and `{second}` do not share memory as they did when it was compiled"
-        message = f"this call {'would run' if chosen.strict else 'runs'} in torch, because {cause}"
-        breach(chosen.strict, message, None, "pass a clone of one, at every call", depth=1)
-        with torch.no_grad():
-            return module(*args)
+        return _in_torch(module, chosen, cause, "pass a clone of one, at every call", *args)
 
     return checked
+
+
+def _in_torch(module: GraphModule, options: Options, cause: str, hint: str, *args: Any) -> Any:
+    message = f"this call {'would run' if options.strict else 'runs'} in torch, because {cause}"
+    lines = filter(None, map(line_of, module.graph.nodes))
+    breach(options.strict, message, next(lines, None), hint, depth=1)
+    with torch.no_grad():
+        return module.forward(*args)
 
 
 def _passes_gradients_on(module: GraphModule, examples: Sequence[Any]) -> bool:

@@ -21,21 +21,31 @@ def like_eager() -> Iterator[None]:
 
 
 class _SafeViews(TorchFunctionMode):
-    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_unfold if fn in _UNFOLDS else fn)(*args, **kwargs or {})
+    """torch turns an update through `unfold` into its gradient, which zeroes what no window holds.
 
-
-def _unfold(x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
-    """The same view, from other operations if its windows leave elements out.
-
-    torch turns an update through `unfold` into its gradient, which is zero outside the windows.
+    So the same view is made by other operations. Where none can, an update is refused.
     """
-    plain = x.unfold(dimension, size, step)
-    if not x.ndim or size > step:
-        return plain  # torch refuses to trace an update of windows that overlap.
-    axis = dimension % x.ndim
-    count = plain.shape[axis]
-    if count * step > x.shape[axis]:
-        return x.as_strided(plain.shape, plain.stride())
-    windows = x.narrow(axis, 0, count * step).unflatten(axis, (count, step))
-    return windows.narrow(axis + 1, 0, size).movedim(axis + 1, -1)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._unsafe: list[tuple[torch.Tensor, int]] = []
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = (self._unfold if fn in _UNFOLDS else fn)(*args, **kwargs or {})
+        if any(windows._version != version for windows, version in self._unsafe):
+            raise RuntimeError("a strided tensor is updated while `unfold` views it")
+        return result
+
+    def _unfold(self, x: torch.Tensor, dimension: int, size: int, step: int) -> torch.Tensor:
+        plain = x.unfold(dimension, size, step)
+        if not x.ndim or size > step:
+            return plain  # torch refuses to trace an update of windows that overlap.
+        axis = dimension % x.ndim
+        count = plain.shape[axis]
+        if count * step <= x.shape[axis]:
+            windows = x.narrow(axis, 0, count * step).unflatten(axis, (count, step))
+            return windows.narrow(axis + 1, 0, size).movedim(axis + 1, -1)
+        if x.is_contiguous() and (x._base is None or x._base.is_contiguous()):
+            return x.as_strided(plain.shape, plain.stride())
+        self._unsafe.append((plain, plain._version))
+        return plain

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import Any
 
+from fusewright.frontends.aten.hidden_rows import with_nans
 from fusewright.frontends.aten.ops.pointwise import value as scalar
 from fusewright.frontends.aten.ops.views import padded
 from fusewright.frontends.aten.table import Call, Unsupported, lowers, wide
@@ -22,17 +23,24 @@ from fusewright.tensor.core import Tensor
 
 @lowers("mm bmm mv dot _int_mm")
 def matmul(call: Call, a: Tensor, b: Tensor, out_dtype: Any = None) -> Tensor:
-    return reductions.matmul(a, b, dtype=call.dtype)
+    return with_nans(call, a, reductions.matmul(a, b, dtype=call.dtype))
 
 
 @lowers("addmm.default baddbmm.default addmv")
 def addmm(call: Call, bias: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Any:
     """A term whose scale is zero is not read, so it may hold NaNs."""
     inner = dtypes.widened(call.dtype)
+    is_blas = call.name != "baddbmm" and not dtypes.is_half(call.dtype)
+    if dtypes.is_float(inner) and not is_blas and _may_be_zero(alpha):
+        raise Unsupported("its sizes decide whether a product that is scaled by zero keeps NaNs")
     pairs = (reductions.matmul(a, b, dtype=inner), alpha), (wide(bias), beta)
     terms = [_scaled(call, x, by) for x, by in pairs if not isinstance(by, int | float) or by]
     total = reduce(operator.add, terms) if terms else arrange.zeros((), inner)
     return total if total.node.shape == call.shape else arrange.broadcast_to(total, call.shape)
+
+
+def _may_be_zero(scale: Any) -> bool:
+    return not isinstance(scale, int | float) or not scale
 
 
 def _scaled(call: Call, x: Tensor, by: Any) -> Tensor:

@@ -1,0 +1,79 @@
+"""NaNs for a softmax of nothing but minus infinity, even where it fuses into an attention.
+
+Attention kernels give zeros for a row that sees no key, as SDPA does. But in eager torch,
+`scores.masked_fill(mask, -inf).softmax(-1) @ v` gives NaNs there. The mask alone tells which rows
+those are, so the scores are still never written. A mask that hides no whole row, as a causal or a
+finite one, costs nothing.
+"""
+
+from __future__ import annotations
+
+import math
+
+from fusewright.frontends.aten.table import Call
+from fusewright.ir.build import FALSE, TRUE, op, select
+from fusewright.ir.expr import Expr, find
+from fusewright.ir.graph import axes_of, is_map, opened
+from fusewright.ir.index import ZERO, as_index
+from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.signature import Shape
+from fusewright.tensor import pointwise
+from fusewright.tensor.core import Tensor
+
+DEEPEST = 6
+"""How far sums, products and choices are taken apart."""
+
+
+def with_nans(call: Call, weights: Tensor, product: Tensor) -> Tensor:
+    """`product` is `weights @ values`."""
+
+    def is_hidden(at: Shape) -> Expr:
+        score = _score(weights.node[at])
+        return FALSE if score is None else _is_minus_infinity(score)
+
+    *rows, _ = map(as_index, axes_of(weights.node.shape))
+    if weights.node.shape[-1] is ZERO or _inlined(is_hidden((*rows, ZERO))) is FALSE:
+        return product
+    hidden = call.tabulate(is_hidden, weights.node.shape)
+    return pointwise.where(hidden.all(-1, keepdims=product.ndim == hidden.ndim), math.nan, product)
+
+
+def _score(weight: Expr, depth: int = DEEPEST) -> Expr | None:
+    """Of `exp(score - max)`, among the factors of `weight`, if no floor guards that maximum."""
+    e = opened(weight)
+    if e.op in ("mul", "div") and depth:
+        factors = e.args if e.op == "mul" else e.args[:1]
+        return next(filter(None, (_score(x, depth - 1) for x in factors)), None)
+    if e.op != "exp" or (shifted := opened(e.args[0])).op != "sub":
+        return None
+    top = opened(shifted.args[1])
+    made = getattr(top.attr, "body", None) if top.op == "load" else None
+    return shifted.args[0] if made and (made.op, made.attr) == ("fold", "max") else None
+
+
+def _is_minus_infinity(score: Expr, depth: int = DEEPEST) -> Expr:
+    """By its masks. A dot product is taken to be finite."""
+    e = opened(score)
+    if e.op == "const":
+        return TRUE if e.value == -math.inf else FALSE
+    if e.op == "load" and not e.attr.inputs:
+        return op("eq", e, -math.inf)
+    if e.op == "log":
+        return op("eq", e.args[0], 0)
+    if not depth:
+        return FALSE
+    if e.op == "select":
+        condition, a, b = e.args[0], *(_is_minus_infinity(x, depth - 1) for x in e.args[1:])
+        return a if a is b else select(condition, a, b)
+    if e.op == "add":
+        a, b = (_is_minus_infinity(x, depth - 1) for x in e.args)
+        return b if a is FALSE else a if b is FALSE else op("or", a, b)
+    is_scaled = e.op in ("mul", "div") and (e.args[1].value or 0) > 0
+    return _is_minus_infinity(e.args[0], depth - 1) if is_scaled or e.op == "sub" else FALSE
+
+
+def _inlined(e: Expr) -> Expr:
+    """With its maps opened, so that a comparison of positions is decided while compiling."""
+    for _ in range(2 * DEEPEST):
+        e = Rewriter(exact={x: x.attr.at(x.indices) for x in find("load", e) if is_map(x.attr)})(e)
+    return e
