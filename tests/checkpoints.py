@@ -81,31 +81,48 @@ def is_router(name):
     return name.endswith(("mlp.gate.weight", "router.weight", "router.layer.weight"))
 
 
+def in_eight_bits(weight):
+    """As Q8_0 decodes it."""
+    blocks = weight.reshape(-1, 32)
+    scales = abs(blocks).max(-1, keepdims=True) / 127
+    codes = np.sign(blocks) * np.floor(abs(blocks * (1 / scales)).astype("float64") + 0.5)
+    return (codes * scales.astype("float16")).reshape(weight.shape)
+
+
 def oracle(name, quantization=None):
     """transformers in float32, holding the weights as the format decodes them."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     for name, parameter in model.named_parameters():
         if quantization and parameter.ndim > 1 and not is_router(name):
             weight = parameter.data.numpy().reshape(-1, parameter.shape[-1])
-            weight[...] = mlc_encoded("q4f16_0", weight.T).matrix.T
+            if "layers" not in name:
+                weight[...] = in_eight_bits(weight)
+            else:
+                weight[...] = mlc_encoded("q4f16_0", weight.T).matrix.T
     return model
 
 
-def traced(path, quantization=None):
+def traced(path, quantization=None, multiplies_halves=False):
     checkpoint = find(path)
     tracer = Tracer(checkpoint, quantization and format_named(quantization))
-    return tracer, tracer.trace(architecture(checkpoint.config), multiplies_halves=False)
+    return tracer, tracer.trace(architecture(checkpoint.config), multiplies_halves)
 
 
-def interpreted(path, ids, quantization=None):
+def interpreted(path, ids, quantization=None, multiplies_halves=False):
     """The logits by the reference interpreter, which spares a test the C compiler's seconds."""
-    tracer, program = traced(path, quantization)
+    tracer, program = traced(path, quantization, multiplies_halves)
     steps = np.arange(len(ids), dtype=np.int32)
     args = {0: np.array([ids], np.int32), 1: steps[None], 2: steps[:1], 3: steps, **tracer.bind}
     for i in tracer.caches:
         (_, heads, _, size), dtype = program.parameters[i].shape, program.parameters[i].dtype
         args[i] = np.zeros((1, heads.offset, len(ids), size.offset), dtype)
     return fw.evaluate(program, *(np.asarray(args[i]) for i in range(len(args))))[0]
+
+
+def error(path, model, **options):
+    """The relative distance between the interpreter's logits and transformers'."""
+    want, got = logits(model, IDS[:12]), interpreted(path, IDS[:12], **options)
+    return float(np.linalg.norm(got - want) / np.linalg.norm(want))
 
 
 def check(path, reference, target, quantization=None, more_launches=0):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,7 @@ from tokenizers import Tokenizer
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.text import Template, TextFiles
 from fusewright.concurrency import cached_property
-from fusewright.errors import Error, human_bytes
+from fusewright.errors import Error, SourceWarning, human_bytes
 from fusewright.formats.define import Format
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Array, DType
@@ -24,6 +25,7 @@ from fusewright.tensor.core import Tensor
 Shape = tuple[int, ...]
 
 MOST_AXES = 16
+PIECE = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +51,14 @@ class Stored:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def equals(self, other: Stored) -> bool:
+        """Of two arrays of one shape and type. Reading stops at the first piece that differs."""
+        if (self.file, self.name) == (other.file, other.name):
+            return True
+        ours, theirs = (np.ascontiguousarray(x).reshape(-1).view(np.uint8) for x in (self, other))
+        starts = range(0, len(ours), PIECE)
+        return all(np.array_equal(ours[i : i + PIECE], theirs[i : i + PIECE]) for i in starts)
+
     def __str__(self) -> str:
         return f"{self.name} is {dtypes.SHORT_NAMES[self.dtype].upper()} {list(self.shape)}"
 
@@ -70,6 +80,13 @@ def require_room(tensors: Iterable[Stored]) -> None:
         if count > file.stat().st_size:
             problem = f"its tensors take {human_bytes(count)}, which is more than it holds"
             raise Error(f"{file} is damaged: {problem}", hint="download or save it again")
+
+
+def warn_of_unused(place: Path, names: Sequence[str], config: str) -> None:
+    if names:
+        more = f" and {len(names) - 1} more" * (len(names) > 1)
+        problem = f"{place} has the tensor {names[0][:200]}{more}, which {config} has no use for"
+        warnings.warn(SourceWarning(problem, hint="check that they match"), stacklevel=1)
 
 
 def mapped(file: Path, name: str, shape: Shape, dtype: DType, start: int) -> Stored:
@@ -113,6 +130,15 @@ class Weight:
     common: Collection[str] = ()
     """The arrays that any run of inputs needs whole."""
 
+    @property
+    def layout(self) -> object:
+        arrays = {name: (x.shape, x.dtype) for name, x in self.parts.items()}
+        return self.format, self.options, arrays
+
+    def equals(self, other: Weight) -> bool:
+        pairs = zip(self.parts.values(), other.parts.values(), strict=True)
+        return self.layout == other.layout and all(x.equals(y) for x, y in pairs)
+
     def mismatch(self, cause: str = "") -> Error:
         first = next(iter(self.parts.values()))
         held = ", ".join(map(str, self.parts.values()))
@@ -136,6 +162,10 @@ class Checkpoint:
     def holds(self, name: str) -> bool:
         """For a weight that the settings neither promise nor rule out."""
         return False
+
+    def stacks(self, name: str, shape: Shape) -> Mapping[str, Sequence[int]]:
+        """Only experts that are stored alike can be one weight: each one's name and experts."""
+        return {name: range(shape[0])}
 
     def finish(self) -> None:
         """Called once the model has asked for all its weights."""

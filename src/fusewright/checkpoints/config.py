@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -29,6 +30,9 @@ class Settings:
     def error(self, name: str, problem: str, hint: str | None = None) -> Error:
         spelled = self._prefix + self._names.get(name, name)
         return Error(f"{self._path}: {spelled} {problem}", hint=hint)
+
+    def has(self, name: str) -> bool:
+        return self.values.get(name) is not None
 
     def _get(self, name: str, default: Any) -> Any:
         value = self.values.get(name)
@@ -80,6 +84,14 @@ class Settings:
             hint = f"{suggestion(value, supported)}fusewright supports {', '.join(supported)}"
             raise self.error(name, f"is {quoted(value)}, which is not supported", hint)
         return plain
+
+    def pattern(self, name: str, source: str) -> re.Pattern[str]:
+        """A regular expression that the setting holds."""
+        try:
+            return re.compile(source)
+        except (re.error, RecursionError, OverflowError) as error:
+            problem = f"holds {quoted(source)}, which is no regular expression: {error}"
+            raise self.error(name, problem) from None
 
     def refuse(self, name: str, harmless: Any = None, hint: str | None = None) -> None:
         if self.values.get(name) not in (None, harmless):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -24,7 +25,7 @@ from fusewright.checkpoints.files import missing_shard
 from fusewright.checkpoints.gguf_text import GgufText
 from fusewright.checkpoints.tensor_files import unknown_type
 from fusewright.concurrency import cached_property
-from fusewright.errors import Error
+from fusewright.errors import Error, quoted
 from fusewright.formats.define import format_named
 from fusewright.ir import dtypes
 
@@ -59,7 +60,6 @@ _KEYS = {
     "head_dim": "attention.key_length",
     "rms_norm_eps": "attention.layer_norm_rms_epsilon",
     "layer_norm_eps": "attention.layer_norm_epsilon",
-    "rope_theta": "rope.freq_base",
     "use_parallel_residual": "use_parallel_residual",
     "num_local_experts": "expert_count",
     "num_experts_per_tok": "expert_used_count",
@@ -68,6 +68,7 @@ _KEYS = {
     "residual_multiplier": "residual_scale",
     "logits_scaling": "logit_scale",
 }
+_ROPE_NAMES = "rope_theta", "partial_rotary_factor", "rotary_emb_base", "rotary_pct"
 _REFUSED = (
     "attention.clamp_kqv",
     "attention.max_alibi_bias",
@@ -75,7 +76,10 @@ _REFUSED = (
     "attn_logit_softcapping",
     "final_logit_softcapping",
     "expert_shared_count",
+    "expert_shared_feed_forward_length",
+    "nextn_predict_layers",
 )
+_BIASED = {"attention_bias": "attn_(q|k|v|qkv|output)", "mlp_bias": "ffn_(gate|up|down)"}
 _NAMES = {
     "token_embd": "embed_tokens embed_in",
     "output": "lm_head embed_out",
@@ -104,11 +108,25 @@ class Gguf(Checkpoint):
         self._missing = [shard for shard in rest if shard not in self.files]
         self.is_whole = not self._missing
         (self._keys, self._entries), *others = map(gguf_file.read, self.files)
-        self._entries.update(entry for _, entries in others for entry in entries.items())
+        for name, entry in (x for _, entries in others for x in entries.items()):
+            if (earlier := self._entries.setdefault(name, entry)) is not entry:
+                raise Error(f"{earlier.file} and {entry.file} both have the tensor {name[:200]}")
+        self._require_model(1 + len(rest))
         self._read: dict[str, Stored] = {}
         self.formats = {_FORMATS[x.type] for x in self._entries.values() if x.type in _FORMATS}
         self._architecture = self._under("general.").choice("architecture", list(_MODEL_TYPES))
         self.config = self._translated(self._under(f"{self._architecture}."))
+
+    def _require_model(self, shards: int) -> None:
+        if self._keys.get("general.type") == "adapter":
+            hint = "merge it into its model with llama-export-lora, and load the result"
+            raise Error(f"{self.path} is an adapter, not a model", hint=hint)
+        if (count := self._keys.get("split.count") or shards) != shards:
+            problem = f"is {quoted(count)}, but the file's name says {shards}"
+            hint = "keep every shard under its own name, such as model-00001-of-00003.gguf"
+            raise self._under("split.").error("count", problem, hint)
+        if rotated := next((key for key in self._keys if ".hadamard." in key), None):
+            raise Error(f"{self.path}: {rotated[:200]} is not supported")
 
     def _under(self, prefix: str) -> Settings:
         found = (key for key in self._keys if key.startswith(prefix))
@@ -118,6 +136,10 @@ class Gguf(Checkpoint):
         for key in _REFUSED:
             own.refuse(key, 0)
         own.refuse("attention.causal", True)
+        own.refuse("rope.scaling.attn_factor", 1)
+        for key in "expert_weights_scale", "expert_group_count":
+            if own.number(key, 0):
+                own.refuse(key, 1)
         heads = own.count("attention.head_count")
         size = own.count("attention.key_length", own.count("embedding_length") // heads)
         own.refuse("attention.value_length", size)
@@ -125,16 +147,19 @@ class Gguf(Checkpoint):
         kind = _MODEL_TYPES[self._architecture]
         if kind == "llama" and values.get("num_local_experts"):
             kind = "mixtral"
+        own.number(_KEYS["layer_norm_eps" if kind == "gpt_neox" else "rms_norm_eps"])
+        if kind.startswith("granite"):
+            values |= _granite_gains(own, size)
+        rope = own.number("rope.freq_base", 10000), own.count("rope.dimension_count", size) / size
+        values |= zip(_ROPE_NAMES, 2 * rope, strict=True)
+        for name, roles in _BIASED.items():
+            values[name] = any(re.fullmatch(rf"blk\.\d+\.{roles}\.bias", x) for x in self._entries)
         values |= {
             "model_type": kind,
             "head_dim": size,
             "num_key_value_heads": own.count("attention.head_count_kv", heads),
-            "rope_theta": own.number("rope.freq_base", 10000),
-            "partial_rotary_factor": own.count("rope.dimension_count", size) / size,
             "vocab_size": (*self._entry("token_embd.weight").shape, 0)[0],
             "tie_word_embeddings": "output.weight" not in self._entries,
-            "attention_bias": "blk.0.attn_output.bias" in self._entries,
-            "mlp_bias": "blk.0.ffn_up.bias" in self._entries,
         }
         if own.choice("rope.scaling.type", ["none", "linear"], "linear") == "linear":
             factor = own.number("rope.scaling.factor", own.number("rope.scale_linear", 1)) or 1
@@ -144,7 +169,8 @@ class Gguf(Checkpoint):
             weight = self._own("rope_freqs.weight", (size // 2,))
             values["rope_divisors"] = np.asarray(weight.parts["values"]).tolist()
         names = {name: f"{self._architecture}.{key}" for name, key in _KEYS.items()}
-        names["partial_rotary_factor"] = f"{self._architecture}.rope.dimension_count"
+        keys = [f"{self._architecture}.rope.{x}" for x in ("freq_base", "dimension_count")]
+        names |= zip(_ROPE_NAMES, 2 * keys, strict=True)
         names["rope_divisors"] = "rope_freqs.weight"
         return Settings(values, self.path, names=names)
 
@@ -180,7 +206,11 @@ class Gguf(Checkpoint):
         assert found
         layer, role = f"blk.{found[1]}." if found[1] else "", _OWN_NAMES[found[2]]
         size = self.config.count("head_dim")
-        weight = self._own(f"{layer}{role}.{found[3]}", shape)
+        own = f"{layer}{role}.{found[3]}"
+        if found[3] == "bias" and own not in self._entries and not role.endswith("_norm"):
+            zeros = Stored(self.path, own, shape, dtypes.F32, partial(np.zeros, shape, dtypes.F32))
+            return Weight({"values": zeros}, shape)
+        weight = self._own(own, shape)
         if role == "attn_qkv":
             return by_heads(weight, size)
         if role in ("attn_q", "attn_k") and self._architecture in _PAIRS_NEIGHBOURS:
@@ -200,6 +230,15 @@ class Gguf(Checkpoint):
     @cached_property
     def text(self) -> GgufText:
         return GgufText(self.path, self._under("tokenizer."), self._architecture)
+
+
+def _granite_gains(own: Settings, head_size: int) -> dict[str, float]:
+    """To llama.cpp, a gain that is absent or 0 means Llama's."""
+    own.refuse("rope.scaling.finetuned", True)  # Here, false turns RoPE off.
+    usual = {"embedding_multiplier": 1, "residual_multiplier": 1}
+    gains = {**usual, "attention_multiplier": head_size**-0.5}
+    found = {name: own.number(_KEYS[name], 0) or gain for name, gain in gains.items()}
+    return found | {"logits_scaling": own.number("logit_scale")}
 
 
 def _shards(path: Path) -> list[Path]:

@@ -100,10 +100,14 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
                 for _ in range(key_count):
                     (name,) = reader.strings()
                     place = f"the key {name[:100]}"
+                    if name in keys:
+                        raise ValueError("a second value")
                     keys[name] = reader.value()
                 for _ in range(count):
                     (name,) = reader.strings()
                     place = f"the entry of the tensor {name[:100]}"
+                    if name in tensors:
+                        raise ValueError("the name of an earlier one")
                     if (rank := reader.numbers("I")[0]) > MOST_AXES:
                         raise ValueError(f"{rank} axes")
                     shape = reader.numbers("Q", rank)[::-1]

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import re
-import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 
-from fusewright.checkpoints import quantized, tensor_files
+import numpy as np
+
+from fusewright.checkpoints import adapters, quantized, tensor_files
 from fusewright.checkpoints.checkpoint import (
     Checkpoint,
     Shape,
@@ -15,11 +17,12 @@ from fusewright.checkpoints.checkpoint import (
     Weight,
     section,
     stacked,
+    warn_of_unused,
 )
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.files import read_json, shard_in
 from fusewright.concurrency import cached_property
-from fusewright.errors import Error, SourceWarning
+from fusewright.errors import Error
 
 WHOLE = ("model.safetensors", "pytorch_model.bin")
 _BESIDE = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
@@ -38,32 +41,48 @@ _ROUTERS = (
     "block_sparse_moe.router.layer",
     "block_sparse_moe.router",
 )
-_IDLE = re.compile(
-    r"(inv_freq|attention\.(masked_)?bias|weight_shape|^(lm_head|embed_out)\.weight)$"
+_ENDS = (
+    ("model.embed_tokens.weight", "lm_head.weight"),
+    ("gpt_neox.embed_in.weight", "embed_out.weight"),
 )
-"""Buffers that older versions of transformers saved, and copies of a tied head."""
+_IDLE = re.compile(r"(inv_freq|attention\.(masked_)?bias)$")
+"""Buffers that older versions of transformers saved."""
 
 
 class Folder(Checkpoint):
     def __init__(self, path: Path):
         self.path, values = path, read_json(path / "config.json")
         self.config, self._method = Settings(values, path / "config.json"), None
-        beside = next((name for name in _BESIDE if (path / name).exists()), None)
-        if values.get("quantization_config") is not None:
-            self._method = quantized.method_of(self.config.section("quantization_config"))
-        elif beside:
-            values[beside] = read_json(path / beside)  # So that it counts toward the identity.
-            settings = Settings(values[beside], path / beside)
-            self._method = quantized.method_of(settings, _BESIDE[beside])
-        self.files = self._find_files()
+        stated = [self.config.section("quantization_config")] * self.config.has(
+            "quantization_config"
+        )
+        # Settings from other files are kept among these, so that they count toward the identity.
+        if beside := next((name for name in _BESIDE if (path / name).exists()), None):
+            values[beside] = read_json(path / beside)
+            stated.append(Settings(values[beside], path / beside))
+        if stated:
+            self._method = quantized.method_of(*stated, default=_BESIDE.get(beside or ""))
+        self.files = self._shards = self._find_files()
+        self._adapter = adapters.Adapter(path) if (path / adapters.CONFIG).exists() else None
+        if self._adapter:
+            values[adapters.CONFIG] = self._adapter.config.values
+            self.files = [*self._shards, self._adapter.file]
         self._read: set[str] = set()
+        self._stacks: dict[str, Weight] = {}
 
     @property
     def is_quantized(self) -> bool:
         return self._method is not None
 
     def _find_files(self) -> list[Path]:
-        for name in WHOLE:
+        names: Sequence[str] = WHOLE
+        if self.config.has("transformers_weights"):
+            chosen = self.config.values["transformers_weights"]
+            file = shard_in(self.path / "config.json", chosen, "of each weight")
+            if not file.name.endswith(".index.json"):
+                return [file]
+            names = [chosen.removesuffix(".index.json")]
+        for name in names:
             if (self.path / name).is_file():
                 return [self.path / name]
             if (index := self.path / f"{name}.index.json").exists():
@@ -74,17 +93,25 @@ class Folder(Checkpoint):
                     raise Error(f"{index} has no weight_map")
                 return sorted(shards)
         # Quantizers once named their one file after its settings.
-        if len(others := list(self.path.glob("*.safetensors"))) == 1 and self._method:
+        others = [x for x in self.path.glob("*.safetensors") if x.name not in adapters.WEIGHTS]
+        if len(others) == 1 and self._method:
             return others
         hint = "save the model's weights there"
         raise Error(f"{self.path} has no {' or '.join(WHOLE)}", hint=hint)
 
     @cached_property
     def _tensors(self) -> tensor_files.Tensors:
-        return {name: x for file in self.files for name, x in tensor_files.read(file).items()}
+        tensors = {name: x for file in self._shards for name, x in tensor_files.read(file).items()}
+        if not self._adapter:
+            return tensors
+        # An adapter may change one end of a tied model and not the other.
+        for ends in _ENDS if self.config.flag("tie_word_embeddings") else ():
+            if held := next(filter(None, map(tensors.get, ends)), None):
+                tensors = dict.fromkeys(ends, held) | tensors
+        return tensors | self._adapter.applied(tensors)
 
     def lacks(self, name: str) -> Error:
-        where = self.files[0] if len(self.files) == 1 else f"every shard in {self.path}"
+        where = self._shards[0] if len(self._shards) == 1 else f"every shard in {self.path}"
         return Error(f"{where} lacks the tensor {name}, which config.json calls for")
 
     def _find(self, name: str, required: bool = True) -> Stored | None:
@@ -96,55 +123,69 @@ class Folder(Checkpoint):
 
     def finish(self) -> None:
         unread = [x for x in self._tensors if x not in self._read and not _IDLE.search(x)]
-        if self._method:  # AutoGPTQ once gave every matrix a bias of zeros.
-            unread = [x for x in unread if not x.endswith(".bias")]
-        if unread:
-            more = f" and {len(unread) - 1} more" * (len(unread) > 1)
-            problem = f"{self.path} has the tensor {unread[0][:200]}{more}"
-            problem += ", which config.json has no use for"
-            warnings.warn(SourceWarning(problem, hint="check that they match"), stacklevel=1)
+        warn_of_unused(self.path, [x for x in unread if not self._is_zero_bias(x)], "config.json")
+
+    def _is_zero_bias(self, name: str) -> bool:
+        """AutoGPTQ once gave one to every matrix."""
+        stored = self._tensors[name]
+        return (
+            name.endswith(".bias") and isinstance(stored, Stored) and not np.any(np.asarray(stored))
+        )
 
     def weight(self, name: str, shape: Shape) -> Weight:
-        if found := re.fullmatch(r"(.*\.)mlp\.experts\.(\w+)_proj\.weight", name):
-            return self._experts(found[1], found[2], shape)
-        if name.endswith("mlp.gate.weight"):
-            names = (name.replace("mlp.gate", router) for router in _ROUTERS)
-            name = next(filter(self.holds, names), name)
-        if name == "embed_out.weight" and self.holds("lm_head.weight"):
-            name = "lm_head.weight"
-        if self._method and name not in self._tensors and self.holds(name):
-            prefix = name.removesuffix("weight")
-            return self._method.weight(lambda x, required: self._find(prefix + x, required), shape)
+        if name in self._stacks:
+            return self._stacks[name]
+        name = next(filter(self._has, self._aliases(name)), name)
+        if self._method and name.endswith(".weight"):
+            module = name.removesuffix(".weight")
+            if any(f"{module}.{x}" in self._tensors for x in self._method.format.fields):
+                return self._method.weight(module, shape, self._find)
         stored = self._find(name)
         assert stored
         return Weight({"values": stored}, shape)
 
-    def holds(self, name: str) -> bool:
+    def _aliases(self, name: str) -> list[str]:
+        """Where a weight may lie, by preference. A tied matrix may have either end's name."""
+        if name.endswith("mlp.gate.weight"):
+            return [name.replace("mlp.gate", router) for router in _ROUTERS]
+        if name == "embed_out.weight":
+            return [name, "lm_head.weight"]
+        head = dict(_ENDS).get(name) if self.config.flag("tie_word_embeddings") else None
+        return [name, *self._aliases(head)] if head else [name]
+
+    def _has(self, name: str) -> bool:
         packed = self._method and name.endswith(".weight") and self._method.format.fields
         parts = (name.removesuffix("weight") + x for x in packed or ())
         return any(x in self._tensors for x in (name, *parts))
 
-    def _experts(self, layer: str, role: str, shape: Shape) -> Weight:
-        count, outputs, inputs = shape
+    def holds(self, name: str) -> bool:
+        return any(map(self._has, self._aliases(name)))
+
+    def stacks(self, name: str, shape: Shape) -> Mapping[str, Sequence[int]]:
+        layer, _, rest = name.partition("mlp.experts.")
+        role, (count, outputs, inputs) = rest.removesuffix("_proj.weight"), shape
         for both, down in _STACKS:
             if layer + down in self._tensors or layer + both in self._tensors:
                 if role == "down":
-                    return self.weight(layer + down, shape)
-                whole = self.weight(layer + both, (count, 2 * outputs, inputs))
-                return section(whole, [outputs, outputs], role == "up")
+                    self._stacks[name] = self.weight(layer + down, shape)
+                else:
+                    whole = self.weight(layer + both, (count, 2 * outputs, inputs))
+                    self._stacks[name] = section(whole, [outputs, outputs], role == "up")
+                return {name: range(count)}
         pattern = f"{layer}block_sparse_moe.experts.{{}}.{_EACH_EXPERT[role]}.weight"
-        if self.holds((other := f"{layer}mlp.experts.{{}}.{role}_proj.weight").format(0)):
+        if self._has((other := f"{layer}mlp.experts.{{}}.{role}_proj.weight").format(0)):
             pattern = other
-        return _stacked([self.weight(pattern.format(i), shape[1:]) for i in range(count)])
+        experts = [self.weight(pattern.format(i), shape[1:]) for i in range(count)]
+        alike: dict[str, list[int]] = {}
+        for number, expert in enumerate(experts):
+            alike.setdefault(repr(expert.layout), []).append(number)
+        stacks = {f"{name}, from {numbers[0]}": numbers for numbers in alike.values()}
+        for stack, numbers in stacks.items():
+            self._stacks[stack] = _stacked([experts[i] for i in numbers])
+        return stacks
 
 
 def _stacked(weights: list[Weight]) -> Weight:
     first = weights[0]
-
-    def kinds(weight: Weight) -> object:
-        return weight.options, {name: (x.shape, x.dtype) for name, x in weight.parts.items()}
-
-    if odd := next((x for x in weights if kinds(x) != kinds(first)), None):
-        raise odd.mismatch(", stored like the first expert")
     parts = {name: stacked([weight.parts[name] for weight in weights]) for name in first.parts}
     return replace(first, parts=parts, shape=(len(weights), *first.shape))

@@ -17,9 +17,10 @@ from fusewright.checkpoints.checkpoint import (
     mapped,
     require_room,
     section,
+    warn_of_unused,
 )
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.files import read_json, shard_in
+from fusewright.checkpoints.files import opened, read_json, shard_in
 from fusewright.checkpoints.mlc_text import MlcText
 from fusewright.checkpoints.tensor_files import Tensors, unknown_type
 from fusewright.concurrency import cached_property
@@ -32,11 +33,15 @@ from fusewright.ir.index import LARGEST_SIZE
 CONFIG = "mlc-chat-config.json"
 INDICES = ("tensor-cache.json", "ndarray-cache.json")
 
-_RENAMED = {
-    "position_embedding_base": ("rope_theta", "rotary_emb_base"),
-    "context_window_size": ("max_position_embeddings",),
-    "sliding_window_size": ("sliding_window",),
-}
+_ZERO_IS_UNSET = (
+    "position_embedding_base",
+    "context_window_size",
+    "sliding_window_size",
+    "num_key_value_heads",
+    "head_dim",
+)
+_OVERRIDES = "vocab_size", "context_window_size", "sliding_window_size", "attention_sink_size"
+"""The top level of the file repeats these, and has the last word."""
 
 
 class MlcFolder(Checkpoint):
@@ -47,13 +52,38 @@ class MlcFolder(Checkpoint):
         self.files = [self._index, *self._shards]
         self._quantization = self._chat.choice("quantization", mlc.NAMES)
         self.formats = [self._quantization]
-        values = {**self._chat.section("model_config").values, "quantization": self._quantization}
-        for old, names in _RENAMED.items():
-            values |= dict.fromkeys(names, None if values.get(old) == -1 else values.get(old))
-        if values.get("context_window_size") == -1:  # A sliding window stands in for a limit.
-            values["max_position_embeddings"] = LARGEST_SIZE
+        self.config, self._read = self._translated(), set[str]()
+
+    def _translated(self) -> Settings:
+        """Some of MLC's models have names of their own for settings, and others transformers'."""
+        top = {name: self._chat.values[name] for name in _OVERRIDES if self._chat.has(name)}
+        given = {**self._chat.section("model_config").values, **top}
+        values = {name: x for name, x in given.items() if x != 0 or name not in _ZERO_IS_UNSET}
         values["model_type"] = self._chat.values.get("model_type")
-        self.config = Settings(values, path / CONFIG, "model_config.")
+        values["quantization"], kind = self._quantization, str(values["model_type"]).lower()
+        own, names = Settings(values, self.path / CONFIG, "model_config."), {}
+
+        def translate(targets: list[str], sources: list[str], default: Any = None) -> Any:
+            source = next(filter(own.has, sources), sources[0])
+            value = values[source] if own.has(source) else default
+            for target in targets:
+                names[target], values[target] = source, None if value == -1 else value
+            return value
+
+        bases = ["position_embedding_base", "rope_theta", "rotary_emb_base"]
+        translate(bases[1:], bases[kind.startswith("qwen") :] + bases, 10000)
+        lengths = ["context_window_size", "max_position_embeddings", "max_sequence_length"]
+        if translate(lengths[1:2], lengths) == -1:  # A sliding window stands in for a limit.
+            values["max_position_embeddings"] = LARGEST_SIZE
+        is_mlcs = own.values.get("sliding_window_size") not in (None, -1)
+        translate(["sliding_window"], ["sliding_window_size", "sliding_window"])
+        has_sinks = values.get("attention_sink_size") not in (None, 0, -1)
+        if is_mlcs and (has_sinks or kind not in ("mistral", "mixtral")):
+            # Past its window, MLC's cache slides in any model, and keeps the first tokens in view
+            # as sinks. Where our model would do otherwise, a sequence ends at the window.
+            limits = own.count("sliding_window"), own.count(lengths[1], LARGEST_SIZE)
+            values["max_position_embeddings"] = min(limits)
+        return Settings(values, self.path / CONFIG, "model_config.", names)
 
     def _read_index(self) -> dict[Path, list[dict[str, Any]]]:
         shards: dict[Path, list[dict[str, Any]]] = {}
@@ -70,6 +100,9 @@ class MlcFolder(Checkpoint):
 
     @cached_property
     def _tensors(self) -> Tensors:
+        for shard in self._shards:
+            with opened(shard):  # Which knows a git-lfs pointer from a shard that is cut short.
+                pass
         records = ((shard, x) for shard, each in self._shards.items() for x in each)
         tensors = {x["name"]: self._stored(shard, x) for shard, x in records}
         require_room(x for x in tensors.values() if isinstance(x, Stored))
@@ -93,7 +126,14 @@ class MlcFolder(Checkpoint):
             raise Error(f"{self._index} lacks the tensor {name}, which {CONFIG} calls for")
         if isinstance(found := self._tensors[name], Error):
             raise found
+        self._read.add(name)
         return replace(found, dtype=dtypes.F32) if name in self._halved else found
+
+    def holds(self, name: str) -> bool:
+        return name in self._tensors or f"{name.removesuffix('weight')}q_weight" in self._tensors
+
+    def finish(self) -> None:
+        warn_of_unused(self._index, [x for x in self._tensors if x not in self._read], CONFIG)
 
     def _own(self, name: str, shape: Shape) -> Weight:
         prefix = name.removesuffix("weight")

@@ -3,19 +3,33 @@
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections.abc import Callable
-from dataclasses import replace
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from fusewright.checkpoints.checkpoint import Shape, Stored, Weight
 from fusewright.checkpoints.config import Settings
-from fusewright.errors import SourceWarning
+from fusewright.errors import SourceWarning, quoted
 from fusewright.formats.define import format_named
+from fusewright.ir.dtypes import is_integer
 
 Parts: TypeAlias = dict[str, Stored]
+Find: TypeAlias = Callable[[str, bool], Stored | None]
+"""From a tensor's name, and whether it must be there."""
+_LAYOUT = ["checkpoint_format", "format"]
+
+
+class Scheme(NamedTuple):
+    """What the settings say of one matrix."""
+
+    group_size: object
+    is_ordered: bool = False
+    """Whether a tensor must give each input's group."""
+    bits: int = 0
+    is_symmetric: bool = False
 
 
 class Method:
@@ -26,34 +40,67 @@ class Method:
     """The field that gives each input's group, if there is one."""
 
     def __init__(self, config: Settings):
-        self.format = format_named(self.name)
-        self.group_sizes = [config.values.get("group_size", config.values.get("q_group_size"))]
+        self.format, self.config = format_named(self.name), config
 
-    def options(self, parts: Parts, shape: Shape) -> dict[str, Any]:
+    def scheme(self, module: str) -> Scheme:
+        """GPTQModel's `dynamic` holds patterns, and the first that matches changes the settings."""
+        dynamic, values = self.config.section("dynamic"), self.config.values
+        for key in dynamic.values:
+            if self.config.pattern("dynamic", re.sub("^[-+]:", "", key)).match(module):
+                own = dynamic.section(key)
+                if key.startswith("-:"):
+                    raise self.config.error("dynamic", f"leaves {module} out, but it is quantized")
+                own.refuse("adapter")
+                values = {**values, **own.values}
+                break
+        size = values.get("group_size", values.get("q_group_size"))
+        is_ordered = values.get("desc_act") is True and not values.get("static_groups")
+        return Scheme(size, is_ordered and size != -1)
+
+    def fields(self, scheme: Scheme) -> dict[str, bool]:
+        """Those that are read, and whether each must be there."""
+        each = self.format.fields.items()
+        return {name: x.required or (name == self.groups and scheme.is_ordered) for name, x in each}
+
+    def options(self, scheme: Scheme, parts: Parts, shape: Shape) -> dict[str, Any]:
         return {}
 
-    def packing(self, parts: Parts, shape: Shape) -> tuple[int, int]:
+    def packing(self, scheme: Scheme, parts: Parts, shape: Shape) -> tuple[int, int]:
         """The fewest outputs, and inputs, that fill whole words."""
         raise NotImplementedError
 
-    def weight(self, find: Callable[[str, bool], Stored | None], shape: Shape) -> Weight:
-        """`find` takes a field's name, and whether it must be there."""
-        found = {name: find(name, field.required) for name, field in self.format.fields.items()}
+    def weight(self, module: str, shape: Shape, find: Find) -> Weight:
+        scheme = self.scheme(module)
+        found = {name: find(f"{module}.{name}", x) for name, x in self.fields(scheme).items()}
         parts = {name: stored for name, stored in found.items() if stored}
         scales = next(x for name, x in parts.items() if "scale" in name)
         count, depth = (*scales.shape, 1, 1)[self.name == "compressed_tensors"], shape[-1]
-        stated = (x for x in self.group_sizes if isinstance(x, int) and x > 0)
-        size = next((x for x in stated if -(-depth // x) == count), depth // (count or 1) or 1)
-        if (order := parts.get(self.groups)) and order.shape != (depth,):
-            raise Weight(parts, shape).mismatch()
-        if order and np.array_equal(order, np.arange(depth) // size):
-            del parts[self.groups]
-        options = {"group_size": size, **self.options(parts, shape)}
-        (outputs, inputs), common = self.packing(parts, shape), []
+        size = scheme.group_size
+        if not isinstance(size, int) or size < 1 or -(-depth // size) != count:
+            size = depth // (count or 1) or 1
+        if order := parts.get(self.groups):
+            if order.shape != (depth,) or not is_integer(order.dtype):
+                raise Weight(parts, shape).mismatch()
+            groups = np.asarray(order)
+            # compressed-tensors fills an order that it has not used with -1.
+            if np.array_equal(groups, np.arange(depth) // size) or (groups == -1).all():
+                del parts[self.groups]
+            elif (odd := groups[(groups < 0) | (groups >= count)]).size:
+                raise order.error(f"names the group {odd[0]}, but {scales.name} has {count}")
+        options = {"group_size": size, **self.options(scheme, parts, shape)}
+        (outputs, inputs), common = self.packing(scheme, parts, shape), []
         if count == 1 or self.groups in parts:
             common = [name for name in parts if "groups" in self.format.fields[name].shape]
         grain = outputs, inputs if common else math.lcm(inputs, size)
         return Weight(parts, shape, self.format, options, grain=grain, common=common)
+
+
+def _agreed(config: Settings, names: list[str], supported: list[str]) -> str:
+    """A setting that has several names. The first supported value is the default."""
+    found = {name: config.choice(name, supported) for name in names if config.has(name)}
+    if len(set(found.values())) > 1:
+        raise config.error(" and ".join(found), f"disagree: {' and '.join(found.values())}")
+    return next(iter(found.values()), supported[0])
 
 
 def _filling(bits: int) -> int:
@@ -65,8 +112,7 @@ class Gptq(Method):
 
     def __init__(self, config: Settings):
         super().__init__(config)
-        key = "checkpoint_format" if config.values.get("checkpoint_format") else "format"
-        self._version = 1 + (config.choice(key, ["gptq", "gptq_v2"], "gptq") == "gptq_v2")
+        self._version = 1 + (_agreed(config, _LAYOUT, ["gptq", "gptq_v2"]) == "gptq_v2")
         config.choice("bits", ["2", "3", "4", "8"])
         config.choice("pack_dtype", ["int32"], "int32")
         config.refuse("is_marlin_format", False)
@@ -75,7 +121,7 @@ class Gptq(Method):
         self._borrows = "gptqmodel" in str(config.section("meta").values.get("quantizer")).lower()
         self._doubts = self._version == 1 and not self._borrows
 
-    def options(self, parts: Parts, shape: Shape) -> dict[str, Any]:
+    def options(self, scheme: Scheme, parts: Parts, shape: Shape) -> dict[str, Any]:
         zeros, bits = parts["qzeros"], self._bits(parts, shape)
         if self._doubts and bits in (2, 3, 4, 8):
             ones = np.unpackbits(np.ascontiguousarray(zeros).view(np.uint8), bitorder="little")
@@ -86,7 +132,7 @@ class Gptq(Method):
                 warnings.warn(SourceWarning(problem, hint=hint), stacklevel=1)
         return {"version": self._version, "borrows": self._borrows}
 
-    def packing(self, parts: Parts, shape: Shape) -> tuple[int, int]:
+    def packing(self, scheme: Scheme, parts: Parts, shape: Shape) -> tuple[int, int]:
         return (_filling(self._bits(parts, shape)),) * 2
 
     @staticmethod
@@ -99,11 +145,16 @@ class Awq(Method):
 
     def __init__(self, config: Settings):
         super().__init__(config)
-        config.choice("version", ["gemm"], config.choice("format", ["gemm"], "gemm"))
-        config.choice("bits", ["4"], config.choice("w_bit", ["4"], "4"))
+        _agreed(config, ["version", *_LAYOUT], ["gemm"])
+        _agreed(config, ["bits", "w_bit"], ["4"])
+        config.choice("pack_dtype", ["int32"], "int32")
+        if config.values.get("backend") == "llm-awq":
+            raise config.error("backend", "is 'llm-awq', whose layout is not supported")
+        config.refuse("adapter")
+        config.refuse("rotation")
         config.refuse("zero_point", True)
 
-    def packing(self, parts: Parts, shape: Shape) -> tuple[int, int]:
+    def packing(self, scheme: Scheme, parts: Parts, shape: Shape) -> tuple[int, int]:
         return 8, 1
 
 
@@ -112,50 +163,98 @@ class CompressedTensors(Method):
 
     def __init__(self, config: Settings):
         super().__init__(config)
-        config.choice("format", ["pack-quantized"])
+        layout = config.choice("format", ["pack-quantized", "mixed-precision"])
         config.refuse("kv_cache_scheme")
+        config.refuse("moe_sparsity_config")
         config.refuse("transform_config", {})
         config.section("sparsity_config").choice("format", ["dense"], "dense")
-        self._bits, self._symmetric, groups = [], True, config.section("config_groups")
+        self._ignored, groups = config.listed("ignore", str, []), config.section("config_groups")
+        self._schemes: dict[str, Scheme] = {}
         for group in map(groups.section, groups.values):
-            weights = group.section("weights")
-            group.refuse("input_activations", hint="only weights may be quantized")
-            group.refuse("output_activations")
-            weights.choice("type", ["int"], "int")
-            weights.choice("strategy", ["group", "channel"], "group")
-            self._bits.append(int(weights.choice("num_bits", list("12345678"), "8")))
-            self._symmetric &= weights.flag("symmetric", True)
-            self.group_sizes.append(weights.values.get("group_size"))
-        if not self._bits:
+            group.choice("format", ["pack-quantized"], layout)
+            self._schemes |= dict.fromkeys(group.listed("targets", str), self._stated(group))
+        if not self._schemes:
             raise config.error("config_groups", "is missing")
 
-    def options(self, parts: Parts, shape: Shape) -> dict[str, Any]:
-        words, depth = parts["weight_packed"].shape[-1:], shape[-1]
+    @staticmethod
+    def _stated(group: Settings) -> Scheme:
+        weights = group.section("weights")
+        group.refuse("input_activations", hint="only weights may be quantized")
+        group.refuse("output_activations")
+        weights.choice("type", ["int"], "int")
+        weights.refuse("dynamic", False)
+        implied = "channel" if weights.values.get("group_size") == -1 else "group"
+        is_grouped = weights.choice("strategy", ["group", "channel"], implied) == "group"
+        return Scheme(
+            weights.count("group_size") if is_grouped else -1,
+            is_grouped and weights.values.get("actorder") in (True, "group", "dynamic"),
+            int(weights.choice("num_bits", list("12345678"), "8")),
+            weights.flag("symmetric", True),
+        )
 
-        def fits(bits: int) -> bool:
-            """Codes cross the edges of words, or in older files do not."""
-            return words in ((-(-depth * bits // 32),), (-(-depth // (32 // bits)),))
+    def scheme(self, module: str) -> Scheme:
+        """A module's own name comes first, then patterns in sorted order, and then its class."""
+        kind = "Embedding" if module.endswith(("embed_tokens", "embed_in")) else "Linear"
 
-        if (bits := next(filter(fits, self._bits), None)) is None:
-            raise Weight(parts, shape).mismatch()
+        def matches(key: str, targets: list[str]) -> list[str]:
+            patterns = sorted(x for x in targets if x.startswith("re:"))
+            matched = [x for x in patterns if self.config.pattern(key, x[3:]).match(module)]
+            return [x for x in (module, *matched, kind) if x in targets]
+
+        if matches("ignore", self._ignored):
+            raise self.config.error("ignore", f"covers {module}, but it is quantized")
+        found = matches("config_groups", [*self._schemes])
+        # Modules get new names between versions of transformers. One scheme leaves no doubt.
+        if not found and len(set(self._schemes.values())) > 1:
+            raise self.config.error(
+                "config_groups", f"has no target for {module}, which is quantized"
+            )
+        return self._schemes[[*found, *self._schemes][0]]
+
+    def fields(self, scheme: Scheme) -> dict[str, bool]:
+        fields = super().fields(scheme) | {"weight_zero_point": True}
+        return {
+            name: x for name, x in fields.items() if "zero" not in name or not scheme.is_symmetric
+        }
+
+    def options(self, scheme: Scheme, parts: Parts, shape: Shape) -> dict[str, Any]:
+        bits, depth, size = scheme.bits, shape[-1], scheme.group_size
+        assert isinstance(size, int)
+        # Codes cross the edges of words, or in older files do not.
+        words = (-(-depth * bits // 32),), (-(-depth // (32 // bits)),)
+        size = size if size > 0 else depth
+        groups = (-(-depth // size),)
+        if (
+            parts["weight_packed"].shape[-1:] not in words
+            or parts["weight_scale"].shape[-1:] != groups
+        ):
+            raise Weight(parts, shape).mismatch(f" at {bits} bits, in groups of {size}")
         return {"bits": bits, "depth": depth}
 
-    def packing(self, parts: Parts, shape: Shape) -> tuple[int, int]:
-        bits = self.options(parts, shape)["bits"]
-        crosses = parts["weight_packed"].shape[-1] == -(-shape[-1] * bits // 32)
+    def packing(self, scheme: Scheme, parts: Parts, shape: Shape) -> tuple[int, int]:
+        crosses = parts["weight_packed"].shape[-1] == -(-shape[-1] * scheme.bits // 32)
         # A share must be long enough for its size to tell the older packing from the newer.
-        run = _filling(bits) if crosses else math.lcm(32, 32 // bits)
-        return 1 if self._symmetric else run, run
+        run = _filling(scheme.bits) if crosses else math.lcm(32, 32 // scheme.bits)
+        return 1 if scheme.is_symmetric else run, run
 
-    def weight(self, find: Callable[[str, bool], Stored | None], shape: Shape) -> Weight:
-        weight, zeros = super().weight(find, shape), "weight_zero_point"
-        if self._symmetric:
-            parts = {name: x for name, x in weight.parts.items() if name != zeros}
-            return replace(weight, parts=parts)
-        find(zeros, len(self._bits) == 1)
+    def weight(self, module: str, shape: Shape, find: Find) -> Weight:
+        weight = super().weight(module, shape, find)
+        find(f"{module}.weight_zero_point", False)  # Some symmetric files keep one, of zeros.
+        stated = find(f"{module}.weight_shape", False)
+        if stated and not np.array_equal(stated, shape):
+            raise stated.error(f"is not {list(shape)}, which the model's settings call for")
         return weight
 
 
-def method_of(config: Settings, default: str | None = None) -> Method:
+def method_of(config: Settings, beside: Settings | None = None, *, default: str | None) -> Method:
+    """A quantizer's own file may say more about the layout than its part of config.json."""
     methods = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors}
-    return methods[config.choice("quant_method", list(methods), default)](config)
+    key = next(filter(config.has, ("quant_method", "method")), "quant_method")
+    name = config.choice(key, [*methods], default)
+    if beside:
+        for key in filter(config.has, filter(beside.has, _LAYOUT)):
+            if beside.values[key] != config.values[key]:
+                raise beside.error(key, f"is {quoted(beside.values[key])}, unlike config.json's")
+        more = filter(beside.has, (*_LAYOUT, "meta", "dynamic", "adapter", "rotation"))
+        config = config.with_defaults({key: beside.values[key] for key in more})
+    return methods[name](config)

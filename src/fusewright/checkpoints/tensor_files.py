@@ -62,6 +62,8 @@ def _stored(path: Path, name: str, entry: Any, first: int) -> Stored | Error:
 
 def _in_pickle(path: Path) -> Tensors:
     """torch's weights-only loader runs none of a file's code."""
+    with opened(path) as file:
+        maps = zipfile.is_zipfile(file)
     if not find_spec("torch"):
         raise Error(f"reading {path} needs torch", hint="pip install torch, or use safetensors")
     import torch
@@ -78,7 +80,6 @@ def _in_pickle(path: Path) -> Tensors:
         return to_numpy(state()[name])
 
     # A fresh mapping for each tensor lets go of the last. Files from before 2020 cannot be mapped.
-    maps = zipfile.is_zipfile(path)
     state: Callable[[], Any] = partial(load, True) if maps else cache(partial(load, False))
     if not isinstance(listed := state(), dict):
         raise Error(f"{path} must hold a dictionary of tensors")

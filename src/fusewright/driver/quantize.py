@@ -2,21 +2,37 @@
 
 from __future__ import annotations
 
+import math
 from functools import lru_cache
 from typing import Any
+
+import numpy as np
 
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
 from fusewright.errors import Error
 from fusewright.formats.define import Format, format_named
-from fusewright.ir.arrays import is_contiguous
-from fusewright.ir.dtypes import is_float
+from fusewright.ir.arrays import is_contiguous, to_numpy
+from fusewright.ir.dtypes import F32, Array, is_float
 from fusewright.tensor.core import Tensor
+from fusewright.tensor.nodes import user_line
 from fusewright.tensor.trace import Spec, spec_of, trace
+
+USUAL_PEAKS = 2.0**-10, 2.0**12
+"""Where the largest of a matrix's values lies between these, float16 can hold its scales."""
+
+
+class OutOfRange(Error):
+    def __init__(self, problem: str, advice: str):
+        super().__init__(problem, at=user_line(), hint=advice)
+        self.advice = advice
 
 
 def quantize(weight: Any, format: str | Format, /, *, target: str = "cpu") -> tuple[Any, ...]:
-    """The arrays that hold a matrix [..., K, N] in a weight format."""
+    """The arrays that hold a matrix [..., K, N] in a weight format.
+
+    An array with NaN, an infinity, or values out of the format's range is an error.
+    """
     chosen, described = format_named(format), spec_of(weight)
     if len(described.shape) < 2 or not is_float(described.dtype):
         raise Error(f"quantize takes a matrix of floats, but got {described}")
@@ -27,7 +43,9 @@ def quantize(weight: Any, format: str | Format, /, *, target: str = "cpu") -> tu
     # A checkpoint's matrices are the transpose, and are read as they lie.
     turned = not is_contiguous(weight) and is_contiguous(weight.swapaxes(-1, -2))
     source = weight.swapaxes(-1, -2) if turned else weight
-    return tuple(_encoder(chosen, spec_of(source), turned, target)(source))
+    encoder = _encoder(chosen, spec_of(source), turned, target)
+    _require_range(to_numpy(weight), chosen, target)
+    return tuple(encoder(source))
 
 
 @lru_cache(32)
@@ -36,3 +54,47 @@ def _encoder(format: Format, described: Spec, turned: bool, target: str) -> Exec
         return format.encode(weight.mT if turned else weight)
 
     return compile(trace(encode, described), target=target)
+
+
+def _require_range(weight: Array, format: Format, target: str) -> None:
+    """Refuses a matrix whose scales overflow or underflow.
+
+    Only its encoder knows a format's range. So a matrix with unusually large or small values is
+    encoded and decoded twice: as it is, and scaled by a power of two to values near 1. Within the
+    range, both have the same relative error.
+    """
+    for index in np.ndindex(weight.shape[:-2]):
+        largest = peak(matrix := weight[index])
+        if not math.isfinite(largest):
+            place = np.unravel_index(np.isfinite(matrix).argmin(), matrix.shape)
+            problem = f"the weight holds {matrix[place]} at {[*map(int, (*index, *place))]}"
+            raise OutOfRange(problem, "only finite values can be quantized")
+        if largest == 0 or USUAL_PEAKS[0] <= largest <= USUAL_PEAKS[1]:
+            continue
+        factor = 2.0 ** -max(math.frexp(largest)[1], -1000)
+        near_one = (matrix.astype(np.float64) * factor).astype(F32)
+        with np.errstate(all="ignore"):
+            own = _round_trip(matrix.astype(F32), format, target).astype(np.float64) * factor
+            usual = np.linalg.norm(_round_trip(near_one, format, target) - near_one)
+            is_held = np.linalg.norm(own - near_one) <= 2 * usual + np.linalg.norm(near_one) / 50
+        if not is_held:
+            size = "large" if largest > 1 else "small"
+            problem = (
+                f"the weight's values, of up to {largest:.3g}, are too {size} for {format.name}"
+            )
+            raise OutOfRange(problem, "choose a format with a wider range, such as q4bf16_1")
+
+
+def peak(matrix: Array) -> float:
+    """The largest absolute value, or NaN. Floats of one sign are in the order of their bits."""
+    signed, unsigned = (matrix.view(f"{kind}{matrix.itemsize}") for kind in "iu")
+    sign = 1 << 8 * matrix.itemsize - 1
+    bits = max(int(signed.max(initial=0)), int(unsigned.max(initial=0)) % sign)
+    return float(np.array(bits, unsigned.dtype).view(matrix.dtype))
+
+
+def _round_trip(matrix: Array, format: Format, target: str) -> Array:
+    matrix = np.ascontiguousarray(matrix)
+    parts = _encoder(format, spec_of(matrix), False, target)(matrix)
+    decode = trace(lambda *parts: format.decode(parts, depth=len(matrix)), *parts)
+    return to_numpy(compile(decode, target=target)(*parts)).astype(F32)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -9,15 +10,17 @@ from functools import lru_cache, partial
 import numpy as np
 
 from fusewright.checkpoints.checkpoint import Checkpoint, Shape, Stored, Weight
-from fusewright.driver.quantize import quantize
+from fusewright.driver.quantize import OutOfRange, peak, quantize
+from fusewright.engine.bounds import Measures
 from fusewright.errors import Error
 from fusewright.formats import mlc
-from fusewright.formats.define import Format
+from fusewright.formats.define import Format, format_named
 from fusewright.ir import dtypes
-from fusewright.ir.dtypes import F16, I32, Array, DType
+from fusewright.ir.dtypes import F16, F32, I32, Array, DType
 from fusewright.ir.graph import Input, Program
 from fusewright.ir.index import LARGEST_SIZE
 from fusewright.ir.signature import Parameter
+from fusewright.models.ranges import Ranges
 from fusewright.models.step import Step
 from fusewright.models.transformer import Transformer
 from fusewright.tensor.core import Tensor
@@ -25,6 +28,9 @@ from fusewright.tensor.trace import Spec, dim, spec, spec_of
 
 INPUTS = 4
 """Tokens, positions, lanes and the wanted tokens. The caches follow."""
+LARGEST_HALF = 65504
+EIGHT_BITS = format_named("Q8_0")
+_AS_IT_IS = "leave `quantization` out to run it as it is"
 
 
 class Tracer:
@@ -32,10 +38,11 @@ class Tracer:
         self._checkpoint, self._quantization = checkpoint, quantization
         self._parameters: list[Parameter] = []
         self._decoded: dict[tuple[str, ...], Tensor] = {}
+        self._embedding: Weight | None = None
         self.bind: dict[int, Stored] = {}
         self.caches: list[int] = []
         # A matrix's arrays are repacked soon after each other, so it is quantized once.
-        self._quantized = lru_cache(4)(self._quantize)
+        self._quantized = lru_cache(4)(_quantize)
 
     def trace(self, network: Transformer, multiplies_halves: bool) -> Program:
         sequences, tokens = dim("sequences", min=1), dim("tokens", min=1)
@@ -45,7 +52,9 @@ class Tracer:
             self._argument("lanes", spec([sequences], I32)),
             self._argument("wanted", spec([dim("wanted", min=1)], I32)),
         )
-        step = Step(self._weight, self._checkpoint.holds, self._cache, multiplies_halves, *inputs)
+        checkpoint = self._checkpoint
+        facts = checkpoint.holds, checkpoint.stacks, Ranges(Measures(checkpoint, decoded))
+        step = Step(self._weight, *facts, self._cache, multiplies_halves, *inputs)
         logits = self._logits(network, step)
         self._checkpoint.finish()
         results = tuple(x.node for x in (logits, logits.argmax(axis=-1), *step.filled))
@@ -66,6 +75,9 @@ class Tracer:
 
     def _weight(self, name: str, *shape: int, role: str = "") -> Tensor:
         weight = self._checkpoint.weight(name, shape)
+        if role == "end":  # Many files hold a tied matrix twice.
+            self._embedding = self._embedding or weight
+            weight = self._embedding if weight.equals(self._embedding) else weight
         if (key := tuple(stored.name for stored in weight.parts.values())) not in self._decoded:
             self._decoded[key] = self._held(weight, role)
         return weight.view(self._decoded[key])
@@ -78,17 +90,17 @@ class Tracer:
         is_plain = first.shape == weight.shape and dtypes.is_float(first.dtype)
         if weight.format is None and not is_plain:
             raise weight.mismatch(" of floats")
-        keeps_ends = wanted and wanted.name == mlc.FLOAT_ENDS
-        stays_float = role == "router" or (role == "end" and keeps_ends)
-        if wanted is None or len(weight.shape) < 2 or stays_float or weight.format is wanted:
+        if wanted and role == "end" and not weight.format:
+            wanted = _for_ends(wanted, weight.shape[-1])
+        if wanted is None or len(weight.shape) < 2 or role == "router" or weight.format is wanted:
             return weight
         if weight.format:
-            hint = "leave `quantization` out to run it as it is, or load a float checkpoint"
+            hint = f"{_AS_IT_IS}, or load a float checkpoint"
             raise first.error(f"is {weight.format.name} already", hint)
         source = stand_in(first.shape, first.dtype)
 
         def part(number: int) -> Array:
-            return self._quantized(first)[number]
+            return self._quantized(first, wanted)[number]
 
         parts = (
             replace(first, shape=x.shape, dtype=x.dtype, read=partial(part, i), members=())
@@ -97,16 +109,39 @@ class Tracer:
         named = dict(zip(wanted.arrays, parts, strict=False))
         return Weight(named, weight.shape, wanted, padding=LARGEST_SIZE)
 
-    def _quantize(self, matrix: Stored) -> tuple[Array, ...]:
-        assert self._quantization
-        return quantize(np.asarray(matrix).swapaxes(-1, -2), self._quantization)
-
     def _decode(self, weight: Weight) -> Tensor:
         parts = {}
         for name, stored in weight.parts.items():
             self.bind[len(self._parameters)] = stored
             parts[name] = self._argument(f"{stored.name}:{name}", spec_of(stored))
         return decoded(weight, parts)
+
+
+def _for_ends(format: Format, width: int) -> Format | None:
+    """The format of the embedding and the head, which get at least 8 bits for a weight.
+
+    A head's rows often share a large part, which softmax cancels but which takes up the range of a
+    group's codes. Four bits then lose the differences between rows, which are the predictions.
+    """
+    if format.name == mlc.FLOAT_ENDS:
+        return None
+    parts = format.encode(stand_in((width, width), F32))
+    stored = sum(math.prod(x.shape) * x.dtype.itemsize for x in parts)
+    return format if stored >= math.prod(format.decode(parts).shape) else EIGHT_BITS
+
+
+def _quantize(matrix: Stored, format: Format) -> tuple[Array, ...]:
+    values = np.asarray(matrix).swapaxes(-1, -2)
+    try:
+        # `decoded` gives blocks as float16, though their scales reach further.
+        if format.values_per_block and LARGEST_HALF < (found := peak(values)) < math.inf:
+            raise matrix.error(
+                f"holds {found:.3g}, which is too large for {format.name}", _AS_IT_IS
+            )
+        return quantize(values, format)
+    except OutOfRange as error:
+        hint = _AS_IT_IS if format is EIGHT_BITS else error.advice
+        raise matrix.error(f"cannot be quantized: {error.problem}", hint) from None
 
 
 def stand_in(shape: Shape, dtype: DType) -> Tensor:

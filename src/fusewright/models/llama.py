@@ -6,10 +6,9 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from fusewright.checkpoints.config import LARGEST_NUMBER, Settings
-from fusewright.models.step import Step, in_heads
+from fusewright.models.step import Step
 from fusewright.models.transformer import Transformer
 from fusewright.tensor.core import Tensor
-from fusewright.tensor.pointwise import silu
 
 EMBEDDING = "model.embed_tokens"
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -45,8 +44,7 @@ class Llama(Transformer):
             h = step.rms_norm(x, f"{layer}.post_attention_layernorm", self.epsilon)
             x = step.residual(x, self.mlp(step, h, f"{layer}.mlp") * self.residual_gain)
         x = step.rms_norm(step.last(x), "model.norm", self.epsilon)
-        head = EMBEDDING if self.tied else "lm_head"
-        return step.linear(x, head, self.vocabulary, role="end") / self.logit_divisor
+        return self.logits(step, x, "lm_head", EMBEDDING) / self.logit_divisor
 
     def attention(
         self,
@@ -58,7 +56,7 @@ class Llama(Transformer):
     ) -> Tensor:
         def project(role: str, heads: int) -> Tensor:
             y = step.up(x, f"{name}.{role}_proj", heads * self.head_size, self.input_bias)
-            y = in_heads(y, self.head_size)
+            y = step.in_heads(y, self.head_size)
             if self.normalizes_heads and role != "v":
                 return step.rms_norm(y, f"{name}.{role}_norm", self.epsilon)
             return y
@@ -71,7 +69,7 @@ class Llama(Transformer):
     def mlp(self, step: Step, x: Tensor, name: str) -> Tensor:
         gate = step.up(x, f"{name}.gate_proj", self.hidden, self.mlp_bias)
         up = step.up(x, f"{name}.up_proj", self.hidden, self.mlp_bias)
-        return step.down(silu(gate) * up, f"{name}.down_proj", self.width, self.mlp_bias)
+        return step.down(step.swiglu(gate, up), f"{name}.down_proj", self.width, self.mlp_bias)
 
 
 class Mistral(Llama):

@@ -4,10 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any, ClassVar
 
+import numpy as np
+
 from fusewright.checkpoints.config import Settings
-from fusewright.models.step import Step, in_heads
+from fusewright.models.step import Step
 from fusewright.models.transformer import Transformer
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.pointwise import gelu, relu, tanh
@@ -25,6 +28,7 @@ _ACTIVATIONS |= dict.fromkeys(["gelu_new", "gelu_fast", "gelu_pytorch_tanh"], _t
 
 class NeoX(Transformer):
     DEFAULTS: ClassVar[dict[str, Any]] = {"rotary_pct": 0.25}
+    ROPE_NAMES = "rotary_emb_base", "rotary_pct"
 
     def __init__(self, config: Settings):
         super().__init__(config)
@@ -45,21 +49,27 @@ class NeoX(Transformer):
             h = step.layer_norm(x, f"{layer}.post_attention_layernorm", self.epsilon)
             x = step.residual(x, *beside, self.mlp(step, h, f"{layer}.mlp"))
         x = step.layer_norm(step.last(x), "gpt_neox.final_layer_norm", self.epsilon)
-        return step.linear(x, EMBEDDING if self.tied else "embed_out", self.vocabulary, role="end")
+        return self.logits(step, x, "embed_out", EMBEDDING)
 
     def attention(
         self, step: Step, x: Tensor, name: str, rotate: Callable[[Tensor], Tensor]
     ) -> Tensor:
         size = self.head_size
         fused = step.up(x, f"{name}.query_key_value", 3 * self.width, self.attention_bias)
-        each = in_heads(fused, 3 * size)
-        q, k, v = (each[..., start : start + size] for start in range(0, 3 * size, size))
+        each = step.in_heads(fused, 3 * size)
+        thirds = (itemgetter((..., slice(i * size, (i + 1) * size))) for i in range(3))
+        q, k, v = (step.ranges.derived(third(each), third, each) for third in thirds)
         # Pythia's scores are small differences of huge products, which keys in f16 would blur.
         mixed = step.attend(rotate(q), rotate(k), v, size**-0.5, wide_keys=True)
         return step.down(mixed, f"{name}.dense", self.width, self.attention_bias)
 
     def mlp(self, step: Step, x: Tensor, name: str) -> Tensor:
-        h = self.activation(step.up(x, f"{name}.dense_h_to_4h", self.hidden, True))
-        if step.holds(f"{name}.act.scales"):  # AWQ multiplies the next matrix's inputs by these.
-            h /= step.weight(f"{name}.act.scales", self.hidden, role="up")
+        up = step.up(x, f"{name}.dense_h_to_4h", self.hidden, True)
+        h = step.ranges.derived(self.activation(up), np.asarray, up)
+        if step.holds(scales := f"{name}.act.scales"):  # AWQ multiplies the next matrix by these.
+            h = step.ranges.derived(
+                h / step.weight(scales, self.hidden, role="up"),
+                lambda bound: bound / step.ranges.measures.magnitudes(scales, self.hidden),
+                h,
+            )
         return step.down(h, f"{name}.dense_4h_to_h", self.width, True)

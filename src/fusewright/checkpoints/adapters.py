@@ -1,0 +1,114 @@
+"""A PEFT adapter beside a model's weights. As in transformers, it is part of the model."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fusewright.checkpoints import tensor_files
+from fusewright.checkpoints.checkpoint import Shape, Stored
+from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.files import read_json
+from fusewright.checkpoints.tensor_files import Tensors
+from fusewright.errors import Error
+from fusewright.ir.dtypes import F32, Array, is_float
+
+CONFIG = "adapter_config.json"
+WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
+
+_MERGE = "merge the adapter with PEFT's merge_and_unload, or move it out of the folder"
+_REFUSED = (
+    "alora_invocation_tokens",
+    "arrow_config",
+    "ensure_weight_tying",
+    "layer_replication",
+    "lora_bias",
+    "target_parameters",
+    "trainable_token_indices",
+    "use_bdlora",
+    "use_qalora",
+)
+_STARTS = ["true", "false", "gaussian", "eva", "orthogonal"]
+"""Other ways to start training, such as PiSSA, also change the weights under the adapter."""
+_FACTOR = re.compile(
+    r"(.*)\.lora_(?:([AB])\.weight|embedding_([AB])|magnitude_vector(?:\.weight)?)"
+)
+
+
+class Adapter:
+    """LoRA, with rsLoRA's scale and DoRA's row lengths, and any tensors that were saved whole."""
+
+    def __init__(self, folder: Path):
+        self.config = config = Settings(read_json(folder / CONFIG), folder / CONFIG)
+        config.choice("peft_type", ["lora"])
+        config.choice("init_lora_weights", _STARTS, "true")
+        if name := next(filter(config.values.get, _REFUSED), None):
+            raise config.error(name, "is not supported", _MERGE)
+        if not (file := next((folder / x for x in WEIGHTS if (folder / x).exists()), None)):
+            problem = f"{folder} has {CONFIG}, but no {WEIGHTS[0]}"
+            raise Error(problem, hint=f"add that file, or remove {CONFIG}")
+        self.file = file
+
+    def applied(self, base: Tensors) -> Tensors:
+        """The tensors that the adapter changes. Each is merged when it is read."""
+        changed: Tensors = {}
+        modules: dict[str, dict[str, Stored]] = {}
+        for name, stored in tensor_files.read(self.file).items():
+            if isinstance(stored, Error):
+                raise stored
+            name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+            if found := _FACTOR.fullmatch(name):
+                modules.setdefault(found[1], {})[found[2] or found[3] or "lengths"] = stored
+            elif name in base:
+                changed[name] = stored
+            else:
+                raise stored.error("is no part of LoRA, and replaces none of the model's", _MERGE)
+        for module, factors in modules.items():
+            matrix = changed.get(name := f"{module}.weight", base.get(name))
+            if (
+                not isinstance(matrix, Stored)
+                or len(matrix.shape) != 2
+                or not is_float(matrix.dtype)
+            ):
+                problem = (
+                    f"adapts {name[:200]}, which the model does not hold as a matrix of floats"
+                )
+                raise Error(f"{self.file} {problem}", hint=_MERGE)
+            changed[name] = self._merged(module, matrix, factors)
+        return changed
+
+    def _scale(self, module: str, rank: int) -> float:
+        alphas, alpha = self.config.section("alpha_pattern"), self.config.number("lora_alpha", 8)
+        for key in alphas.values:
+            if self.config.pattern("alpha_pattern", rf"(.*\.)?({key})").fullmatch(module):
+                alpha = alphas.number(key)
+                break
+        return alpha / (math.sqrt(rank) if self.config.flag("use_rslora") else rank)
+
+    def _merged(self, module: str, matrix: Stored, factors: dict[str, Stored]) -> Stored:
+        # An embedding's factors make the transpose of its table.
+        turned = any("lora_embedding" in x.name for x in factors.values())
+        outputs, inputs = matrix.shape[:: -1 if turned else 1]
+        rank = (*factors["A"].shape, 1)[0] or 1 if "A" in factors else 1
+        wanted: dict[str, Shape] = {"A": (rank, inputs), "B": (outputs, rank)}
+        if self.config.flag("use_dora"):
+            wanted["lengths"] = (outputs,)
+        if {role: x.shape for role, x in factors.items()} != wanted:
+            held = ", ".join(map(str, factors.values()))
+            raise Error(f"{self.file}: {held}, but {CONFIG} and {matrix} call for {wanted}")
+        scale = self._scale(module, rank)
+
+        def read() -> Array:
+            values = {role: np.asarray(x).astype(F32) for role, x in factors.items()}
+            whole, change = np.asarray(matrix).astype(F32), scale * values["B"] @ values["A"]
+            rows = whole.T if turned else whole
+            rows += change
+            if "lengths" in values:
+                rows *= (values["lengths"] / np.linalg.norm(rows, axis=1))[:, None]
+            return whole
+
+        return replace(matrix, name=f"{module}.weight with its adapter", read=read)
