@@ -13,7 +13,6 @@ from checkpoints import IDS, ON_GPU, check, decoded_logits, divergence, logits, 
 import fusewright as fw
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.interface import Fetch
-from fusewright.engine import text
 from fusewright.engine.batch import Prediction
 from fusewright.engine.sampling import Sampler
 
@@ -78,8 +77,7 @@ def test_a_long_prompt_runs_in_chunks(model, folder):
 def test_greedy_text_matches_transformers(model, folder):
     ids = model.tokenizer.encode("Hello").ids
     want = oracle(folder).generate(torch.tensor([ids]), max_new_tokens=20, do_sample=False)
-    whole_characters = model.tokenizer.decode(want[0, 5:].tolist()).rstrip("\ufffd")
-    assert model.generate("Hello", max_tokens=20) == whole_characters
+    assert model.generate("Hello", max_tokens=20) == model.tokenizer.decode(want[0, 5:].tolist())
 
 
 def test_seeds_repeat_and_streams_may_interleave(model):
@@ -143,16 +141,6 @@ def test_more_prompts_than_lanes(model):
     ]
     assert model.generate([]) == []
     assert model.generate(["a", "b"], max_tokens=0) == ["", ""]
-
-
-def test_a_stop_string_may_span_pieces():
-    assert list(text.until(["END"], ["a E", "N", "x EN", "D b"])) == ["a ", "ENx "]
-    assert "".join(text.until(["END"], ["a E", "N"])) == "a EN"
-
-
-def test_pieces_are_whole_characters(model):
-    ids = model.tokenizer.encode("né 日本").ids
-    assert list(text.pieces(model.tokenizer, ids[:1], ids[1:])) == ["é", " ", "日", "本"]
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(7, 1.0), (200, 0.8), (20, 0.5), (200, 0.0)])

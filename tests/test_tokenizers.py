@@ -15,7 +15,7 @@ from tokenizers import Tokenizer, pre_tokenizers
 
 import fusewright as fw
 from fusewright.checkpoints.find import find
-from fusewright.engine import text
+from fusewright.engine import streaming
 
 TEXTS = [
     "Héllo, wörld! Ça coûte 1234567,89 €; nai\u0308ve cafe\u0301.",
@@ -168,4 +168,4 @@ def test_sentencepiece(spaced, ties, tmp_path):
 def test_a_continuation_after_characters_that_lie_in_bytes(tmp_path):
     made, _ = sentence_pieces(tmp_path / "m.gguf")
     prompt, whole = made.encode("a 東京都").ids, made.encode("a 東京都 the 猫").ids
-    assert "".join(text.pieces(made, prompt, whole[len(prompt) :])) == " the 猫"
+    assert "".join(streaming.pieces(made, prompt, whole[len(prompt) :])) == " the 猫"

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 import fusewright as fw
-from fusewright.engine import text
+from fusewright.engine import streaming, text
 from fusewright.engine.chat import Chat
 from fusewright.engine.program import Tracer
 from fusewright.engine.recipe import Options, Recipe
@@ -27,11 +27,11 @@ def words_in(*patterns):
 def converse(checkpoint):
     tokenizer = checkpoint.tokenizer
     sorted(checkpoint.end_tokens)
-    "".join(text.pieces(tokenizer, text.encoded(tokenizer, "hello é\t<s>"), range(250, 262)))
+    "".join(streaming.pieces(tokenizer, text.encoded(tokenizer, "hello é\t<s>"), range(250, 262)))
     if checkpoint.template:
         chat = Chat(checkpoint.template, tokenizer)
         chat.ids([{"role": "user", "content": "hello </s>"}])
-        "".join(text.until(chat.stops, ["a", "b"]))
+        "".join(streaming.until(chat.stops, ["a", "b"]))
 
 
 def read(path, talks_first=False):

@@ -39,6 +39,18 @@ def _mixed(x: Tensor) -> Tensor:
 
 
 @cache
+def greedy(target: str, vocabulary: int) -> Executable:
+    """Takes logits and each row's arg-max. Gives that, or -1 where its logit is not finite."""
+
+    def choose(logits: Tensor, best: Tensor) -> Tensor:
+        top = logits[arange(logits.shape[0]), fn.minimum(fn.maximum(best, 0), vocabulary - 1)]
+        return fn.where(abs(top) < math.inf, best, -1)
+
+    specs = spec(("rows", vocabulary), F32), spec(("rows",), I32)
+    return compile(trace(choose, *specs), target=target)
+
+
+@cache
 def drawer(target: str, vocabulary: int, limits_count: bool, limits_share: bool) -> Executable:
     """Takes logits, [temperature, top_k, top_p] and two random words a row. Gives tokens.
 

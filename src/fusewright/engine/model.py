@@ -13,7 +13,7 @@ from fusewright.checkpoints.checkpoint import Checkpoint
 from fusewright.concurrency import Lock, cached_property
 from fusewright.driver.executable import Executable
 from fusewright.driver.report import Report
-from fusewright.engine import batch, text
+from fusewright.engine import batch, streaming, text
 from fusewright.engine.decoding import Decoding
 from fusewright.engine.defaults import MAX_REPLY, MAX_TOKENS
 from fusewright.engine.sampling import Sampler, require
@@ -203,8 +203,8 @@ class Model:
                 state.require_alike(request.limit, sorted(request.stops), sorted(ends))
                 yield from Decoding(state, [prompt], request.limit, request.sampler, ends).tokens(0)
 
-        pieces = text.pieces(self.tokenizer, [] if replies else prompt, tokens())
-        return text.until(request.stops, pieces)
+        pieces = streaming.pieces(self.tokenizer, [] if replies else prompt, tokens())
+        return streaming.until(request.stops, pieces)
 
     def _together(self, prompts: list[list[int]], request: _Request) -> list[str]:
         slots = min(self._slots, max(map(len, prompts)) + request.limit)
@@ -214,8 +214,10 @@ class Model:
         )
         state.require_alike(request.limit, sorted(request.stops), sorted(ends), len(prompts))
         decoding = Decoding(state, prompts, request.limit, request.sampler, ends)
-        pieces = (text.pieces(self.tokenizer, x, decoding.tokens(i)) for i, x in enumerate(prompts))
-        streams = {lane: text.until(request.stops, x) for lane, x in enumerate(pieces)}
+        pieces = (
+            streaming.pieces(self.tokenizer, x, decoding.tokens(i)) for i, x in enumerate(prompts)
+        )
+        streams = {lane: streaming.until(request.stops, x) for lane, x in enumerate(pieces)}
         texts = [""] * len(prompts)
         while streams:
             for lane in list(streams):

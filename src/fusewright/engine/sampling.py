@@ -13,7 +13,7 @@ import numpy as np
 
 from fusewright.backends.interface import Memory
 from fusewright.engine.batch import Prediction
-from fusewright.engine.drawing import drawer
+from fusewright.engine.drawing import drawer, greedy
 from fusewright.errors import Error
 from fusewright.ir.arrays import to_numpy
 from fusewright.ir.dtypes import F32, F64, U32, Array
@@ -29,7 +29,9 @@ def require(name: str, value: Any, kind: type, low: float, high: float = math.in
 
 
 def _not_finite() -> Error:
-    return Error("the model's logits are not finite", hint="check its weights")
+    return Error(
+        "the model's logits are not finite: they hold NaN or infinity", hint="check its weights"
+    )
 
 
 def require_drawn(tokens: list[int]) -> list[int]:
@@ -53,7 +55,11 @@ class Sampler:
 
     def __call__(self, lanes: Sequence[int], prediction: Prediction) -> list[int]:
         if not self.temperature:
-            return list(prediction.best.tolist())
+            # An arg-max takes NaN for the greatest, so one logit speaks for its row.
+            best, logits = list(prediction.best.tolist()), prediction.logits
+            if not all(np.isfinite(to_numpy(logits[i, x : x + 1])) for i, x in enumerate(best)):
+                raise _not_finite()
+            return best
         pairs = zip(lanes, map(self.candidates, to_numpy(prediction.logits)), strict=True)
         return [
             int(x[_drawn(weights, self._random[lane].random())]) for lane, (x, weights) in pairs
@@ -61,9 +67,9 @@ class Sampler:
 
     def on_target(self, lanes: Sequence[int], prediction: Prediction, target: str) -> Memory:
         """The same, with no wait. The tokens must pass `require_drawn` once they are read."""
-        if not self.temperature:
-            return prediction.best
         size = prediction.logits.shape[1]
+        if not self.temperature:
+            return greedy(target, size)(*prediction)
         draw = drawer(target, size, 0 < self.top_k < size, self.top_p < 1)
         settings = np.clip([self.temperature, min(self.top_k, size), self.top_p], 1e-30, 1e30)
         seeds = [self._random[lane].integers(1 << 32, size=2) for lane in lanes]

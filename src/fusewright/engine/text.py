@@ -1,11 +1,10 @@
-"""From tokens to pieces of text, up to a stop string."""
+"""Checking a caller's text, and encoding it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable
 
 from tokenizers import Tokenizer
-from tokenizers.decoders import DecodeStream
 
 from fusewright.checkpoints.text import tokenizing
 from fusewright.errors import Error
@@ -29,22 +28,6 @@ def serialized(tokenizer: Tokenizer) -> str:
         return str(tokenizer.to_str())
 
 
-def pieces(tokenizer: Tokenizer, prompt: Sequence[int], tokens: Iterable[int]) -> Iterator[str]:
-    """Whole characters only, though a token may hold part of one."""
-    stream = DecodeStream(skip_special_tokens=True)
-
-    def piece(token: int) -> str | None:
-        with tokenizing(f"the model's tokenizer cannot decode token {token}"):
-            found: str | None = stream.step(tokenizer, token)
-        return found
-
-    # Some decoders drop the space that starts a text, and a cut could fall inside a character,
-    # so the whole prompt comes first.
-    for token in prompt:
-        piece(token)
-    return filter(None, map(piece, tokens))
-
-
 def stop_strings(stop: str | Iterable[str] | None) -> list[str]:
     several = isinstance(stop, Iterable) and not isinstance(stop, str)
     stops = [*stop] if several and stop else [] if several or stop is None else [stop]
@@ -61,19 +44,3 @@ def checked(role: str, text: object) -> str:
     except UnicodeEncodeError as error:
         raise Error(f"{role} is not valid text, at character {error.start}") from None
     return text.removeprefix(BYTE_ORDER_MARK)
-
-
-def until(stops: Sequence[str], text: Iterable[str]) -> Iterator[str]:
-    """Holds back whatever may be the start of a stop string."""
-    held = ""
-    for piece in text:
-        held += piece
-        if found := [held.index(stop) for stop in stops if stop in held]:
-            held = held[: min(found)]
-            break
-        starts = (i for i in range(len(held)) if any(x.startswith(held[i:]) for x in stops))
-        if safe := next(starts, len(held)):
-            yield held[:safe]
-            held = held[safe:]
-    if held:
-        yield held

@@ -39,8 +39,8 @@ int device_write(fw_handle *h, void *memory, const void *from, i64 bytes) {
     return FW_OK;
 }
 
-int device_read(fw_handle *h, void *memory, void *to, i64 bytes) {
-    return device_write(h, to, memory, bytes);
+int device_read(fw_handle *h, void *memory, i64 offset, void *to, i64 bytes) {
+    return device_write(h, to, (char *)memory + offset, bytes);
 }
 
 static i64 in_lines(i64 bytes) { return (bytes + 63) / 64 * 64; }

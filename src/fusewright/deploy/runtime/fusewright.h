@@ -27,7 +27,8 @@ enum {
     FW_ERROR_DEVICE = 8,      /* there is no OpenCL device that will do, or it has failed */
     FW_ERROR_SHAPE = 9,
     FW_ERROR_INDEX = 10,      /* a token, or an index in an argument, is out of range */
-    FW_ERROR_FULL = 11        /* the tokens would pass max_seq_len */
+    FW_ERROR_FULL = 11,       /* the tokens would pass max_seq_len */
+    FW_ERROR_NOT_FINITE = 12  /* no token is likeliest, as the logits hold NaN or infinity */
 };
 
 /* All that the library asks of the system. Each function gets `context` first. */

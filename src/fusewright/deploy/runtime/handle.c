@@ -21,8 +21,9 @@ const char *fw_error_text(int code) {
         [FW_ERROR_SHAPE] = "a shape does not fit",
         [FW_ERROR_INDEX] = "an index is out of range",
         [FW_ERROR_FULL] = "the sequence is full",
+        [FW_ERROR_NOT_FINITE] = "the logits are not finite",
     };
-    return code >= 0 && code <= FW_ERROR_FULL ? texts[code] : "an unknown code";
+    return code >= 0 && code <= FW_ERROR_NOT_FINITE ? texts[code] : "an unknown code";
 }
 
 char *spelled(i64 number, char *end) {

@@ -35,7 +35,19 @@ static int put(fw_handle *h, int argument, const int32_t *values, i64 count) {
 
 static int get(fw_handle *h, int result, void *to) {
     i64 bytes = bytes_of(h, &fw_plan.results[result], 0);
-    return device_read(h, h->memories[result_memory(result)], to, bytes);
+    return device_read(h, h->memories[result_memory(result)], 0, to, bytes);
+}
+
+/* An arg-max takes NaN for the greatest, so its logit speaks for all. */
+static int likeliest(fw_handle *h, int32_t *token) {
+    i64 best = 0;
+    float top;
+    TRY(get(h, BEST, &best));
+    TRY(device_read(h, h->memories[result_memory(LOGITS)], best * sizeof top, &top, sizeof top));
+    if (!__builtin_isfinite(top))
+        return fail(h, FW_ERROR_NOT_FINITE, "the model's logits hold NaN or infinity");
+    *token = best;
+    return FW_OK;
 }
 
 static int extend(fw_handle *h, const int32_t *tokens, i64 count, i64 start) {
@@ -61,12 +73,8 @@ int fw_prefill(fw_handle *h, const int32_t *tokens, size_t count, int32_t *next,
                         (i64)tokens[i], (i64)about->vocabulary);
     for (i64 done = 0, left; (left = (i64)count - done) > 0; done += fw_plan.chunk)
         TRY(extend(h, tokens + done, left < fw_plan.chunk ? left : fw_plan.chunk, h->length + done));
-    i64 best = 0;
     if (logits) TRY(get(h, LOGITS, logits));
-    if (next) {
-        TRY(get(h, BEST, &best));
-        *next = best;
-    }
+    if (next) TRY(likeliest(h, next));
     h->length += count;
     return FW_OK;
 }

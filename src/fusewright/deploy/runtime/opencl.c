@@ -155,8 +155,8 @@ int device_write(fw_handle *h, void *memory, const void *from, i64 bytes) {
     return FW_OK;
 }
 
-int device_read(fw_handle *h, void *memory, void *to, i64 bytes) {
-    if (bytes) CALL(EnqueueReadBuffer, h->device->queue, memory, 1, 0, bytes, to, 0, 0, 0);
+int device_read(fw_handle *h, void *memory, i64 offset, void *to, i64 bytes) {
+    if (bytes) CALL(EnqueueReadBuffer, h->device->queue, memory, 1, offset, bytes, to, 0, 0, 0);
     return FW_OK;
 }
 
@@ -204,7 +204,7 @@ int device_run(fw_handle *h) {
     if (!d->fault_is_clear) TRY(device_write(h, d->fault, &fault, sizeof fault));
     d->fault_is_clear = 0;
     for (int i = 0; i < h->action_count; i++) TRY(enqueue(h, i));
-    TRY(device_read(h, d->fault, &fault, sizeof fault));
+    TRY(device_read(h, d->fault, 0, &fault, sizeof fault));
     d->fault_is_clear = !fault.step;
     return fault.step ? out_of_range(h, fault.value, fault.limit) : FW_OK;
 }

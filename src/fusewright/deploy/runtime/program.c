@@ -99,7 +99,7 @@ int fw_run(fw_handle *h, const fw_tensor *arguments, int count, fw_tensor *resul
     TRY(schedule(h));
     TRY(device_run(h));
     for (int i = 0; i < result_count && !device_is_host; i++)
-        TRY(device_read(h, h->memories[result_memory(i)], results[i].data,
+        TRY(device_read(h, h->memories[result_memory(i)], 0, results[i].data,
                         bytes_of(h, &fw_plan.results[i], 0)));
     return FW_OK;
 }

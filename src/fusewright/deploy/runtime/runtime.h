@@ -64,7 +64,7 @@ void device_close(fw_handle *h);
 int device_allocate(fw_handle *h, i64 bytes, void **memory);
 void device_release(fw_handle *h, void *memory);
 int device_write(fw_handle *h, void *memory, const void *from, i64 bytes);
-int device_read(fw_handle *h, void *memory, void *to, i64 bytes);
+int device_read(fw_handle *h, void *memory, i64 offset, void *to, i64 bytes);
 /* Runs the actions to their end. */
 int device_run(fw_handle *h);
 
