@@ -10,11 +10,14 @@ import struct
 import containers
 import numpy as np
 import pytest
+import tiny
 import transformers
 from tokenizers import Tokenizer, pre_tokenizers
 
 import fusewright as fw
 from fusewright.checkpoints.find import find
+from fusewright.checkpoints.splitting import SPLITTINGS
+from fusewright.checkpoints.text import read_tokenizer
 from fusewright.engine import streaming
 
 TEXTS = [
@@ -65,7 +68,7 @@ def assert_same(made, original):
     [("HuggingFaceTB/SmolLM2-135M-Instruct", "smollm"), ("EleutherAI/pythia-70m", "olmo")],
 )
 def test_real_vocabularies(name, pre, tmp_path):
-    original = find(name).tokenizer
+    original = read_tokenizer(find(name).path)
     assert_same(from_merges(tmp_path / "m.gguf", original, pre).tokenizer, original)
 
 
@@ -114,9 +117,88 @@ def test_an_architecture_may_settle_the_splitting(architecture, pre, want, tmp_p
 
 
 def test_an_unknown_way_of_splitting_is_refused(tmp_path):
-    made = vocabulary_file(tmp_path / "m.gguf", "gpt2", ["a"], [1], tokenizer_pre="tekken")
-    with pytest.raises(fw.Error, match=r"m\.gguf: tokenizer\.ggml\.pre is 'tekken'"):
+    made = vocabulary_file(tmp_path / "m.gguf", "gpt2", ["a"], [1], tokenizer_pre="mmbert")
+    with pytest.raises(fw.Error, match=r"m\.gguf: tokenizer\.ggml\.pre is 'mmbert'"):
         made.tokenizer.encode("a")
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("dbrx", "I|'LL| camelCase|123|4|!\n|/"),
+        ("tekken", "I|'LL| camel|Case|1|2|3|4|!\n/"),
+        ("tekken-num3", "a|1|234|567"),
+        ("gpt-4o", "I'LL| camel|Case|123|4"),
+        ("default", "a|.|123|4| b"),
+        ("falcon", "a| |`|b|123|4"),
+        ("deepseek-coder", "a| b|\n|\n|1|2"),
+        ("deepseek-llm", "éa|海| b|1234|  "),
+        ("deepseek-v3", "a|.b|海の|123|4"),
+        ("kimi-k2", "camelCase's|海|の"),
+        ("qwen35", "cafe\u0301s|1|2"),
+        ("superbpe", "a b |1|234|567| c"),
+        ("viking", "it's| a|.|1|2"),
+        ("jais-2", "    |  | a"),
+    ],
+)
+def test_ways_of_splitting(pre, words, tmp_path):
+    """The words are llama.cpp's."""
+    made = vocabulary_file(tmp_path / "m.gguf", "gpt2", ["a"], [1], tokenizer_pre=pre).tokenizer
+    found = made.pre_tokenizer.pre_tokenize_str(words.replace("|", ""))
+    assert "|".join(made.decoder.decode([x]) for x, _ in found) == words
+
+
+def test_no_way_of_splitting_loses_text(tmp_path):
+    tokens = [*pre_tokenizers.ByteLevel.alphabet(), "▁", *(f"<0x{x:02X}>" for x in range(256))]
+    for way, pre in {way: pre for pre, way in SPLITTINGS.items()}.items():
+        own = tokens[:256] if way.is_byte_level else tokens[256:]
+        made = vocabulary_file(
+            tmp_path / f"{pre}.gguf", "gpt2", own, [1] * len(own), tokenizer_pre=pre
+        )
+        for each in TEXTS[1:5]:
+            assert made.tokenizer.decode(made.tokenizer.encode(each).ids) == each, pre
+
+
+def test_a_file_with_no_way_of_splitting_gets_the_default_and_a_warning(tmp_path):
+    keys = {"token_merges": ["1 1", "11 11"]}
+    made = vocabulary_file(tmp_path / "m.gguf", "gpt2", ["1", "11", "1111"], [1] * 3, **keys)
+    with pytest.warns(fw.SourceWarning, match=r"m\.gguf: tokenizer\.ggml\.pre is missing"):
+        assert made.tokenizer.encode("1111").tokens == ["11", "1", "1"]
+
+
+def test_a_file_may_ask_for_tokens_around_a_text(tmp_path):
+    keys = {"tokenizer_pre": "gpt-2", "bos_token_id": 0, "eos_token_id": 1}
+    keys |= {"add_bos_token": True, "add_eos_token": True}
+    made = vocabulary_file(tmp_path / "m.gguf", "gpt2", ["[", "]", "a"], [3, 3, 1], **keys)
+    assert made.tokenizer.encode("a").ids == [0, 2, 1]
+
+
+@pytest.mark.parametrize(
+    ("ends", "others"),
+    [
+        ("<|end|> <|eom_id|> <end_of_turn> </s> <EOT>", "<|im_start|> <|user|>"),
+        ("<|fim_pad|> <|repo_name|> <|file_sep|>", "<|fim_prefix|>"),
+        ("<|return|> <|call|>", "<|end|>"),
+        ("<|tool_response> <eos>", "</s>"),
+    ],
+)
+def test_end_tokens_are_known_by_name_whatever_their_type(ends, others, tmp_path):
+    tokens = [*ends.split(), *others.split()]
+    made = vocabulary_file(tmp_path / "m.gguf", "gpt2", tokens, [1] * len(tokens))
+    assert made.end_tokens == set(range(len(ends.split())))
+
+
+def test_a_text_ends_at_such_a_token(tmp_path):
+    tokenizer = tiny.byte_level(["<|end|>"], [*tiny.SPECIAL, "<|end|>"])
+    net = tiny.scripted(tokenizer, "Go:", [*"ok", "<|end|>", *"XY"])
+    model = tiny.load(tiny.save_gguf(tmp_path / "m.gguf", net, tokenizer))
+    assert tiny.texts(model, "Go:") == {"ok"}
+
+
+def test_phi_3s_special_tokens_swallow_the_spaces_after_them(tmp_path):
+    keys = {"tokenizer_pre": "gpt-2", "name": "Phi-3 mini"}
+    made = vocabulary_file(tmp_path / "m.gguf", "gpt2", ["<|user|>", *"Ċa"], [3, 1, 1], **keys)
+    assert made.tokenizer.encode("<|user|>\na").ids == [0, 2]
 
 
 def sentence_pieces(path, spaced=True, ties=False):

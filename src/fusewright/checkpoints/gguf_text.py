@@ -8,33 +8,36 @@ from tokenizers import Tokenizer
 
 from fusewright.checkpoints import gguf_tokenizer
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.text import Template, TextFiles, integers_in
+from fusewright.checkpoints.gguf_roles import Roles
+from fusewright.checkpoints.text import Template, TextFiles
 from fusewright.concurrency import cached_property
-
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|end_of_text|>", "<|endoftext|>")
 
 
 class GgufText(TextFiles):
-    def __init__(self, path: Path, keys: Settings, architecture: str):
-        """`keys` are those under `tokenizer.`."""
+    def __init__(self, path: Path, keys: Settings, architecture: str, title: str = ""):
+        """`keys` are those under `tokenizer.`, and `title` is `general.name`."""
         super().__init__(path, keys)
         own = {x.removeprefix("ggml."): y for x, y in keys.values.items() if x.startswith("ggml.")}
         self._vocabulary = Settings(own, path, "tokenizer.ggml.")
-        self._architecture = architecture
+        self._architecture, self._title = architecture, title
+
+    @cached_property
+    def _roles(self) -> Roles:
+        return Roles(self._vocabulary)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        return gguf_tokenizer.build(self._vocabulary, self._architecture)
+        return gguf_tokenizer.build(self._vocabulary, self._roles, self._architecture, self._title)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
-        ends = [self._vocabulary.values.get(f"{role}_token_id") for role in ("eos", "eot", "eom")]
-        return integers_in([*ends, *map(self.tokenizer.token_to_id, _TURN_ENDS)])
+        return frozenset(self._roles.ends)
 
     @cached_property
     def template(self) -> Template | None:
-        source = self.config.values.get("chat_template")
+        if not (source := self.config.values.get("chat_template")) or not isinstance(source, str):
+            return None
         roles = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding"}
-        spelled = {x: gguf_tokenizer.special(self._vocabulary, role) for x, role in roles.items()}
+        spelled = {x: self._roles.name(role) for x, role in roles.items()}
         tokens = {f"{name}_token": token for name, token in spelled.items() if token}
-        return Template(source, tokens, self.path) if source and isinstance(source, str) else None
+        return Template(source, tokens, self.path)

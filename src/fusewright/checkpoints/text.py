@@ -11,6 +11,7 @@ from tokenizers import Tokenizer
 
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.files import LONGEST_TOKENIZER, read_json, read_text
+from fusewright.checkpoints.tokenizer_config import TokenizerConfig
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error
 from fusewright.ir.index import LARGEST_SIZE
@@ -21,6 +22,8 @@ def tokenizing(problem: str) -> Iterator[None]:
     """Around calls into `tokenizers`, which raises `Exception` itself, or passes on a panic."""
     try:
         yield
+    except Error:
+        raise
     except BaseException as error:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
             raise
@@ -43,16 +46,13 @@ class TextFiles:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        path = self.path / "tokenizer.json"
-        if not path.exists():
-            hint = "save the model's tokenizer there; model.logits works without one"
-            raise Error(f"{self.path} has no tokenizer.json", hint=hint)
-        text = read_text(path, LONGEST_TOKENIZER)
-        with tokenizing(f"cannot read {path}"):
-            tokenizer = Tokenizer.from_str(text)
-        tokenizer.no_truncation()
-        tokenizer.no_padding()
-        return tokenizer
+        stored = read_tokenizer(self.path)
+        with tokenizing(f"cannot apply {self._settings.path}"):
+            return self._settings.applied(stored)
+
+    @cached_property
+    def _settings(self) -> TokenizerConfig:
+        return TokenizerConfig(self.path, self.config)
 
     @cached_property
     def end_tokens(self) -> frozenset[int]:
@@ -64,21 +64,30 @@ class TextFiles:
         return self._jinja_template()
 
     def _jinja_template(self) -> Template | None:
-        origin = self.path / "tokenizer_config.json"
-        settings = read_json(origin, optional=True)
-        source = settings.get("chat_template")
+        source, origin = self._settings.settings.values.get("chat_template"), self._settings.path
         if isinstance(source, list):
-            usual = (x for x in source if isinstance(x, dict) and x.get("name") == "default")
-            source = next(usual, {}).get("template")
-        if (own := self.path / "chat_template.jinja").exists():
-            source, origin = read_text(own), own
+            source = {str(x.get("name")): x.get("template") for x in source if isinstance(x, dict)}
+        if isinstance(source, dict):
+            source = source.get("default")
+        for name in "chat_template.jinja", "additional_chat_templates/default.jinja":
+            if (own := self.path / name).exists():
+                source, origin = read_text(own), own
         if not source or not isinstance(source, str):
             return None
-        older = read_json(self.path / "special_tokens_map.json", optional=True)
-        named = ((name, x) for each in (older, settings) for name, x in each.items())
-        spelled = ((name, x.get("content") if isinstance(x, dict) else x) for name, x in named)
-        tokens = {name: x for name, x in spelled if name.endswith("_token") and isinstance(x, str)}
-        return Template(source, tokens, origin)
+        return Template(source, self._settings.special_tokens(self.tokenizer), origin)
+
+
+def read_tokenizer(folder: Path) -> Tokenizer:
+    """As tokenizer.json alone describes it."""
+    if not (path := folder / "tokenizer.json").exists():
+        hint = "save the model's tokenizer there; model.logits works without one"
+        raise Error(f"{folder} has no tokenizer.json", hint=hint)
+    text = read_text(path, LONGEST_TOKENIZER)
+    with tokenizing(f"cannot read {path}"):
+        tokenizer = Tokenizer.from_str(text)
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
 
 
 def integers_in(value: Any) -> frozenset[int]:

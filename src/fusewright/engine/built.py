@@ -6,10 +6,12 @@ import os
 import warnings
 from pathlib import Path
 
+from tokenizers import Tokenizer
+
 from fusewright.backends.interface import Compiler
 from fusewright.checkpoints.checkpoint import Checkpoint
-from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.text import Template, TextFiles
+from fusewright.checkpoints.text import Template, read_tokenizer
+from fusewright.concurrency import cached_property
 from fusewright.driver.saved import file, folder
 from fusewright.driver.saved.container import Json
 from fusewright.driver.saved.forms import require_form
@@ -32,9 +34,12 @@ def is_built(model: object) -> bool:
 def describe(place: Path, recipe: Recipe, compiler: Compiler) -> Json:
     """Writes the tokenizer, and gives the rest for the manifest."""
     checkpoint, template, ends = recipe.checkpoint, None, frozenset[int]()
+    splits_special = False  # tokenizer.json has no place for it.
     try:
-        ends, template = checkpoint.end_tokens, checkpoint.template
+        ends = checkpoint.end_tokens
+        template = checkpoint.template
         (place / "tokenizer.json").write_text(serialized(checkpoint.tokenizer), "utf-8")
+        splits_special = checkpoint.tokenizer.encode_special_tokens
     except Error as error:
         problem = f"the folder will take only token ids, because {error.problem}"
         warnings.warn(SourceWarning(problem), stacklevel=1)
@@ -46,16 +51,23 @@ def describe(place: Path, recipe: Recipe, compiler: Compiler) -> Json:
         "formats": [recipe.format.name] if recipe.format else sorted(checkpoint.formats),
         "activations": "int8" if is_int8 else "float",
         "chat": template and [template.source, template.variables, template.stops],
+        "split_special_tokens": splits_special,
     }
 
 
 class _Kept(Checkpoint):
     def __init__(self, path: Path, about: Json):
         self.path, self.end_tokens, self.template = path, frozenset(about["end_tokens"]), None
-        self.text = TextFiles(path, Settings({}, path))
+        self._splits_special = about.get("split_special_tokens") is True
         if about["chat"]:
             source, variables, stops = about["chat"]
             self.template = Template(source, variables, path / folder.MANIFEST, stops)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        tokenizer = read_tokenizer(self.path)
+        tokenizer.encode_special_tokens = self._splits_special
+        return tokenizer
 
 
 def open_model(model: object, options: Options, target: str, threads: int | None) -> Model:

@@ -7,7 +7,7 @@ from functools import cache
 
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
-from fusewright.ir.dtypes import F32, I32, U32
+from fusewright.ir.dtypes import F32, I32, I64, U32
 from fusewright.tensor import pointwise as fn
 from fusewright.tensor.arrange import arange, materialize, zeros
 from fusewright.tensor.core import Tensor
@@ -46,7 +46,7 @@ def greedy(target: str, vocabulary: int) -> Executable:
         top = logits[arange(logits.shape[0]), fn.minimum(fn.maximum(best, 0), vocabulary - 1)]
         return fn.where(abs(top) < math.inf, best, -1)
 
-    specs = spec(("rows", vocabulary), F32), spec(("rows",), I32)
+    specs = spec(("rows", vocabulary), F32), spec(("rows",), I64)
     return compile(trace(choose, *specs), target=target)
 
 

@@ -184,7 +184,8 @@ class Model:
         if not listed or not all(isinstance(x, Mapping) for x in messages):
             raise Error('messages must be a list such as [{"role": "user", "content": "Hi"}]')
         for i, message in enumerate(messages):
-            for key in ("role", "content"):
+            only_calls = message.get("tool_calls") and message.get("content") is None
+            for key in ("role",) if only_calls else ("role", "content"):
                 text.checked(f"the {key} of message {i}", message.get(key))
         prompt = self._accept(self._chat.ids(messages), "the conversation")
         request = request._replace(stops=[*request.stops, *self._chat.stops])

@@ -19,8 +19,8 @@ from typing import Any, NoReturn
 import jinja2
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-_TRAINING = re.compile(r"(\{%-?\s*)(end)?generation(\s*-?%\})")
-"""These tags only mark the assistant's text for training."""
+_TRAINING = re.compile(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})")
+"""These tags only mark the assistant's text for training. Like `with`, they open a scope."""
 
 
 def _refuse(reason: str) -> NoReturn:
@@ -28,7 +28,7 @@ def _refuse(reason: str) -> NoReturn:
 
 
 def _as_json(
-    value: Any, indent: int | None = None, ensure_ascii: bool = False, **options: Any
+    value: Any, ensure_ascii: bool = False, indent: int | None = None, **options: Any
 ) -> str:
     return json.dumps(value, indent=indent, ensure_ascii=ensure_ascii, **options)
 
@@ -41,9 +41,7 @@ def _compiled(source: str) -> jinja2.Template:
     sandbox.filters["tojson"] = _as_json
     sandbox.globals["raise_exception"] = _refuse
     sandbox.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
-    return sandbox.from_string(
-        _TRAINING.sub(lambda x: x[1] + ("endif" if x[2] else "if true") + x[3], source)
-    )
+    return sandbox.from_string(_TRAINING.sub(r"\1with\2", source))
 
 
 def _answer(source: str, variables: dict[str, Any], longest: int) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from fusewright import progress
 from fusewright.bench.gpu.shaped import SETTINGS
 from fusewright.bench.weights import random_array
 from fusewright.checkpoints.checkpoint import Shape
-from fusewright.checkpoints.gguf_tokenizer import CONTROL, NORMAL
+from fusewright.checkpoints.gguf_roles import CONTROL, NORMAL
 from fusewright.errors import Error
 from fusewright.ir.dtypes import F16, F32, U8, Array
 
