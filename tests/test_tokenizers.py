@@ -15,7 +15,9 @@ import transformers
 from tokenizers import Tokenizer, pre_tokenizers
 
 import fusewright as fw
+from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.find import find
+from fusewright.checkpoints.gguf_text import GgufText
 from fusewright.checkpoints.splitting import SPLITTINGS
 from fusewright.checkpoints.text import read_tokenizer
 from fusewright.engine import streaming
@@ -132,7 +134,7 @@ def test_an_unknown_way_of_splitting_is_refused(tmp_path):
         ("default", "a|.|123|4| b"),
         ("falcon", "a| |`|b|123|4"),
         ("deepseek-coder", "a| b|\n|\n|1|2"),
-        ("deepseek-llm", "éa|海| b|1234|  "),
+        ("deepseek-llm", "éж|海| b|1234|  "),
         ("deepseek-v3", "a|.b|海の|123|4"),
         ("kimi-k2", "camelCase's|海|の"),
         ("qwen35", "cafe\u0301s|1|2"),
@@ -196,8 +198,9 @@ def test_a_text_ends_at_such_a_token(tmp_path):
 
 
 def test_phi_3s_special_tokens_swallow_the_spaces_after_them(tmp_path):
-    keys = {"tokenizer_pre": "gpt-2", "name": "Phi-3 mini"}
-    made = vocabulary_file(tmp_path / "m.gguf", "gpt2", ["<|user|>", *"Ċa"], [3, 1, 1], **keys)
+    keys = {"model": "gpt2", "pre": "gpt-2", "tokens": ["<|user|>", *"Ċa"], "token_type": [3, 1, 1]}
+    settings = Settings({f"ggml.{key}": x for key, x in keys.items()}, tmp_path)
+    made = GgufText(tmp_path, settings, "llama", "Phi-3 mini")
     assert made.tokenizer.encode("<|user|>\na").ids == [0, 2]
 
 

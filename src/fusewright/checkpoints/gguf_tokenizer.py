@@ -31,8 +31,10 @@ def build(keys: Settings, roles: Roles, architecture: str, title: str) -> Tokeni
     else:
         pre = model if model == "gemma4" else _pre(keys, architecture)
         tokenizer = _by_merges(keys, roles, SPLITTINGS[pre])
-        # Gemma 4 needs its BOS token, and its first files deny that.
-        starts = pre == "gemma4" or keys.flag("add_bos_token", SPLITTINGS[pre].starts)
+        # Gemma 4's vocabulary needs its BOS token, and its first files deny that.
+        starts = SPLITTINGS[pre] is SPLITTINGS["gemma4"] or keys.flag(
+            "add_bos_token", SPLITTINGS[pre].starts
+        )
     # Phi-3's special tokens swallow the spaces after them, and only its name tells.
     is_phi_3 = any(x in title.lower() for x in ("phi-3", "phi3"))
     tokenizer.add_tokens(
