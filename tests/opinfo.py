@@ -10,6 +10,7 @@ compared. The exit status is 1 if any sample is wrong or crashes.
 import argparse
 import json
 import logging
+import math
 import multiprocessing
 import random
 import re
@@ -43,6 +44,7 @@ TOLERANCES = {
     torch.bfloat16: (1.6e-2, 1e-5),
 }
 """Relative and absolute."""
+EXTREMES = math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 100.0, -100.0
 UNINITIALIZED = re.compile(r"(new_)?empty.*|resize_|resize_as_")
 """Eager defines only the shape and the type of these results."""
 
@@ -75,13 +77,22 @@ def cases(dtypes=DTYPES):
     ]
 
 
-def samples(case, count, seed):
+def with_extremes(x):
+    """OpInfo's floats are all ordinary."""
+    if not (torch.is_tensor(x) and x.is_floating_point() and x.layout == torch.strided):
+        return x
+    odd = torch.tensor(EXTREMES, dtype=x.dtype)[torch.randint(len(EXTREMES), x.shape)]
+    return torch.where(torch.rand(x.shape) < 0.3, odd, x)
+
+
+def samples(case, count, seed, extremes=False):
     """A seeded choice among those that eager accepts, each with its number."""
     op = operations()[case.name]
     torch.manual_seed(seed)
     made = islice(op.sample_inputs("cpu", getattr(torch, case.dtype)), MOST_SAMPLES)
     numbered = [(i, ((x.input, *x.args), x.kwargs)) for i, x in enumerate(made)]
     random.Random(f"{case} {seed}").shuffle(numbered)
+    numbered = pytree.tree_map(with_extremes, numbered) if extremes else numbered
 
     def is_usable(sample):
         tensors = filter(torch.is_tensor, pytree.tree_leaves(sample))
@@ -187,11 +198,11 @@ def judge(case, batch, dynamic):
     return [(WRONG, x) if x else (RIGHT if i in ours else LEFT, "") for i, x in enumerate(problems)]
 
 
-def run(case, count=SAMPLES_IN_A_GRAPH, seed=0, dynamic=False):
+def run(case, count=SAMPLES_IN_A_GRAPH, seed=0, dynamic=False, extremes=False):
     """The number, the verdict and the detail of each sample that was tried."""
     found = []
     with torch.no_grad(), warnings.catch_warnings(action="ignore"):
-        chosen = samples(case, count, seed)
+        chosen = samples(case, count, seed, extremes)
         for start in range(0, len(chosen), SAMPLES_IN_A_GRAPH):
             numbers, batch = zip(*chosen[start : start + SAMPLES_IN_A_GRAPH], strict=True)
             verdicts = judge(case, list(batch), dynamic)
@@ -226,6 +237,7 @@ def main():
     parser.add_argument("--samples", type=int, default=SAMPLES_IN_A_GRAPH, help="for each case")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--dynamic", action="store_true", help="compile with open sizes")
+    parser.add_argument("--extremes", action="store_true", help="mix NaNs and the like into floats")
     parser.add_argument("--shard", default="1/1", help="2/4 is the second of four parts")
     parser.add_argument("--log", type=Path, help="cases that passed in this file are not run again")
     args = parser.parse_args()
@@ -236,7 +248,9 @@ def main():
     todo = [x for x in chosen if str(x) not in results or failed(results[str(x)])]
     torch.set_num_threads(1)
     logging.disable()  # torch logs a traceback for each sample that it cannot trace.
-    for case, found in in_another_process(todo, args.samples, args.seed, args.dynamic):
+    for case, found in in_another_process(
+        todo, args.samples, args.seed, args.dynamic, args.extremes
+    ):
         results[str(case)] = found
         if args.log:
             with args.log.open("a") as log:

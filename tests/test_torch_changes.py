@@ -2,6 +2,7 @@
 
 import dataclasses
 import os
+import random
 import warnings
 from functools import partial
 from types import ModuleType, SimpleNamespace
@@ -294,6 +295,27 @@ def test_an_export_follows_which_arguments_are_the_same():
         mine, theirs = ([torch.ones(2), torch.zeros(2)] for _ in range(2))
         got, want = ours(*(mine[i] for i in picks)), fn(*(theirs[i] for i in picks))
         assert_matches((got, mine), (want, theirs))
+
+
+def test_an_export_knows_its_own_weight_as_an_argument():
+    module = Wrapped(lambda x: x * module.weight + (x is module.weight))
+    module.weight = nn.Parameter(torch.full((2,), 2.0))
+    ours = fw.from_torch(module, module.weight)
+    assert [ours(x).tolist() for x in (torch.ones(2), module.weight)] == [[2, 2], [5, 5]]
+
+
+def test_an_export_leaves_the_module_its_containers():
+    module, x = Wrapped(lambda x: x * module.table["by"][0]), torch.ones(2)
+    module.table = {"by": (scales := [2])}
+    ours = fw.from_torch(module, x)
+    scales[0] = 5
+    assert ours(x).tolist() == module(x).tolist() == [5, 5]
+
+
+@pytest.mark.parametrize("fn", [lambda x: x * random.random(), lambda x: x * np.random.rand()])
+def test_an_export_refuses_python_s_random_numbers(fn):
+    with pytest.raises(fw.Error, match="draws from `random`"):
+        fw.from_torch(Wrapped(fn), torch.ones(2))
 
 
 def test_an_export_follows_storage_offsets():

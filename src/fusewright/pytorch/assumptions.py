@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
@@ -27,10 +29,10 @@ def surroundings() -> object:
     return casts, torch.get_default_dtype()
 
 
-def identities(leaves: Sequence[Any]) -> list[int]:
+def identities(inputs: Sequence[Any]) -> list[int]:
     """For each tensor, the first position that holds it. A module may ask whether `a is b`."""
     first: dict[int, int] = {}
-    return [first.setdefault(id(x), i) for i, x in enumerate(leaves) if torch.is_tensor(x)]
+    return [first.setdefault(id(x), i) for i, x in enumerate(inputs) if torch.is_tensor(x)]
 
 
 class Observer(TorchFunctionMode):
@@ -71,6 +73,21 @@ def around_forward(
         ),
     ):
         yield
+
+
+@contextmanager
+def no_python_draws(makeup: Makeup) -> Iterator[None]:
+    """A random number from Python or NumPy would be a constant of the graph."""
+
+    def generators() -> object:
+        return random.getstate(), repr(np.random.get_state())
+
+    before = generators()
+    yield
+    # Another thread may draw too.
+    if "random" in makeup.names | makeup.variables and generators() != before:
+        hint = "draw with torch, as in torch.rand"
+        raise Error("cannot export a module that draws from `random` or `numpy.random`", hint=hint)
 
 
 def changes(before: Makeup, after: Makeup) -> list[str]:

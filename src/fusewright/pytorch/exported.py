@@ -74,7 +74,7 @@ class Exported:
             raise needs_gradients("an argument")
         if any(torch.is_tensor(x) and (x.layout != torch.strided or x.is_nested) for x in leaves):
             raise Error("an argument is a sparse or nested tensor", hint="pass a dense one")
-        kind = tree, assumptions.identities(leaves), assumptions.surroundings()
+        kind = tree, assumptions.surroundings()
         with self._lock:
             if not self._makeup.is_untouched():
                 before, self._makeup = self._makeup, Makeup(self._module)
@@ -124,15 +124,14 @@ class _Trace:
         self.graph = stitch(graph, options, names, names, announced)
         self.results = program.call_spec.out_spec
         given = self.inputs(pytree.tree_leaves((args, named)))
-        self._kinds, self._offsets = list(map(_describe, given)), self._offsets_of(given)
+        self._kinds = self._kinds_of(given)
         self._shapes_fit = _guards([example(x) for x in inputs])
 
     def inputs(self, leaves: Sequence[Any]) -> list[Any]:
         return [*(read() for read in self._state), *leaves]
 
     def accepts(self, inputs: Sequence[Any]) -> bool:
-        alike = list(map(_describe, inputs)) == self._kinds
-        return alike and self._offsets_of(inputs) == self._offsets and self._shapes_fit(inputs)
+        return self._kinds_of(inputs) == self._kinds and self._shapes_fit(inputs)
 
     def require_apart(self, inputs: Sequence[Any]) -> None:
         """An export reads every input as it was before any is updated."""
@@ -144,9 +143,10 @@ class _Trace:
             problem = f"`{changed}` is updated in place, but shares memory with `{other}`"
             raise Error(problem, hint="pass a clone of one")
 
-    def _offsets_of(self, inputs: Sequence[Any]) -> list[int]:
-        tensors = filter(torch.is_tensor, inputs if self.observer.reads_offsets else ())
-        return [x.storage_offset() for x in tensors]
+    def _kinds_of(self, inputs: Sequence[Any]) -> object:
+        placed = filter(torch.is_tensor, inputs if self.observer.reads_offsets else ())
+        offsets = [x.storage_offset() for x in placed]
+        return list(map(_describe, inputs)), assumptions.identities(inputs), offsets
 
 
 def _at_the_start(x: torch.Tensor) -> torch.Tensor:

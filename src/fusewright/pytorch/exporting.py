@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -18,7 +19,7 @@ from fusewright.frontends.aten.decompositions import decompositions
 from fusewright.frontends.aten.importer import example, is_tensor
 from fusewright.frontends.aten.tracing import like_eager
 from fusewright.pytorch import assumptions
-from fusewright.pytorch.makeup import Makeup, global_hooks
+from fusewright.pytorch.makeup import TORCHS_OWN, Makeup, global_hooks
 from fusewright.pytorch.partition import is_view
 
 
@@ -29,14 +30,16 @@ def export(
     states: list[Makeup] = []
 
     def trace() -> Any:
-        given = _stand_ins((args, named), observer.reads_offsets)
+        given = _stand_ins((args, named), module, observer.reads_offsets)
         shapes = torch.export.ShapesCollection()
         for tensor in filter(torch.is_tensor, pytree.tree_leaves(given)):
             shapes[tensor] = {axis: Dim.AUTO for axis, n in enumerate(tensor.shape) if n > 1}
-        return torch.export.export(module, *given, dynamic_shapes=shapes)
+        with _containers_kept(module):
+            return torch.export.export(module, *given, dynamic_shapes=shapes)
 
     def start(*_: Any) -> None:
         states.append(Makeup(module))
+        observing.enter_context(assumptions.no_python_draws(states[-1]))
         observing.enter_context(observer)
 
     def stop(*_: Any) -> None:
@@ -103,9 +106,35 @@ def _hooks_spare_wrappers(root: torch.nn.Module) -> Iterator[None]:
                 table[key] = hook
 
 
-def _stand_ins(given: Any, keeps_offsets: bool) -> Any:
+@contextmanager
+def _containers_kept(root: torch.nn.Module) -> Iterator[None]:
+    """torch leaves copies of a module's lists and dicts in it, and the user may hold the old."""
+    attributes = [
+        (vars(module), name, value)
+        for module in root.modules()
+        for name, value in vars(module).items()
+        if name not in TORCHS_OWN and isinstance(value, list | dict | tuple | deque)
+    ]
+    contents: dict[int, tuple[Any, Any]] = {}
+    pending = [value for _, _, value in attributes]
+    for each in pending:
+        if isinstance(each, list | dict | tuple | deque) and id(each) not in contents:
+            contents[id(each)] = each, dict(each) if isinstance(each, dict) else list(each)
+            pending += each.values() if isinstance(each, dict) else each
+    try:
+        yield
+    finally:
+        for own, name, value in attributes:
+            own[name] = value
+        for each, before in contents.values():
+            if type(each) in (list, deque, dict, OrderedDict, defaultdict):
+                each.clear()
+                (each.update if isinstance(each, dict) else each.extend)(before)
+
+
+def _stand_ins(given: Any, module: torch.nn.Module, keeps_offsets: bool) -> Any:
     """Arguments that share memory now may not in the next call. An export reads no values."""
-    made: dict[int, torch.Tensor] = {}
+    made = {id(x): x for x in (*module.parameters(), *module.buffers())}
 
     def stand_in(x: torch.Tensor) -> torch.Tensor:
         if id(x) not in made:

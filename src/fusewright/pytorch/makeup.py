@@ -35,7 +35,8 @@ _LIBRARIES = {"torch", "numpy", "fusewright", *sys.stdlib_module_names}
 _RECORDS = {"types", "argparse", "collections", "configparser", "functools", "os"}
 """Parts of the standard library whose objects hold users' settings."""
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
-_TORCHS_OWN = frozenset(vars(torch.nn.Module())) - {"training", *_HOOKS}
+TORCHS_OWN = frozenset(vars(torch.nn.Module()))
+_IGNORED = TORCHS_OWN - {"training", *_HOOKS}
 _PARTS = {
     MethodType: ("__func__", "__self__"),
     partial: ("func", "args", "keywords"),
@@ -149,7 +150,7 @@ class Makeup:
             self.facts += each
         self._containers.append(own.values())
         self._add_type_of(prefix, module)
-        for name in sorted(own.keys() - _TORCHS_OWN):
+        for name in sorted(own.keys() - _IGNORED):
             if torch.is_tensor(own[name]):
                 self.facts.append(name)
                 self.values[prefix + name] = own[name]

@@ -26,7 +26,14 @@ def decompositions() -> dict[Any, Any]:
     """
     more = get_decompositions([getattr(torch.ops.aten, x) for x in _BELOW_THE_CORE.split()])
     known = {**more, **core_aten_decompositions()}
-    return {op: rule for op, rule in known.items() if op not in LOWERINGS and not _is_random(op)}
+    kept = {op: rule for op, rule in known.items() if op not in LOWERINGS and not _is_random(op)}
+    return kept | {torch.ops.aten.native_dropout.default: _dropout}
+
+
+def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
+    """Eager torch draws no numbers to drop everything."""
+    drops_all = p == 1 and train is not False
+    return (x * 0, torch.zeros_like(x, dtype=torch.bool)) if drops_all else NotImplemented
 
 
 def _is_random(op: Any) -> bool:
