@@ -33,7 +33,9 @@ class Chat:
         added = tokenizer.get_added_tokens_decoder().items()
         self._special = {i: x.content for i, x in added if x.special and len(x.content) > 1}
         names = "|".join(map(re.escape, self._special.values())) or "(?!)"
-        self._starts = re.compile(f"(?={names}).", re.DOTALL)
+        # Most characters start no name, and the first test spares them a search of all.
+        firsts = "|".join(sorted({re.escape(x[0]) for x in self._special.values()}))
+        self._starts = re.compile(f"(?={firsts})(?={names}).", re.DOTALL)
         ends = (template.variables.get("eos_token"), *template.stops)
         spelled = (checked(f"an end token in {template.origin}", x) for x in ends if x)
         self.end_tokens = integers_in([*map(tokenizer.token_to_id, spelled)])
@@ -71,7 +73,7 @@ class Chat:
         return _MARK.join(x.replace(_MARK, "") for x in parts)
 
     @cached_property
-    def _renamed(self) -> tuple[Tokenizer, dict[int, int]]:
+    def _renamed(self) -> tuple[Tokenizer, dict[int | None, int]]:
         """The copy with marked names, and the real id for each of its added tokens."""
         whole, numbers = json.loads(serialized(self._tokenizer)), {}
         for token in whole["added_tokens"]:
