@@ -1,6 +1,7 @@
 """Values outside float16's range: in the cache, in operands, and in weights to quantize."""
 
 import checkpoints
+import containers
 import numpy as np
 import pytest
 import tiny
@@ -55,7 +56,7 @@ def test_only_the_layer_that_needs_it_gets_a_wider_cache(tmp_path):
 
 
 OPERANDS = {
-    "hidden values": (["up_proj"], [], 12),
+    "hidden values": (["up_proj"], [], 13),
     "far larger ones": (["up_proj", "gate_proj"], [], 12),
     "a norm's results": (["post_attention_layernorm"], [], 15),
     "attention's results": (["v_proj"], [], 15),
@@ -69,6 +70,14 @@ def test_operands_beside_float16_weights(name, tmp_path):
     folder, _ = rescaled(tmp_path, *OPERANDS[name])
     want, got = (interpreted(folder, IDS[:12], "q4f16_1", halves) for halves in (False, True))
     assert np.linalg.norm(got - want) < 5e-3 * np.linalg.norm(want)
+
+
+def test_blocks_that_decode_past_float16(tmp_path):
+    net = tiny.network()
+    net.model.layers[0].self_attn.v_proj.weight *= 2.0**20
+    net.model.embed_tokens.weight *= 2.0**20
+    path = containers.gguf_file(tmp_path / "m.gguf", net, ["Q8_0"])
+    assert error(path, net, multiplies_halves=True) < 5e-3
 
 
 @pytest.mark.parametrize("target", ["cpu", ON_GPU])

@@ -61,6 +61,8 @@ class Adapter:
             if isinstance(stored, Error):
                 raise stored
             name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
+            if "embed_out.weight" in base:  # transformers 5 saves GPT-NeoX's head by its old name.
+                name = name.replace("lm_head.", "embed_out.")
             if found := _FACTOR.fullmatch(name):
                 modules.setdefault(found[1], {})[found[2] or found[3] or "lengths"] = stored
             elif name in base:

@@ -16,7 +16,7 @@ from fusewright.errors import Error
 from fusewright.ir.dtypes import F32, Array
 from fusewright.ir.evaluate import evaluate
 from fusewright.tensor.core import Tensor
-from fusewright.tensor.trace import spec_of, trace
+from fusewright.tensor.trace import trace
 
 MOST_INTERPRETED = 1 << 16
 """So many weights take the interpreter less time than the C compiler takes to start."""
@@ -37,21 +37,35 @@ class Measures:
 
     def row_norms(self, name: str, rows: Shape, gains: Array) -> Array:
         weight = self._checkpoint.weight(name, (*rows, len(gains)))
+        return _viewed(weight, np.sqrt(self._of_rows(_squares, weight, gains.astype(F32))))[..., 0]
 
-        def squares(gains: Tensor, *parts: Tensor) -> Tensor:
-            matrix = self._decoded(weight, dict(zip(weight.parts, parts, strict=True)))
-            scaled = matrix.astype(F32) * gains
-            return (scaled * scaled).sum(axis=-1, keepdims=True)
+    def peak(self, weight: Weight) -> float:
+        """The largest absolute value in a matrix."""
+        return float(self._of_rows(_peaks, weight).max())
 
-        args = gains.astype(F32), *map(np.asarray, weight.parts.values())
-        key = repr((weight.format, weight.options, [*weight.parts], [*map(spec_of, args)]))
+    def _of_rows(self, measure: Callable[..., Tensor], weight: Weight, *more: Array) -> Array:
+        def function(*args: Tensor) -> Tensor:
+            matrix = self._decoded(weight, dict(zip(weight.parts, args, strict=False)))
+            return measure(matrix.astype(F32), *args[len(weight.parts) :])
+
+        args = *map(np.asarray, weight.parts.values()), *more
+        key = repr((measure, weight.shape, weight.layout))
         if key not in self._kernels:
-            program = trace(squares, *args)
+            program = trace(function, *args)
             self._kernels[key] = partial(evaluate, program)
             if math.prod(weight.shape) > MOST_INTERPRETED:
                 with suppress(Error):  # A host may have a GPU's compiler alone.
                     self._kernels[key] = compile(program, target="cpu")
-        return _viewed(weight, np.sqrt(self._kernels[key](*args)))[..., 0]
+        return np.asarray(self._kernels[key](*args))
+
+
+def _squares(matrix: Tensor, gains: Tensor) -> Tensor:
+    scaled = matrix * gains
+    return (scaled * scaled).sum(axis=-1, keepdims=True)
+
+
+def _peaks(matrix: Tensor) -> Tensor:
+    return abs(matrix).max(axis=-1)
 
 
 def _viewed(weight: Weight, of_each_output: Array) -> Array:

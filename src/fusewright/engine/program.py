@@ -28,6 +28,7 @@ from fusewright.tensor.trace import Spec, dim, spec, spec_of
 
 INPUTS = 4
 """Tokens, positions, lanes and the wanted tokens. The caches follow."""
+ENDS = "embedding", "head"
 LARGEST_HALF = 65504
 EIGHT_BITS = format_named("Q8_0")
 _AS_IT_IS = "leave `quantization` out to run it as it is"
@@ -38,6 +39,7 @@ class Tracer:
         self._checkpoint, self._quantization = checkpoint, quantization
         self._parameters: list[Parameter] = []
         self._decoded: dict[tuple[str, ...], Tensor] = {}
+        self._measures, self._multiplies_halves = Measures(checkpoint, decoded), False
         self._embedding: Weight | None = None
         self.bind: dict[int, Stored] = {}
         self.caches: list[int] = []
@@ -52,8 +54,8 @@ class Tracer:
             self._argument("lanes", spec([sequences], I32)),
             self._argument("wanted", spec([dim("wanted", min=1)], I32)),
         )
-        checkpoint = self._checkpoint
-        facts = checkpoint.holds, checkpoint.stacks, Ranges(Measures(checkpoint, decoded))
+        checkpoint, self._multiplies_halves = self._checkpoint, multiplies_halves
+        facts = checkpoint.holds, checkpoint.stacks, Ranges(self._measures)
         step = Step(self._weight, *facts, self._cache, multiplies_halves, *inputs)
         logits = self._logits(network, step)
         self._checkpoint.finish()
@@ -75,24 +77,39 @@ class Tracer:
 
     def _weight(self, name: str, *shape: int, role: str = "") -> Tensor:
         weight = self._checkpoint.weight(name, shape)
-        if role == "end":  # Many files hold a tied matrix twice.
+        if role in ENDS:  # Many files hold a tied matrix twice.
             self._embedding = self._embedding or weight
             weight = self._embedding if weight.equals(self._embedding) else weight
         if (key := tuple(stored.name for stored in weight.parts.values())) not in self._decoded:
             self._decoded[key] = self._held(weight, role)
-        return weight.view(self._decoded[key])
+        held = weight.view(self._decoded[key])
+        return held.astype(F16) if self._takes_halves(weight, role) else held
+
+    def _takes_halves(self, weight: Weight, role: str) -> bool:
+        """Blocks name no type for a matmul. Tensor cores want halves, if those hold them."""
+        format = weight.format or self._wanted(weight, role)
+        if role == "embedding" or not format or not format.values_per_block:
+            return False
+        is_stored = self._multiplies_halves and weight.format is not None
+        return not is_stored or self._measures.peak(weight) <= LARGEST_HALF
+
+    def _wanted(self, weight: Weight, role: str) -> Format | None:
+        """The format that a weight is to be quantized to."""
+        if self._quantization is None or len(weight.shape) < 2 or role == "router":
+            return None
+        if role in ENDS and not weight.format:
+            return _for_ends(self._quantization, weight.shape[-1])
+        return self._quantization
 
     def _held(self, weight: Weight, role: str) -> Tensor:
         return self._decode(self._converted(weight, role))
 
     def _converted(self, weight: Weight, role: str) -> Weight:
-        wanted, first = self._quantization, next(iter(weight.parts.values()))
+        wanted, first = self._wanted(weight, role), next(iter(weight.parts.values()))
         is_plain = first.shape == weight.shape and dtypes.is_float(first.dtype)
         if weight.format is None and not is_plain:
             raise weight.mismatch(" of floats")
-        if wanted and role == "end" and not weight.format:
-            wanted = _for_ends(wanted, weight.shape[-1])
-        if wanted is None or len(weight.shape) < 2 or role == "router" or weight.format is wanted:
+        if wanted is None or weight.format is wanted:
             return weight
         if weight.format:
             hint = f"{_AS_IT_IS}, or load a float checkpoint"
@@ -133,7 +150,7 @@ def _for_ends(format: Format, width: int) -> Format | None:
 def _quantize(matrix: Stored, format: Format) -> tuple[Array, ...]:
     values = np.asarray(matrix).swapaxes(-1, -2)
     try:
-        # `decoded` gives blocks as float16, though their scales reach further.
+        # Matmuls take blocks as float16, though their scales reach further.
         if format.values_per_block and LARGEST_HALF < (found := peak(values)) < math.inf:
             raise matrix.error(
                 f"holds {found:.3g}, which is too large for {format.name}", _AS_IT_IS
@@ -160,6 +177,4 @@ def decoded(weight: Weight, parts: Mapping[str, Tensor]) -> Tensor:
     spare = shape[-1] - weight.shape[-1]
     if shape[:-1] != weight.shape[:-1] or not 0 <= spare <= weight.padding:
         raise weight.mismatch()
-    # Blocks name no type for the model's arithmetic, and tensor cores want halves.
-    dtype = F16 if weight.format.values_per_block else matrix.dtype
-    return matrix[..., : weight.shape[-1]].astype(dtype)
+    return matrix[..., : weight.shape[-1]]

@@ -26,8 +26,9 @@ HEADROOM = 256.0
 
 class Weights(Protocol):
     def __call__(self, name: str, *shape: int, role: str = "") -> Tensor:
-        """A matrix is [..., outputs, inputs]. Its role is "end", "router", "up" or "down".
+        """A matrix is [..., outputs, inputs].
 
+        Its role is "embedding", "head", "router", "up" or "down".
         A branch of the residual goes "up" into heads or hidden columns, and "down" from them.
         A rank may get only its share of those, and then asks for "down" by the inputs that it has.
         """
@@ -97,7 +98,7 @@ class Step:
         return self.summed(reduce(add, others, x + first if self.leads else first))
 
     def embed(self, name: str, vocabulary: int, width: int, gain: float = 1) -> Tensor:
-        table = self.weight(f"{name}.weight", vocabulary, width, role="end")
+        table = self.weight(f"{name}.weight", vocabulary, width, role="embedding")
         # In memory, this and the angles make every layer's kernels the same.
         return materialize(table[self.tokens].astype(F32) * gain)
 

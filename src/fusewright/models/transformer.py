@@ -47,7 +47,7 @@ class Transformer:
     def logits(self, step: Step, x: Tensor, head: str, embedding: str) -> Tensor:
         """A stored head is used, even if the settings tie it to the embedding."""
         is_own = not self.tied or step.holds(f"{head}.weight")
-        return step.linear(x, head if is_own else embedding, self.vocabulary, role="end")
+        return step.linear(x, head if is_own else embedding, self.vocabulary, role="head")
 
     def _frequencies(self, config: Settings) -> Array:
         rope, (base, share) = _rope_section(config), self.ROPE_NAMES
