@@ -130,7 +130,7 @@ def assert_same_ids(folder, seed):
 
 
 def test_ids_equal_transformers(tmp_path):
-    for seed in range(150):
+    for seed in (*range(150), 217, 607):
         assert_same_ids(tmp_path / str(seed), seed)
 
 

@@ -106,8 +106,9 @@ class TokenizerConfig:
         tokenizer.add_tokens(added)
         if kind and kind.arrange is _qwen_2:  # It resets their flags, such as lstrip.
             tokenizer.add_special_tokens([x.content for x in [*named.values(), *extra]])
-        if kind and kind.arrange is _code_llama and (start := named.get("bos_token")):
-            tokenizer.post_processor = framing(tokenizer, start.content, None)
+        if kind and kind.arrange is _code_llama:
+            start = named["bos_token"].content if "bos_token" in named else None
+            tokenizer.post_processor = framing(tokenizer, start, None)
         tokenizer.encode_special_tokens = self.settings.flag("split_special_tokens")
         return tokenizer
 
