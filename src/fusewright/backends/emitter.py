@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 
 from fusewright.backends.code import Code
+from fusewright.ir.build import TRUE
 from fusewright.ir.dtypes import I32, I64, DType
 from fusewright.ir.expr import Expr, loaded_atoms, postorder
 from fusewright.ir.index import (
@@ -56,7 +57,11 @@ class Emitter(Code, ABC):
     def loop(self, stop: IndexLike) -> AbstractContextManager[Index]: ...
 
     @abstractmethod
-    def store(self, place: Expr, value: Expr) -> None: ...
+    def store(self, place: Expr, value: Expr, only_if: Expr = TRUE) -> None: ...
+
+    @abstractmethod
+    def store_greatest(self, place: Expr, value: Expr) -> None:
+        """An atomic maximum of int32, at a place that is in range."""
 
     @abstractmethod
     def _emit(self, e: Expr) -> str:
@@ -101,7 +106,10 @@ class Emitter(Code, ABC):
             once = store.repeat is ONCE
             with nullcontext(ZERO) if once else self.loop(store.repeat.extent) as i:
                 each = store if once else rewritten(store, Rewriter({store.repeat: i}))
-                self.store(each.place, each.value)
+                if each.keeps_greatest:
+                    self.store_greatest(each.place, each.value)
+                else:
+                    self.store(each.place, each.value, each.only_if)
 
     def _add_tasks(self, extents: Sequence[Index]) -> Index:
         """A kernel's parts number their tasks end to end. Gives the first of a new grid."""

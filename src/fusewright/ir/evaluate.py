@@ -17,7 +17,7 @@ from fusewright.ir.arrays import like, to_numpy
 from fusewright.ir.dtypes import Array
 from fusewright.ir.expr import Expr, loaded_atoms, postorder
 from fusewright.ir.graph import Compute, Constant, Input, Node, Program, Update, opened, ordered
-from fusewright.ir.index import Index, Var
+from fusewright.ir.index import Index, Var, linearize
 from fusewright.ir.signature import Sizes
 
 
@@ -61,8 +61,9 @@ def _evaluate_node(node: Node, values: dict[Node, Array], sizes: Sizes) -> Array
     if isinstance(node, Update):
         grid, result = _Grid(node, node.axes, values, sizes), values[node.base].copy()
         if 0 not in grid.shape:
-            where = tuple(np.broadcast_to(grid.index(x), grid.shape) for x in node.target)
-            result[where] = np.broadcast_to(grid.value(node.body), grid.shape)
+            where = np.broadcast_to(grid.index(linearize(node.target, node.shape)), grid.shape)
+            # `put` writes in row-major order, which an assignment need not.
+            result.put(where, np.broadcast_to(grid.value(node.body), grid.shape))
         return result
     assert isinstance(node, Compute)
     if node.reduces:

@@ -95,6 +95,11 @@ class Constant(Node):
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Scratch(Node):
+    """Memory that holds nothing yet, as the base of an update that a pass makes."""
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Compute(Node):
     """The element at `axes` is `body`: a map, or a reduction if `body` binds a variable."""
 
@@ -137,16 +142,25 @@ class Compute(Node):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Update(Node):
-    """`base`, with `body` written at `target` for each point of `axes`."""
+    """`base`, with `body` written at `target` for each point of `axes`.
+
+    `body` reads the old values. Where points have one target, the last in row-major order wins.
+    """
 
     base: Node
     axes: tuple[Var, ...]
     target: tuple[Index, ...]
     body: Expr
+    unique: bool = False
+    """No two points that write have one target, by the program's word or by a pass's proof."""
+    only_if: Expr = build.TRUE
+    """Points where this is false write nothing. Only passes set it, and the next."""
+    keeps_greatest: bool = False
+    """A position ends as the greatest of its old value and all that are written there."""
 
     @property
     def exprs(self) -> tuple[Expr, ...]:
-        return (self.body, *(atom.value for atom in loaded_atoms(self.target)))
+        return (self.body, self.only_if, *(atom.value for atom in loaded_atoms(self.target)))
 
     @cached_property
     def operands(self) -> tuple[Node, ...]:

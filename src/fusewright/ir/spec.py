@@ -49,6 +49,9 @@ class Store:
     value: Expr
     repeat: Var = ONCE
     """One more loop around this store, for a result that broadcasts an accumulator."""
+    only_if: Expr = build.TRUE
+    keeps_greatest: bool = False
+    """An atomic maximum of int32, for places that several points have."""
 
 
 @dataclass(frozen=True)
@@ -335,9 +338,10 @@ class KernelSpec:
 
 def _format(item: Any) -> list[str]:
     if isinstance(item, Store):
-        *shared, place, value = format_exprs([item.place, item.value])
+        *shared, place, value, test = format_exprs([item.place, item.value, item.only_if])
         loop = "" if item.repeat is ONCE else f" for {item.repeat} < {item.repeat.extent}"
-        return [*shared, f"{place} = {value}{loop}"]
+        test = "" if item.only_if is build.TRUE else f" if {test}"
+        return [*shared, f"{place} {'max=' if item.keeps_greatest else '='} {value}{loop}{test}"]
     heading, lines = [], []
     for name, value in vars(item).items():
         nested = [x for x in (value if isinstance(value, tuple) else [value]) if is_dataclass(x)]

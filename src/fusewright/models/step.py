@@ -159,5 +159,6 @@ class Step:
 
     def _cached(self, new: Tensor, heads: int, dtype: DType) -> Tensor:
         cache = self.new_cache(new.shape[2], new.shape[3], dtype)
-        self.filled.append(cache.at[self.lanes[:, None], :, self.positions].set(new))
+        slots = cache.at[self.lanes[:, None], :, self.positions]
+        self.filled.append(slots.set(new, unique_indices=True))
         return repeat(self.filled[-1][self.lanes], heads // new.shape[2], axis=1)

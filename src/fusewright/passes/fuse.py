@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import os
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import TypeAlias
 
 from fusewright.ir import build
 from fusewright.ir.expr import loaded_atoms, postorder, walk
-from fusewright.ir.graph import Compute, Node, Update, is_map, ordered
+from fusewright.ir.graph import Compute, Node, Scratch, Update, is_map, ordered
 from fusewright.ir.index import var
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.scalar_ops import COMMUTATIVE
@@ -26,6 +27,11 @@ from fusewright.passes.tables import WHY_STORED, shared_tables
 
 MOST_ANCHORS, LONGEST_EPILOGUE = 32, 1024
 """Of one kernel. Compilers take more than twice as long on one that is twice as large."""
+
+OVERWRITTEN = "an update then overwrites what it reads"
+
+Waits: TypeAlias = Mapping[Node, Sequence[Node]]
+"""For an update, the nodes that must be in memory before it runs, though it may not read them."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,13 +56,14 @@ def together(*kernels: Fused) -> Fused:
     )
 
 
-def fuse(results: Sequence[Node]) -> list[Fused]:
-    return _Fuser(results).run()
+def fuse(results: Sequence[Node], waits: Waits | None = None) -> list[Fused]:
+    return _Fuser(results, waits or {}).run()
 
 
 class _Fuser:
-    def __init__(self, results: Sequence[Node]):
-        self.nodes = _deeper_first(results)
+    def __init__(self, results: Sequence[Node], waits: Waits):
+        self.waits = waits
+        self.nodes = _deeper_first(results, waits)
         self.position = {node: i for i, node in enumerate(self.nodes)}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
         self.time: dict[Node, int] = {}
@@ -80,7 +87,10 @@ class _Fuser:
                 time = groups[key]
                 anchors[time] += 1
             elif isinstance(node, Update):
-                self._store(node, "it is updated in place")
+                self._store(node, _why_updated(node))
+                for earlier in self.waits.get(node, ()):
+                    self._store(earlier, OVERWRITTEN)
+                    time = max(time, self.time[earlier] | 1)
                 if node.base.exprs:
                     self._store(node.base, "it is then updated in place")
             elif isinstance(node, Compute) and node.pinned:
@@ -197,7 +207,13 @@ class _Fuser:
         return {node: roots[node] for node in region if node in roots}
 
 
-def _deeper_first(results: Sequence[Node]) -> list[Node]:
+def _why_updated(update: Update) -> str:
+    if update.keeps_greatest or isinstance(update.base, Scratch):
+        return "positions may repeat, and the last write to each must win"
+    return "it is updated in place"
+
+
+def _deeper_first(results: Sequence[Node], waits: Waits) -> list[Node]:
     """Inputs first, in an order that swapping the terms of a sum or a product does not change."""
     depth: dict[Node, int] = {}
     for node in ordered(results):
@@ -205,7 +221,8 @@ def _deeper_first(results: Sequence[Node]) -> list[Node]:
 
     def inputs(node: Node) -> Sequence[Node]:
         swaps = is_map(node) and node.exprs[0].op in COMMUTATIVE
-        return sorted(node.inputs, key=lambda x: -depth[x]) if swaps else node.inputs
+        own = sorted(node.inputs, key=lambda x: -depth[x]) if swaps else node.inputs
+        return (*own, *waits.get(node, ()))
 
     return list(postorder(results, inputs))
 

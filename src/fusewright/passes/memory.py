@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from fusewright.ir import build
 from fusewright.ir.expr import Expr, find
-from fusewright.ir.graph import Compute, Input, Node, Update, axes_of
-from fusewright.ir.index import linearize
-from fusewright.ir.spec import Buffer, Loop, Part, Store, exprs_in, leaves
+from fusewright.ir.graph import Compute, Constant, Input, Node, Update, axes_of
+from fusewright.ir.spec import Loop, Part, Store, exprs_in, leaves
 from fusewright.passes.fuse import Fused, together
+from fusewright.passes.inline import in_memory
 from fusewright.passes.loops import make_loop
 
 MOST_PARTS, MOST_ARRAYS = 16, 56
@@ -34,39 +34,72 @@ def settle_updates(
     kernels: Sequence[Fused], results: Collection[Node], donated: Collection[int]
 ) -> tuple[list[Fused], dict[Node, Node]]:
     """The kernels with any copies that updates need, and the node whose memory each one shares."""
-    last_read = {node: i for i, kernel in enumerate(kernels) for node in nodes_read(kernel)}
-    last_update = {x.base: x for kernel in kernels for x in kernel.stored if isinstance(x, Update)}
+    late = dict(late_readers(kernels, results, donated))
+    heirs = _heirs(kernels, results, donated)
     homes: dict[Node, Node] = {}
     settled = []
-    for i, kernel in enumerate(kernels):
-        for update in (x for x in kernel.stored if isinstance(x, Update)):
-            base = update.base
-            if not base.exprs and not (isinstance(base, Input) and base.position in donated):
+    for kernel in kernels:
+        for update in _updates(kernel):
+            if not _is_own(update.base, donated):
                 obstacle = "the update's input is not donated"
-            elif base in results or last_update[base] is not update or last_read.get(base, -1) > i:
+            elif update not in heirs or any(x is not kernel for x in late.get(update, ())):
                 obstacle = "the update's input is still needed afterwards"
-            elif not _reads_only_what_it_writes(kernel, update):
+            elif update in late:
                 obstacle = "the update reads other elements of its own input"
             else:
-                homes[update] = homes.get(base, base)
+                homes[update] = homes.get(update.base, update.base)
                 continue
             settled.append(_copy(update, obstacle))
         settled.append(kernel)
     return settled, homes
 
 
+def late_readers(
+    kernels: Sequence[Fused], results: Collection[Node], donated: Collection[int]
+) -> Iterator[tuple[Update, list[Fused]]]:
+    """Each update that could run in place but for some kernels, which need its base's old values."""
+    heirs = _heirs(kernels, results, donated)
+    readers: dict[Node, list[int]] = defaultdict(list)
+    for i, kernel in enumerate(kernels if heirs else ()):
+        for node in nodes_read(kernel):
+            readers[node].append(i)
+    for i, kernel in enumerate(kernels):
+        for update in (x for x in _updates(kernel) if x in heirs):
+            first = i + 1 if _reads_only_what_it_writes(kernel, update) else i
+            if late := [kernels[j] for j in readers[update.base] if j >= first]:
+                yield update, late
+
+
+def _updates(kernel: Fused) -> list[Update]:
+    return [node for node in kernel.stored if isinstance(node, Update)]
+
+
+def _is_own(node: Node, donated: Collection[int]) -> bool:
+    """Whether a call may write to the node's memory."""
+    return node.position in donated if isinstance(node, Input) else not isinstance(node, Constant)
+
+
+def _heirs(
+    kernels: Sequence[Fused], results: Collection[Node], donated: Collection[int]
+) -> set[Update]:
+    """The updates that may take over their base's memory: of each base, the last."""
+    last = {x.base: x for kernel in kernels for x in _updates(kernel)}
+    return {x for base, x in last.items() if _is_own(base, donated) and base not in results}
+
+
 def _reads_only_what_it_writes(kernel: Fused, update: Update) -> bool:
-    reads = [load for load in loads_in(kernel.parts) if load.attr.key is update.base]
+    """Then each point reads its element before it writes it, and no other point writes there."""
     stores = list(leaves(kernel.parts, Store))
-    alone = len(stores) == 1 and isinstance(kernel.parts[0], Loop)
-    return all(alone and load.indices == stores[0].place.indices for load in reads)
+    if not update.unique or len(stores) != 1 or not isinstance(kernel.parts[0], Loop):
+        return False
+    reads = (load for load in loads_in(kernel.parts) if load.attr.key is update.base)
+    return all(load.indices == stores[0].place.indices for load in reads)
 
 
 def _copy(update: Update, reason: str) -> Fused:
     axes = axes_of(update.shape)
-    offset = [linearize(axes, update.shape)]
-    place, value = (build.load(Buffer(x, x.dtype), offset) for x in (update, update.base))
-    return Fused((make_loop(axes, (Store(place, value),)),), {update: reason}, (update,))
+    store = Store(in_memory(update[axes]), in_memory(update.base[axes]))
+    return Fused((make_loop(axes, (store,)),), {update: reason}, (update,))
 
 
 def merge_independent(kernels: Iterable[Fused], homes: Mapping[Node, Node]) -> list[Fused]:

@@ -12,6 +12,7 @@ from fusewright.ir.graph import Compute, Node, Update, axes_of, is_map
 from fusewright.ir.index import ZERO, Var, var
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import (
+    ONCE,
     Attention,
     Contraction,
     Loop,
@@ -20,6 +21,7 @@ from fusewright.ir.spec import (
     Store,
     Weight,
     accumulator_hole,
+    exprs_in,
     rewritten,
 )
 from fusewright.passes import masks
@@ -53,7 +55,9 @@ class PartBuilder:
         if isinstance(root, Update):
             where = root[root.target]
             target = Rewriter(exact={x: self._inline(x) for x in where.children})(where)
-            return Piece(root.axes, (Store(in_memory(target), self._inline(root.body)),))
+            value, only_if = self._inline(root.body), self._inline(root.only_if)
+            store = Store(in_memory(target), value, ONCE, only_if, root.keeps_greatest)
+            return Piece(root.axes, (store,))
         assert isinstance(root, Compute)
         value = root[root.axes] if root in self.anchors else self._inline.define(root)
         return Piece(root.axes, (Store(in_memory(root[root.axes]), value),))
@@ -80,9 +84,7 @@ class PartBuilder:
         reads = enumerate(section.reads(self.anchors))
         holes = {read: accumulator_hole(i, read.dtype, *section.axes) for i, read in reads}
         stores = rewritten(section.stores, Rewriter(exact=holes))
-        return tuple(
-            Store(self._lowered(x.place), self._lowered(x.value), x.repeat) for x in stores
-        )
+        return rewritten(stores, Rewriter(exact={e: self._lowered(e) for e in exprs_in(stores)}))
 
     def _contraction(self, pieces: Sequence[Piece]) -> Contraction:
         batch, row, _ = pieces[0].axes

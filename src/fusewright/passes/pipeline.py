@@ -13,14 +13,15 @@ from fusewright.ir.signature import Signature
 from fusewright.ir.spec import KernelSpec
 from fusewright.passes import memory, promise
 from fusewright.passes.fills import Fills, Repack
-from fusewright.passes.fuse import fuse
 from fusewright.passes.int8 import Int8
+from fusewright.passes.old_values import fuse_around_updates
 from fusewright.passes.orient import orient
 from fusewright.passes.plan import Planner
 from fusewright.passes.rebuild import Trail
 from fusewright.passes.recognize import recognize
 from fusewright.passes.regimes import Regimes
 from fusewright.passes.repack import Repacker
+from fusewright.passes.scatter import order_writes
 from fusewright.passes.simplify import simplify
 from fusewright.passes.sorted_depth import sort_depths
 from fusewright.passes.streams import Stream
@@ -70,8 +71,8 @@ def lower(
     trail: Trail = []
     results = simplify(program.results, signature, trail)
     results = sort_depths(recognize(results, is_bound, trail), is_bound, data, trail)
-    results = memory.distinct_results(orient(results, trail))
-    kernels = fuse(results)
+    results = memory.distinct_results(order_writes(orient(results, trail), trail))
+    results, kernels = fuse_around_updates(results, donated, trail)
     breaches = promise.breaches(kernels, results)
     repacker = Repacker(is_bound, preferences.for_int8() if int8 else preferences)
     kernels = [replace(x, parts=tuple(map(repacker.repack, x.parts))) for x in kernels]

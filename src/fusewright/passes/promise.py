@@ -10,7 +10,7 @@ from fusewright.ir.expr import loaded_atoms, postorder
 from fusewright.ir.graph import Compute, Input, Node, Update, is_map, opened
 from fusewright.ir.index import at_most
 from fusewright.ir.signature import format_type
-from fusewright.passes.fuse import Fused
+from fusewright.passes.fuse import OVERWRITTEN, Fused
 from fusewright.passes.structure import (
     attention_operands,
     is_anchor,
@@ -73,7 +73,7 @@ def _copied_weights(
         lambda x: isinstance(x, Update) or (is_map(x) and x not in stored),
     )
     for node in reached:
-        copied = node in stored and stored[node] != WHY_STORED
+        copied = node in stored and stored[node] not in (WHY_STORED, OVERWRITTEN)
         if copied and is_map(node) and node.inputs and _is_plain([node]):
             yield node, "a copy of a weight", stored[node]
 

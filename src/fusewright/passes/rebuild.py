@@ -71,6 +71,7 @@ def rebuild(
         if isinstance(old, Update):
             changes["base"] = new[old.base]
             changes["axes"] = tuple(map(rewrite.var, old.axes))
+            changes["only_if"] = rewrite(old.only_if)
             changes["target"] = tuple(map(rewrite.index, old.target))
         # A node that stays itself keeps the expressions that read it, and what it remembers.
         same = all(getattr(old, name) == value for name, value in changes.items())

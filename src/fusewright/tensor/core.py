@@ -70,7 +70,7 @@ class Tensor:
 
     @property
     def at(self) -> _Places:
-        """`x.at[i].set(v)` is `x` with `v` at `i`. Positions must be distinct."""
+        """`x.at[i].set(v)` is `x` with `v` at `i`. Where positions repeat, the last one wins."""
         return _Places(self)
 
     def astype(self, dtype: Any) -> Tensor:
@@ -189,5 +189,6 @@ class _Places:
     def __getitem__(self, key: Any) -> _Places:
         return _Places(self.tensor, key)
 
-    def set(self, value: Any) -> Tensor:
-        return Tensor(indexing.update(self.tensor.node, self.key, value))
+    def set(self, value: Any, *, unique_indices: bool = False) -> Tensor:
+        """`unique_indices` promises that no position repeats, which saves looking for repeats."""
+        return Tensor(indexing.update(self.tensor.node, self.key, value, unique_indices))

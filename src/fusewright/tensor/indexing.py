@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fusewright.ir import build, dtypes
-from fusewright.ir.expr import Expr
+from fusewright.ir.expr import Expr, loaded_atoms
 from fusewright.ir.graph import Compute, Node, Update, axes_of
 from fusewright.ir.index import (
     LARGEST_SIZE,
@@ -19,6 +19,7 @@ from fusewright.ir.index import (
     at_most,
     ceil_div,
     clamp,
+    product,
 )
 from fusewright.ir.signature import Shape
 from fusewright.tensor.arithmetic import operand, value_of
@@ -38,7 +39,7 @@ def get(value: Any, key: Any, name: str = "index") -> Node:
     return tracing.compute(shape, lambda at: node[source(at)])
 
 
-def update(base: Node, key: Any, value: Any) -> Node:
+def update(base: Node, key: Any, value: Any, unique: bool) -> Node:
     tracing = Op("set")
     shape, source = _select(tracing, base, key)
     new = operand(tracing, value)
@@ -46,13 +47,20 @@ def update(base: Node, key: Any, value: Any) -> Node:
         tracing.stretch(new, shape)
     axes = axes_of(shape)
     at = tuple(map(as_index, axes))
+    target = source(at)
+    if not unique:  # Finding the last write numbers the points in 32 bits.
+        loaded = {axis for atom in loaded_atoms(target) for axis in atom.free}
+        count = product(axis.extent for axis in loaded)
+        problem = f"{count} positions may repeat, and {LARGEST_SIZE} is the most"
+        tracing.at_most(count, as_index(LARGEST_SIZE), problem)
     return Update(
         shape=base.shape,
         dtype=base.dtype,
         base=base,
         axes=axes,
-        target=source(at),
+        target=target,
         body=value_of(tracing, new, base.dtype, at),
+        unique=unique,
         **tracing.fields,
     )
 

@@ -100,19 +100,27 @@ class Values(Emitter):
         first = substitute(load, {lane: 0}) if lane else load
         return f"&{load.attr}[{self.index(first.indices[0])}]"
 
-    def store(self, place: Expr, value: Expr | str) -> None:
+    def store(self, place: Expr, value: Expr | str, only_if: Expr = build.TRUE) -> None:
         text = value if isinstance(value, str) else self.value(value)
-        kind, lane = element(place.dtype), self.lane_of(place)
+        kind, lane = element(place.dtype), self.lane_of(place) or self.lane_of(only_if)
         live = self.index(self._live[lane]) if lane else "1"
         tests = [f"inside({self._loaded(x)}, {self.index(x.limit)})" for x in guards(place)]
+        if only_if is not build.TRUE:
+            tests.append(f"{self.value(only_if)}[{self.lane_of(only_if) or 0}]")
         guard = f"if ({' && '.join(tests)}) " if tests else ""
-        if lane is None or place.indices[0].stride(lane) is ONE:
+        if lane is None or (place.indices[0].stride(lane) is ONE and lane not in only_if.free):
             self.line(f"{guard}store_{kind}({self.address(place)}, {text}, {live});")
             return
         where = self.index(place.indices[0])
         with self.block(f"for (i64 {lane} = 0; {lane} < {live}; {lane}++)"):
             self.line(f"const i64 at = {where};")
             self.line(f"{guard}{place.attr}[at] = narrow_{kind}({text})[{lane}];")
+
+    def store_greatest(self, place: Expr, value: Expr) -> None:
+        text, where = self.value(value), self.index(place.indices[0])
+        lane = self.lane_of(place) or self.lane_of(value)
+        each = f"for (i64 {lane} = 0; {lane} < {self.index(self._live[lane])}; {lane}++) " if lane else ""
+        self.line(f"{each}store_greatest(&{place.attr}[{where}], {text}[{lane or 0}]);")
 
     def _declaration(self, name: Var, text: str) -> str:
         return f"const i64 {name} = {text};"

@@ -191,6 +191,13 @@ ACCESS(b8, vi32) ACCESS(i8, vi32) ACCESS(u8, vu32) ACCESS(i16, vi32) ACCESS(u16,
 ACCESS(f16, vf32) ACCESS(bf16, vf32) ACCESS(i32, vi32) ACCESS(u32, vu32) ACCESS(f32, vf32)
 ACCESS(i64, vi64) ACCESS(u64, vu64) ACCESS(f64, vf64)
 
+/* An atomic maximum. Only later launches read it, so it orders nothing. */
+INLINE void store_greatest(i32 *p, i32 x) {
+    i32 old = __atomic_load_n(p, __ATOMIC_RELAXED);
+    while (old < x && !__atomic_compare_exchange_n(p, &old, x, 1, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        continue;
+}
+
 #define EACH_LANE(X, l, live, element)                                                           \
     ({ m##X each_ = {0}; UNROLL for (i64 l = 0; l < (live); l++) each_[l] = (element);           \
        widen_##X(each_); })

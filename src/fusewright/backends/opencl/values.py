@@ -139,8 +139,8 @@ class Values(Emitter):
         text = super().value(root)
         return text if width <= width_of(root) else f"(({register(root.dtype, width)})({text}))"
 
-    def store(self, place: Expr, value: Expr | str) -> None:
-        buffer, (x,), width = place.attr, place.indices, width_of(place)
+    def store(self, place: Expr, value: Expr | str, only_if: Expr = build.TRUE) -> None:
+        buffer, (x,), width = place.attr, place.indices, max(map(width_of, (place, only_if)))
         text = value if isinstance(value, str) else self.value(value, width)
         if not isinstance(value, str) and width_of(value) > width:
             text = component(text, width_of(value), width_of(value) - 1)  # The last one stays.
@@ -148,16 +148,23 @@ class Values(Emitter):
         if width > 1 and bits != text:
             self.line(f"const {kind} {(text := self.name('v'))} = {bits};")
             bits = text
-        if width == 1 or not _is_contiguous(x):
+        store = partial(self._store, place, only_if)
+        if width == 1 or width_of(only_if) > 1 or not _is_contiguous(x):
             for i in range(width):
-                self._store(place, i, f"{buffer}[{self.index(x, i)}]", component(bits, width, i))
+                store(i, f"{buffer}[{self.index(x, i)}]", component(bits, width, i))
         elif pieces := self._aligned(place):
             size = width // len(pieces)
             for i, piece in enumerate(pieces):
                 picked = "".join(map(str, range(i * size, (i + 1) * size)))
-                self._store(place, 0, piece, f"{bits}.s{picked}" if size < width else bits)
+                store(0, piece, f"{bits}.s{picked}" if size < width else bits)
         else:
-            self._store(place, 0, None, f"vstore{width}({bits}, 0, {self._address(place)})")
+            store(0, None, f"vstore{width}({bits}, 0, {self._address(place)})")
+
+    def store_greatest(self, place: Expr, value: Expr) -> None:
+        width = max(map(width_of, (place, value)))
+        for i in range(width):
+            where, new = self.index(place.indices[0], i), self.value(value, width)
+            self.line(f"atomic_max({place.attr} + ({where}), {component(new, width, i)});")
 
     def partial_fold(
         self, e: Expr, first: Index = ZERO, step: int = 1, width: int = 1
@@ -220,8 +227,10 @@ class Values(Emitter):
         self.line(f"const idx {name} = {text};")
         return name
 
-    def _store(self, place: Expr, number: int, left: str | None, text: str) -> None:
+    def _store(self, place: Expr, only_if: Expr, number: int, left: str | None, text: str) -> None:
         tests = [f"INSIDE({self._loaded(x, number)}, {self.index(x.limit)})" for x in guards(place)]
+        if only_if is not build.TRUE:
+            tests.append(component(self.value(only_if), width_of(only_if), number))
         guard = f"if ({' && '.join(tests)}) " if tests else ""
         self.line(f"{guard}{left} = {text};" if left else f"{guard}{text};")
 

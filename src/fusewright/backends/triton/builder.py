@@ -57,7 +57,7 @@ class KernelBuilder(Values):
 
     def load_for(self, stores: Sequence[Store], at: Mapping[Var, Index]) -> None:
         """Begin an epilogue's loads, so that it need not wait for them."""
-        read = (x for store in stores for x in (store.value, *store.place.children))
+        read = (x for store in stores for x in (store.value, store.only_if, *store.place.children))
         self.load_early(*map(Rewriter(at), find("load", *read)))
 
     def settle(self) -> None:

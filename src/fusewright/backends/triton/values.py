@@ -153,10 +153,15 @@ class Values(Emitter):
         text = self.value(build.cast(inner, dtypes.widened(dtype)) if dtypes.is_half(dtype) else e)
         return text if element(dtype) == register(dtype) else f"narrow({text}, {element(dtype)})"
 
-    def store(self, place: Expr, value: Expr) -> None:
-        valid = (f"inside({self.value(x.value)}, {self.index(x.limit)})" for x in guards(place))
-        mask = " & ".join([*self.mask(place, value), *valid]) or None
+    def store(self, place: Expr, value: Expr, only_if: Expr = build.TRUE) -> None:
+        tests = [f"inside({self.value(x.value)}, {self.index(x.limit)})" for x in guards(place)]
+        tests += [] if only_if is build.TRUE else [self.value(only_if)]
+        mask = " & ".join([*self.mask(place, value, only_if), *tests]) or None
         self.line(f"store({self.pointer(place)}, {self.narrow(value, place.dtype)}, {mask})")
+
+    def store_greatest(self, place: Expr, value: Expr) -> None:
+        mask = " & ".join(self.mask(place, value)) or None
+        self.line(f"store_greatest({self.pointer(place)}, {self.value(value)}, {mask})")
 
     def _declaration(self, name: Var, text: str) -> str:
         return f"{name} = {text}"

@@ -49,6 +49,8 @@ class Output:
     def __post_init__(self) -> None:
         size = self.window.after.size
         self.stored, self.right = np.zeros(size, bool), np.zeros(size, bool)
+        self.contested = np.zeros(size, bool)
+        """Where a point gave way to a later one, so that its own value is not there."""
         self.slack = np.zeros(size)
         """How far a right element may be from what the program, as written, computes."""
 
@@ -112,16 +114,20 @@ def _judge_nest(
     places = [build.index(x.place.indices[0]) for x in nest.stores]
     roots = [*(x.value for x in nest.stores), *places, *(x.value for x in nest.unquantized)]
     axes = [*nest.axes, *(x.repeat for x in nest.stores)]
-    reference = Reference([*roots, nest.exists], axes, memory.__getitem__, sizes)
-    loose = Reference([*roots, nest.exists], axes, memory.__getitem__, sizes, errors)
+    roots += [*(x.only_if for x in nest.stores), nest.exists]
+    reference = Reference(roots, axes, memory.__getitem__, sizes)
+    loose = Reference(roots, axes, memory.__getitem__, sizes, errors)
     for block in reference.blocks(reference.everywhere()):
         quick = reference.evaluate(block)
         looser = loose.evaluate(block) if errors else quick
         generous: list[Estimate] = []
         for i, (store, output) in enumerate(zip(nest.stores, outputs, strict=True)):
-            place, exists = quick[count + i], quick[-1].value
-            output.is_placed &= not (exists & (place.error > 0)).any()
-            points = _Points(place.value + output.window.base, exists, quick[i], looser[i])
+            place, wins, exists = quick[count + i], quick[i - count - 1], quick[-1].value
+            output.is_placed &= not (exists & ((place.error > 0) | (wins.error > 0))).any()
+            positions = place.value + output.window.base
+            if store.only_if is not build.TRUE:
+                output.contested[_Points(positions, exists & ~wins.value).positions] = True
+            points = _Points(positions, exists & wins.value, quick[i], looser[i])
             forms = [points.flat(quick[i])]
             limits = allowed(store.place.dtype, *forms)
             if not limits.holds(output.window.after[points.positions]).all():

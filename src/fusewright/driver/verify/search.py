@@ -195,9 +195,8 @@ class Search:
             return None
         found, compared = None, all(x in self._values or not x.exprs for x in needs)
         if compared:
-            found, compared = self._written.judge(
-                node, self._array, output.slack[start:], self._sizes
-            )
+            slack = np.where(output.contested, np.inf, output.slack)[start:]
+            found, compared = self._written.judge(node, self._array, slack, self._sizes)
         if not compared:
             self.notes[f"launch {number} was held to its own spec, but not to the program"] = None
         return found and found._replace(positions=found.positions + start)

@@ -25,6 +25,8 @@ from fusewright.ir.spec import (
     Store,
     Weight,
     accumulator_hole,
+    exprs_in,
+    rewritten,
 )
 
 
@@ -52,9 +54,8 @@ def nests(part: Loop | Contraction | Attention, sizes: Sizes, is_cpu: bool) -> I
 
 def _filled(stores: tuple[Store, ...], sums: list[Expr]) -> tuple[Store, ...]:
     names = {accumulator_hole(i, x.dtype).attr: x for i, x in enumerate(sums)}
-    holes = find("hole", *(e for x in stores for e in (x.place, x.value)))
-    fill = Rewriter(exact={hole: names[hole.attr] for hole in holes})
-    return tuple(Store(fill(x.place), fill(x.value), x.repeat) for x in stores)
+    holes = find("hole", *exprs_in(stores))
+    return rewritten(stores, Rewriter(exact={hole: names[hole.attr] for hole in holes}))
 
 
 def _dot(a: Expr, b: Expr, depth: Var) -> Expr:

@@ -43,6 +43,14 @@ def store(pointer, value, mask):
 
 
 @triton.jit
+def store_greatest(pointer, value, mask):
+    if mask is not None:
+        pointer, mask = tl.broadcast(pointer, mask)
+    pointer, value = tl.broadcast(pointer, value)
+    tl.atomic_max(pointer, value, mask, sem="relaxed")
+
+
+@triton.jit
 def inside(x, limit):
     return (x.to(tl.int64) >= 0) & (x.to(tl.int64) < limit)
 

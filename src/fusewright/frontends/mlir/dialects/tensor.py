@@ -323,12 +323,13 @@ def _inserted(step: Step, part: Datum, tensor: Node, window: _Window) -> Node:
 def updated(
     step: Step, base: Node, axes: Sequence[object], target: Sequence[Index], body: Expr
 ) -> Node:
+    """For operations whose targets MLIR requires to be distinct."""
     step.require(
         body.free | {x for at in target for x in at.free} <= set(axes),
         "a tensor cannot depend on the position in an enclosing loop",
     )
     fields = {"axes": tuple(axes), "target": tuple(target), "body": body, **step.fields}
-    return Update(shape=base.shape, dtype=base.dtype, base=base, **fields)
+    return Update(shape=base.shape, dtype=base.dtype, base=base, unique=True, **fields)
 
 
 def padded(tensor: Datum, at: Sequence[Index], padding: Datum) -> Datum:
