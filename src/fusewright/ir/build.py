@@ -74,6 +74,11 @@ def cast(x: Expr, dtype: DType) -> Expr:
     return x if x.dtype == dtype else make("cast", dtype, x)
 
 
+def rounded(x: Expr, dtype: DType) -> Expr:
+    """A conversion to a 16-bit float that kernels carry out."""
+    return make("round", dtype, cast(x, dtypes.F32))
+
+
 def select(condition: Expr, a: Expr, b: Expr) -> Expr:
     return make("select", a.dtype, condition, a, b)
 
@@ -156,6 +161,18 @@ def exact_casts_merge(e: Expr) -> Expr | None:
             exact &= _fits(source.bounds, middle.dtype)
         if exact:
             return cast(source, e.dtype)
+    return None
+
+
+def stored_values_are_rounded(e: Expr) -> Expr | None:
+    """What comes from memory has no more bits than its type."""
+    if (
+        e.op == "round"
+        and (wide := e.args[0]).op == "cast"
+        and (x := wide.args[0]).dtype == e.dtype
+    ):
+        is_stored = x.op == "load" and not getattr(x.attr, "exprs", ())
+        return x if is_stored or x.op in ("round", "bitcast") else None
     return None
 
 
@@ -244,6 +261,7 @@ RULES: tuple[Callable[[Expr], Expr | None], ...] = (
     known_choices_are_made,
     casts_follow_a_choice,
     exact_casts_merge,
+    stored_values_are_rounded,
     index_arithmetic_stays_an_index,
     ranges_decide_comparisons,
     narrow_comparisons_use_32_bits,

@@ -25,7 +25,8 @@ from fusewright.ir.index import (
 class Rewriter:
     """Replaces atoms all at once, and passes each rebuilt load through `loads`.
 
-    `exact` replaces whole subexpressions as they were before rewriting.
+    `exact` replaces whole subexpressions as they were before rewriting. `operations` gets each
+    rebuilt scalar operation.
     """
 
     def __init__(
@@ -34,14 +35,16 @@ class Rewriter:
         *,
         loads: Callable[[Expr], Expr] | None = None,
         exact: Mapping[Expr, Expr] | None = None,
+        operations: Callable[[Expr], Expr] | None = None,
     ):
         pairs = ((atom, as_index(new)) for atom, new in (atoms or {}).items())
         self._atoms: dict[Atom, Index] = {a: new for a, new in pairs if new is not as_index(a)}
-        self._loads = loads
+        self._loads, self._operations = loads, operations
         self._exprs: dict[Expr, Expr] = dict(exact or {})
         self._indices: dict[Index, Index] = {}
         # Where only variables change, whatever does not use them can be skipped.
-        only_vars = not loads and not exact and all(isinstance(a, Var) for a in self._atoms)
+        others = loads or exact or operations
+        only_vars = not others and all(isinstance(a, Var) for a in self._atoms)
         self._changing = frozenset(self._atoms) if only_vars else None
 
     def __call__(self, root: Expr) -> Expr:
@@ -99,6 +102,7 @@ class Rewriter:
             new = Expr(e.op, e.dtype, (), tuple(map(self.index, e.indices)), e.attr)
         else:
             new = e if args == e.args else build.make(e.op, e.dtype, *args)
+            new = self._operations(new) if self._operations else new
         return self._loads(new) if self._loads and e.op == "load" else new
 
 

@@ -32,6 +32,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "add": np.add,
     "sub": np.subtract,
     "mul": np.multiply,
+    "mul_rn": np.multiply,  # of floats, never contracted into a fused multiply-add
     "div": np.divide,  # floats only
     "pow": np.power,  # floats only
     "quot": _quotient,  # integers, toward zero; never given a divisor that traps
@@ -48,7 +49,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "eq": np.equal,
     "ne": np.not_equal,
     "select": np.where,
-    "cast": np.asarray,  # kernels may skip its rounding to a 16-bit float
+    "cast": np.asarray,  # to a 16-bit float, it rounds only if it is stored
     "round": np.asarray,  # a cast to a 16-bit float that is never skipped
 }
 INFIX = {

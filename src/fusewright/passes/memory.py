@@ -57,7 +57,7 @@ def settle_updates(
 def late_readers(
     kernels: Sequence[Fused], results: Collection[Node], donated: Collection[int]
 ) -> Iterator[tuple[Update, list[Fused]]]:
-    """Each update that could run in place but for some kernels, which need its base's old values."""
+    """Each update that could run in place but for kernels that need its base's old values."""
     heirs = _heirs(kernels, results, donated)
     readers: dict[Node, list[int]] = defaultdict(list)
     for i, kernel in enumerate(kernels if heirs else ()):

@@ -21,7 +21,7 @@ from fusewright.ir.index import Var, product
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.passes import memory
 from fusewright.passes.fuse import Fused, fuse
-from fusewright.passes.rebuild import Context, Trail, rebuild
+from fusewright.passes.rebuild import Context, Trail, rebuild, rewritten_node
 from fusewright.passes.structure import is_dot
 
 Read = tuple[Node, Node]
@@ -75,16 +75,11 @@ def _narrowest_cut(kernel: Fused, base: Node, early: Collection[Node]) -> tuple[
         for source in dict.fromkeys(x.attr for x in node.loads if x.attr in cuts):
             sizes = (product(x.extent for x in load.free) for load in _loads(node, source))
             cost = sum(size.typical for size in sizes) * source.dtype.itemsize
-            can_store = source in early and not _picks_weights(node) and cost <= cuts[source][0]
+            can_store = source in early and cost <= cuts[source][0]
             options.append((cost, {(node, source)}) if can_store else cuts[source])
         if options and node is not base:
             cuts[node] = _joined(options)
     return _joined([cuts[node] for node in kernel.stored if node in cuts and node is not base])
-
-
-def _picks_weights(node: Node) -> bool:
-    """Such a contraction must read its weights through the index that picks them."""
-    return is_dot(node) and len(node.exprs[0].indices) > 1
 
 
 def _joined(cuts: Sequence[tuple[float, set[Read]]]) -> tuple[float, set[Read]]:
@@ -114,7 +109,10 @@ def _with_copies(
                 copies[context.old, source].append(copy := context.shared(copy))
                 through[load] = copy[loops]
         if through:
-            node = _rewritten(node, Rewriter(exact=through))
+            node = rewritten_node(node, Rewriter(exact=through))
+            if isinstance(node, Compute) and is_dot(node):  # The copy has made any choice.
+                dot = node.body
+                node = replace(node, body=Expr("dot", dot.dtype, dot.args, dot.indices[:1], None))
         new[context.old] = context.shared(node)
         return node
 
@@ -124,11 +122,3 @@ def _with_copies(
 def _depth(load: Expr, loop: Var) -> tuple[int, str]:
     """A copy lies as its source does."""
     return max(i for i, x in enumerate(load.indices) if loop in x.free), loop.name
-
-
-def _rewritten(node: Node, rewrite: Rewriter) -> Node:
-    assert isinstance(node, Compute | Update)
-    if isinstance(node, Compute):
-        return replace(node, body=rewrite(node.body))
-    target = tuple(map(rewrite.index, node.target))
-    return replace(node, body=rewrite(node.body), target=target, only_if=rewrite(node.only_if))

@@ -17,10 +17,12 @@ from fusewright.passes.int8 import Int8
 from fusewright.passes.old_values import fuse_around_updates
 from fusewright.passes.orient import orient
 from fusewright.passes.plan import Planner
+from fusewright.passes.products import round_products
 from fusewright.passes.rebuild import Trail
 from fusewright.passes.recognize import recognize
 from fusewright.passes.regimes import Regimes
 from fusewright.passes.repack import Repacker
+from fusewright.passes.rounding import keep_roundings
 from fusewright.passes.scatter import order_writes
 from fusewright.passes.simplify import simplify
 from fusewright.passes.sorted_depth import sort_depths
@@ -70,13 +72,15 @@ def lower(
 
     trail: Trail = []
     results = simplify(program.results, signature, trail)
-    results = sort_depths(recognize(results, is_bound, trail), is_bound, data, trail)
+    results = keep_roundings(recognize(results, is_bound, trail), trail)
+    results = sort_depths(results, is_bound, data, trail)
     results = memory.distinct_results(order_writes(orient(results, trail), trail))
     results, kernels = fuse_around_updates(results, donated, trail)
     breaches = promise.breaches(kernels, results)
     repacker = Repacker(is_bound, preferences.for_int8() if int8 else preferences)
     kernels = [replace(x, parts=tuple(map(repacker.repack, x.parts))) for x in kernels]
     kernels = [replace(x, parts=repacker.share(x.parts)) for x in kernels]
+    kernels = [replace(x, parts=tuple(map(round_products, x.parts))) for x in kernels]
     kernels, homes = memory.settle_updates(kernels, results, donated)
     kernels = attach_followers((kernel for kernel in kernels if kernel.parts), homes)
     kernels = memory.merge_independent(kernels, homes)

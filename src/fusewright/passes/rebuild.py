@@ -80,6 +80,15 @@ def rebuild(
     return [new[result] for result in results]
 
 
+def rewritten_node(node: Node, rewrite: Rewriter) -> Node:
+    """With other expressions over the same axes."""
+    assert isinstance(node, Compute | Update)
+    if isinstance(node, Compute):
+        return replace(node, body=rewrite(node.body))
+    target = tuple(map(rewrite.index, node.target))
+    return replace(node, body=rewrite(node.body), target=target, only_if=rewrite(node.only_if))
+
+
 def _identity(node: Node) -> Hashable:
     if isinstance(node, Compute):
         return node.shape, node.body, node.pinned

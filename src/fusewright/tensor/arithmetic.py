@@ -220,9 +220,7 @@ def convert(how: Literal["astype", "bitcast", "round_to"], value: Any, to: Any) 
             raise tracing.error(f"{node.dtype.name} and {dtype.name} differ in width")
         return tracing.compute(node.shape, lambda at: build.make("bitcast", dtype, node[at]))
     if how == "round_to" and dtypes.is_half(dtype):
-        return tracing.compute(
-            node.shape, lambda at: build.make("round", dtype, build.cast(node[at], F32))
-        )
+        return tracing.compute(node.shape, lambda at: build.rounded(node[at], dtype))
     if node.dtype == dtype:
         return node
     return tracing.compute(node.shape, lambda at: build.cast(node[at], dtype))

@@ -86,12 +86,12 @@ def clip(x: Any, /, min: Any = None, max: Any = None) -> Tensor:
 
 
 def astype(x: Any, dtype: Any, /) -> Tensor:
-    """Convert. Kernels may keep more precision than a 16-bit float; `round_to` never does."""
+    """Convert. Kernels may skip the rounding of what only a matmul or an attention takes."""
     return Tensor(arithmetic.convert("astype", x, dtype))
 
 
 def round_to(x: Any, dtype: Any, /) -> Tensor:
-    """Convert, with the rounding always carried out."""
+    """Convert, and round even what only a matmul or an attention takes."""
     return Tensor(arithmetic.convert("round_to", x, dtype))
 
 

@@ -47,6 +47,17 @@ INLINE vf32 abs_f32(vf32 x) { return (vf32)((vi32)x & INT32_MAX); }
 INLINE vf64 abs_f64(vf64 x) { return (vf64)((vi64)x & INT64_MAX); }
 INLINE vf32 with_sign(vf32 x, vi32 sign) { return (vf32)((vi32)x ^ (sign & INT32_MIN)); }
 
+/* The compiler cannot see where these products come from, so it makes no FMA of them. */
+#if defined(X86) || defined(__x86_64__) && W == 4
+#define IN_REGISTER "+v"
+#elif defined(NEON)
+#define IN_REGISTER "+w"
+#else
+#define IN_REGISTER "+m"
+#endif
+INLINE vf32 mul_rn_f32(vf32 x, vf32 y) { x *= y; __asm__("" : IN_REGISTER(x)); return x; }
+INLINE vf64 mul_rn_f64(vf64 x, vf64 y) { x *= y; __asm__("" : "+m"(x)); return x; }
+
 /* The polynomial with these coefficients, lowest first. */
 #define SERIES(x, ...)                                                                           \
     ({ const f32 c_[] = {__VA_ARGS__}; const int n_ = sizeof c_ / sizeof *c_;                    \

@@ -15,7 +15,7 @@ def paired(e: Expr, summed: Span) -> tuple[Expr, Span]:
     """`e` rounded to bfloat16, in pairs, and the span of those. An odd last step gets a zero."""
     pair, source = var("pair", ceil_div(summed.var.extent, 2)), build.without_float_casts(e)
     if source.op != "load" or source.dtype != BF16:
-        e = build.cast(build.make("round", BF16, e), F32)
+        e = build.cast(build.rounded(e, BF16), F32)
     exact, second = summed.end % 2 is ZERO, pair * 2 + 1
     steps = pair * 2, second if exact else clamp(second, summed.end - 1)
     low, high = (build.make("bitcast", U32, substitute(e, {summed.var: x})) for x in steps)

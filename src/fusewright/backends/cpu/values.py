@@ -119,7 +119,11 @@ class Values(Emitter):
     def store_greatest(self, place: Expr, value: Expr) -> None:
         text, where = self.value(value), self.index(place.indices[0])
         lane = self.lane_of(place) or self.lane_of(value)
-        each = f"for (i64 {lane} = 0; {lane} < {self.index(self._live[lane])}; {lane}++) " if lane else ""
+        each = (
+            f"for (i64 {lane} = 0; {lane} < {self.index(self._live[lane])}; {lane}++) "
+            if lane
+            else ""
+        )
         self.line(f"{each}store_greatest(&{place.attr}[{where}], {text}[{lane or 0}]);")
 
     def _declaration(self, name: Var, text: str) -> str:

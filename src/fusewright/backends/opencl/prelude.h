@@ -56,3 +56,10 @@ idx checked(long x, long limit, __global long *fault, int step) {
         return convert_ushort##N((isnan(x) ? bits | 0x400000u : nearest) >> 16);                 \
     }
 HALVES() HALVES(2) HALVES(4) HALVES(8)
+
+/* A product that is never contracted into an FMA. */
+#define MUL_RN(T) T mul_rn_##T(T a, T b) { _Pragma("OPENCL FP_CONTRACT OFF") return a * b; }
+MUL_RN(float) MUL_RN(float2) MUL_RN(float4) MUL_RN(float8)
+#ifdef cl_khr_fp64
+MUL_RN(double) MUL_RN(double2) MUL_RN(double4) MUL_RN(double8)
+#endif

@@ -115,6 +115,8 @@ def _operation(e: Expr, width: int, *args: str) -> str:
         return _of_integers(e, width, *args)
     if e.op in INFIX:
         return f"{a} {INFIX[e.op]} {args[1]}"
+    if e.op == "mul_rn":
+        return f"mul_rn_{register(e.dtype, width)}({a}, {args[1]})"
     return f"-{a}" if e.op == "neg" else f"{_OF_FLOATS.get(e.op, e.op)}({', '.join(args)})"
 
 

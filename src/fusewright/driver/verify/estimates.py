@@ -21,7 +21,7 @@ EXACT: Array = np.zeros(())
 NOWHERE: Array = np.zeros((), bool)
 
 ROUNDINGS = {
-    **dict.fromkeys(["add", "sub", "mul", "cast"], (1, 0)),
+    **dict.fromkeys(["add", "sub", "mul", "mul_rn", "cast"], (1, 0)),
     **dict.fromkeys(["div", "sqrt"], (6, 0)),
     **dict.fromkeys(["log", "sin", "cos"], (8, 8)),
     **dict.fromkeys(["tanh", "erf"], (32, 8)),
@@ -211,7 +211,7 @@ def _carried(
         return _spread(lambda x: np.sqrt(np.maximum(x, 0)), value, operands)
     if e.op in MONOTONE or e.op == "round":
         return _spread(function, value, operands)
-    if e.op == "mul":
+    if e.op in ("mul", "mul_rn"):
         return _product_error(a, b)
     if e.op == "div":
         least = np.maximum(np.abs(b.value) - b.error, 0)

@@ -36,6 +36,15 @@ def opaque(word):
 
 
 @triton.jit
+def mul_rn(a, b):
+    """With its rounding spelled out, ptxas does not contract a product into an FMA."""
+    if a.dtype == tl.float32:
+        return _ptx("mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1)
+    else:
+        return _ptx("mul.rn.f64 $0, $1, $2;", "=d,d,d", [a, b], tl.float64, True, 1)
+
+
+@triton.jit
 def hold(table, size: tl.constexpr):
     """An entry for each thread, in what Triton takes for a scalar."""
     return tl.load(table + _ptx("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1) % size)

@@ -6,13 +6,21 @@ import triton
 import triton.language as tl
 
 from fusewright.backends.triton.device.scalars import *
-from fusewright.backends.triton.device.scalars import narrow, widen
+from fusewright.backends.triton.device.scalars import INTERPRETED, narrow, widen
 from fusewright.backends.triton.device.tiles import *
 
 
 @triton.jit
 def opaque(word):
     return word
+
+
+@triton.jit
+def mul_rn(a, b):
+    product = a * b
+    if not INTERPRETED:
+        product = tl.inline_asm_elementwise("", "=v,0", [product], product.dtype, True, 1)
+    return product
 
 
 @triton.jit
