@@ -286,3 +286,26 @@ def test_a_position_out_of_range_names_its_line(target):
       return %x : f32 }"""
     with pytest.raises(fw.Error, match="<mlir>:2:12: index -1 is out of range for size 4"):
         fw.compile(fw.parse_mlir(text), target=target)(random((4,)), -1)
+
+
+LESS = """func.func @less(%a: i32, %b: i32) -> i1 {
+  %less = arith.cmpi "slt", %a, %b : i32
+  return %less : i1
+}"""
+
+
+@pytest.mark.parametrize(
+    "unused",
+    [
+        "(%n: i32) -> i32 {\n%x = tensor.empty() : tensor<8xi1, #iree_encoding.packed_storage>\n}",
+        "(%v: !hal.buffer_view, %f: !hal.fence) {\n%x = hal.tensor.import wait(%f) => %v\n}",
+        "(%x: memref<4xf32>) -> vector<4xf32> attributes {a = 1} {\n return %x : i1\n}",
+        "(!quant.uniform<i8:f32, 0.5>) -> (i128, memref<?xf32>)",
+    ],
+)
+def test_a_function_that_cannot_be_read_matters_only_if_it_is_called(unused):
+    text = f"func.func private @unused{unused}\n{LESS}"
+    less = fw.parse_mlir(text)
+    assert [bool(fw.evaluate(less, np.int32(a), np.int32(2))) for a in (-1, 2)] == [True, False]
+    with pytest.raises(fw.Error, match=r"<mlir>:[12]:"):
+        fw.parse_mlir(text.replace("  return %less", "call @unused() : () -> ()\nreturn %less"))

@@ -8,21 +8,33 @@ from collections.abc import Callable
 from typing import Any, TypedDict, Unpack, overload
 
 from fusewright.concurrency import Lock
+from fusewright.driver.captured import Captured
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
 from fusewright.driver.report import Report
 from fusewright.errors import Error
+from fusewright.ir.graph import Program, are_alike
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.trace import Spec, spec_of, trace
 
+KEPT_VERSIONS = 4
+"""For the same shapes, so that a flag that goes back and forth compiles twice."""
+
 
 class Jitted:
-    """A function with one executable for each set of shapes and dtypes that it has met."""
+    """A function with an executable for each set of shapes and dtypes that it has met.
+
+    When something that the function reads has changed, it is traced again, and compiled again if
+    the program differs.
+    """
 
     def __init__(self, fn: Callable[..., Any], options: dict[str, Any]):
         functools.update_wrapper(self, fn)
         self._fn, self._options, self._signature = fn, options, inspect.signature(fn)
         self._executables: dict[tuple[Spec, ...], Executable] = {}
+        """Those that were traced from what `_captured` holds."""
+        self._captured: Captured | None = None
+        self._versions: dict[tuple[Spec, ...], list[tuple[Program, Executable]]] = {}
         self._lock = Lock()
 
     def __call__(self, *args: Any, out: Any = None, **named: Any) -> Any:
@@ -50,9 +62,20 @@ class Jitted:
     def _executable(self, args: tuple[Any, ...]) -> Executable:
         specs = tuple(map(spec_of, args))
         with self._lock:
+            if self._captured is None or not self._captured.is_current:
+                self._captured, self._executables = Captured(self._fn), {}
             if specs not in self._executables:
-                self._executables[specs] = compile(trace(self._fn, *specs), **self._options)
+                program = trace(self._fn, *specs)
+                self._captured.accept_logs()
+                self._executables[specs] = self._compiled(specs, program)
             return self._executables[specs]
+
+    def _compiled(self, specs: tuple[Spec, ...], program: Program) -> Executable:
+        versions = self._versions.setdefault(specs, [])
+        found = next((x for x in versions if are_alike(x[0], program)), None)
+        found = found or (program, compile(program, **self._options))
+        versions[:] = [found, *(x for x in versions if x is not found)][:KEPT_VERSIONS]
+        return found[1]
 
 
 class _Options(TypedDict, total=False):

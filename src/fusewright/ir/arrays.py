@@ -16,6 +16,7 @@ _TORCH_VIEWS = frozenset(
     [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
     + [f"float8_{x}" for x in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")]
 )
+UNMASK = "fill it, as in x.filled(0), and pass its mask as an array of its own"
 
 
 class Resident:
@@ -31,6 +32,13 @@ def has_data(value: Any) -> bool:
     if not is_torch(value):
         return hasattr(value, "__array__") and not hasattr(value, "node")
     return not value.is_meta and value.layout == sys.modules["torch"].strided
+
+
+def is_masked(value: Any) -> bool:
+    """Whether it is a masked array that hides some of its elements."""
+    if is_torch(value):
+        return hasattr(value, "get_mask")
+    return type(value) is not np.ndarray and "numpy.ma" in sys.modules and np.ma.is_masked(value)
 
 
 def to_numpy(value: Any) -> Array:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import NamedTuple
+
+import numpy as np
 
 from fusewright.concurrency import cached_property
 from fusewright.errors import Location
@@ -21,7 +23,7 @@ from fusewright.ir.expr import (
     postorder,
 )
 from fusewright.ir.index import Index, IndexLike, Var, product
-from fusewright.ir.rewrite import substitute
+from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.signature import Check, Faces, Parameter, Shape, Signature, format_type
 
 
@@ -235,3 +237,29 @@ class Program:
             lines.append(f"  {name}: {kind} = {'; '.join([*shared, text])}  # {node.origin.op}")
         lines.append(f"  return {', '.join(names[node] for node in self.results)}")
         return "\n".join(lines)
+
+
+def are_alike(a: Program, b: Program) -> bool:
+    """Whether two traces made the same graph, from the same lines and constants."""
+    outer = a.parameters == b.parameters and a.returns_tuple == b.returns_tuple
+    if not outer or [*map(type, a.nodes)] != [*map(type, b.nodes)]:
+        return False
+    twin = dict(zip(a.nodes, b.nodes, strict=True))
+    move = Rewriter(loads=lambda e: twin[e.attr][e.indices])
+
+    def is_same(ours: object, theirs: object) -> bool:
+        match ours:
+            case Node():
+                return twin[ours] is theirs
+            case Expr():
+                return move(ours) is theirs
+            case Index():
+                return move.index(ours) is theirs
+        if isinstance(ours, tuple) and isinstance(theirs, tuple):
+            return len(ours) == len(theirs) and all(map(is_same, ours, theirs))
+        if isinstance(ours, np.ndarray) and isinstance(theirs, np.ndarray):
+            return ours.tobytes() == theirs.tobytes()
+        return ours == theirs
+
+    pairs = ((getattr(x, f.name), getattr(y, f.name)) for x, y in twin.items() for f in fields(x))
+    return all(is_same(*pair) for pair in pairs) and is_same(a.results, b.results)

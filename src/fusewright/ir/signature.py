@@ -11,7 +11,7 @@ import ml_dtypes
 import numpy as np
 
 from fusewright.errors import Error, Location
-from fusewright.ir.arrays import dtype_name, has_data, reinterpret
+from fusewright.ir.arrays import UNMASK, dtype_name, has_data, is_masked, reinterpret
 from fusewright.ir.dtypes import DType
 from fusewright.ir.index import Index, Symbol
 
@@ -106,6 +106,8 @@ class Parameter(NamedTuple):
             raise self.mismatch(
                 role, f"a {type(value).__name__}", "pass a dense NumPy or torch array"
             )
+        if is_masked(value):
+            raise self.mismatch(role, "a masked array", UNMASK)
         same = value.dtype is self.dtype or dtype_name(value) == dtype_name(self)
         if not (dtype_name(value) in self.faces if self.faces else same):
             hint = f"convert it to {self.outer_dtype.name}"

@@ -13,7 +13,7 @@ import numpy as np
 
 from fusewright.errors import Error, Location
 from fusewright.ir import build, dtypes
-from fusewright.ir.arrays import to_numpy
+from fusewright.ir.arrays import UNMASK, is_masked, to_numpy
 from fusewright.ir.expr import Expr
 from fusewright.ir.graph import Compute, Constant, Node, Origin, axes_of
 from fusewright.ir.index import ONE, Arithmetic, Index, IndexLike, Loaded, as_index, at_most
@@ -73,6 +73,8 @@ class Op:
         """A tensor's node, or a constant that holds a copy of an array."""
         if isinstance(node := getattr(value, "node", value), Node):
             return node
+        if is_masked(value):
+            raise self.error("a masked array would lose its mask", UNMASK)
         array = np.array(to_numpy(value), order="C")
         if array.dtype not in dtypes.SHORT_NAMES:
             got = f"dtype {array.dtype}" if hasattr(value, "dtype") else f"a {type(value).__name__}"

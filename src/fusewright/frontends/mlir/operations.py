@@ -37,7 +37,7 @@ class Operation:
     types: list[Type] = field(default_factory=list)
     results: list[Value] = field(default_factory=list)
     refusal: Error | None = None
-    """Why a function's body could not be read. That matters only if it is called."""
+    """Why a function could not be read. That matters only if it is called."""
 
 
 class Unsupported(Error):

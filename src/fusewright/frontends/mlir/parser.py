@@ -198,7 +198,10 @@ class Parser(AttributeReader):
             case "$", _:
                 operation.attributes[name] = self.attribute()
             case "~", _:
-                operation.attributes[name] = self.take(WORD, f"a {name}")
+                quoted = self.match(STRING)
+                operation.attributes[name] = (
+                    quoted[1:-1] if quoted else self.take(WORD, f"a {name}")
+                )
             case "&", _:
                 opener = "(" if self.sees("(") else "["
                 operation.attributes[name] = self.enclosed(opener, lambda: self._mixed(operands))

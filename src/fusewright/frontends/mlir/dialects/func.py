@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import re
+
+from fusewright.errors import Error
 from fusewright.frontends.mlir.importer import Datum, Step
-from fusewright.frontends.mlir.operations import Operation, Region, Unsupported, Value
+from fusewright.frontends.mlir.operations import Operation, Region, Value
 from fusewright.frontends.mlir.parser import Parser
 from fusewright.frontends.mlir.table import Dialect
 from fusewright.frontends.mlir.types import FunctionType, Type, listed
@@ -15,6 +18,9 @@ _TERMINATORS = (
     "return /util.return /util.initializer.return /flow.return "
     "/scf.yield /linalg.yield /tensor.yield /iree_linalg_ext.yield"
 )
+_TYPE_NAME = re.compile(r"!?[\w$.]+", re.ASCII)
+_NEXT_MEMBER = re.compile(r'[}#!"]|\{-#|(?:loc|module)\b|(?:func|util|builtin)\.')
+"""Anything else after a function shows that its brackets are amiss."""
 
 
 def visibility(parser: Parser, operation: Operation) -> None:
@@ -32,6 +38,39 @@ def _module_form(parser: Parser, operation: Operation) -> None:
 
 
 def _function_form(parser: Parser, operation: Operation) -> None:
+    """What cannot be read in a function matters only if the function is called."""
+    visibility(parser, operation)
+    operation.attributes["sym_name"] = parser.symbol()
+    start = parser.position
+    try:
+        _definition(parser, operation)
+    except Error as refusal:
+        operation.refusal = refusal
+        parser.move(start)
+        try:
+            _skip_definition(parser)
+        except Error:
+            raise refusal from None
+
+
+def _skip_definition(parser: Parser) -> None:
+    def group(opener: str) -> None:
+        if not parser.sees(opener):
+            raise parser.expected(opener)
+        parser.skip_group()
+
+    group("(")
+    if parser.accept("->") and (not parser.match(_TYPE_NAME) or parser.sees("<")):
+        group("<" if parser.sees("<") else "(")
+    if parser.accept("attributes"):
+        group("{")
+    if parser.sees("{"):
+        group("{")
+    if not (parser.at_end or parser.peek(_NEXT_MEMBER)):
+        raise parser.expected("an operation")
+
+
+def _definition(parser: Parser, operation: Operation) -> None:
     def argument() -> Value:
         return parser.argument() if parser.sees("%") else Value("%", annotated())
 
@@ -45,8 +84,6 @@ def _function_form(parser: Parser, operation: Operation) -> None:
         parser.any_attributes(Operation("", operation.at))
         return type
 
-    visibility(parser, operation)
-    operation.attributes["sym_name"] = parser.symbol()
     arguments: list[Value] = []
     arguments += parser.enclosed("(", argument)
     results = []
@@ -56,13 +93,7 @@ def _function_form(parser: Parser, operation: Operation) -> None:
         parser.dictionary()
     operation.attributes["function_type"] = FunctionType([x.type for x in arguments], results)
     if parser.sees("{"):
-        start = parser.position
-        try:
-            operation.regions.append(parser.region(arguments, isolated=True))
-        except Unsupported as refusal:
-            operation.refusal = refusal
-            parser.move(start)
-            parser.skip_group()
+        operation.regions.append(parser.region(arguments, isolated=True))
 
 
 def _terminator_form(parser: Parser, operation: Operation) -> None:

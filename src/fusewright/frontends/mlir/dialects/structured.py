@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Sequence
+from pathlib import Path
 
 from fusewright.frontends.mlir.attributes import AffineMap, Dimension
 from fusewright.frontends.mlir.dialects.affine import value_of
@@ -139,7 +140,7 @@ def _agreed(step: Step, *pair: tuple[Index, Value, int]) -> tuple[Index, Value, 
     for known, value, axis in pair if len(step.checks) > made else ():
         cast = value.maker if value.maker and value.maker.name == "tensor.cast" else None
         if cast and known.constant is not None and step.origin.at:
-            user = f"{step.origin.op} at line {step.origin.at.line}"
+            user = f"{step.origin.op} at {Path(step.origin.at.file).name}:{step.origin.at.line}"
             step.blame(
                 f"tensor.cast hides that axis {axis} has size {known}: {user}", cast.at, made
             )
