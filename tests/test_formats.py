@@ -72,6 +72,21 @@ def test_repacking_adds_few_bytes(name):
     assert sum(x.nbytes for x in executable._weights) < 1.15 * sum(x.nbytes for x in sample.parts)
 
 
+@pytest.mark.parametrize("shift", [7, 8])
+def test_fields_of_a_code_that_are_joined_again_stay_one_byte(shift):
+    def decode(xp, codes):
+        bits = codes.astype("uint16")
+        return (bits & 128) << 8 | (bits & 63) << shift | (bits & 64) >> 2
+
+    def layer(x, codes):
+        return x @ fw.bitcast(decode(fw, codes), "float16").astype("float32").T
+
+    x, codes = random((1, 512)), random((512, 512), "uint8")
+    exe = fw.compile(fw.trace(layer, x, codes), target="cpu", bind={"codes": codes})
+    assert_close(exe(x), x @ wide(decode(np, codes).view("float16")).T)
+    assert sum(x.bytes_read for x in exe.explain(x).kernels) < 1.1 * codes.size
+
+
 @pytest.mark.parametrize("target", [*ISAS[1:], "cuda"])
 @pytest.mark.parametrize("name", ["Q5_K", "Q6_K", "IQ4_NL", "q3f16_1", "gptq, 2 bits"])
 def test_half_activations_on_other_instruction_sets(name, target):

@@ -4,6 +4,7 @@ import os
 import re
 import subprocess
 import sys
+import warnings
 
 import checkpoints
 import numpy as np
@@ -144,3 +145,20 @@ def test_the_benchmarks_check_what_they_time(monkeypatch):
     results = suite.run(None, None, None, "opencl", None).results
     assert [x.peer_name for x in results] == ["read rate", "float32 peak", "materialized"]
     assert all(0 < x.ratio < np.inf for x in results)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda xp, x, *rest: sum(rest, x),
+        lambda xp, *parts: xp.concatenate(parts) if xp is np else fw.concat(parts),
+        lambda xp, x, *rest: sum(rest, x @ x),
+        lambda xp, x, *rest: tuple(x @ a + b for a, b in zip(rest[::2], rest[1::2], strict=True)),
+        lambda xp, x, *rest: sum(rest[:35]) @ sum(rest[35:]),
+    ],
+)
+def test_more_arrays_than_a_kernel_takes(fn):
+    args = random((71, 4, 4))
+    program = fw.trace(lambda *x: fn(fw, *x), *args)
+    with warnings.catch_warnings(action="ignore", category=fw.FusionWarning):
+        assert_close(fw.compile(program, target="adreno")(*args), fn(np, *args))

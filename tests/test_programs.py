@@ -4,10 +4,13 @@ import os
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from programs.check import check
 from programs.generate import generate
-from support import CHOSEN_TARGETS, ISAS
+from support import CHOSEN_TARGETS, ISAS, assert_close, random
+
+import fusewright as fw
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # NumPy, on means of nothing.
 
@@ -26,7 +29,15 @@ def test_a_random_program_is_right_however_it_is_spelled(seed, on):
 
 
 def test_a_choice_between_doubles_and_floats_on_which_gcc_12_crashed():
-    check(generate(9454).only("t22"), ["cpu"])
+    def choose(x, experts, ids, w, bound):
+        mixed = (x[:, None, None] @ experts[ids])[:, :, 0].sum(1)
+        angles = fw.take(mixed, (fw.arange(65) * 3 + 1) // 2 % 2, 1)
+        return fw.minimum(fw.einsum("kn,ak->an", w, fw.cos(angles)), bound)
+
+    fixed = random((31, 15)), random((2, 15, 2)), np.zeros((31, 1), "int32")
+    program = fw.trace(choose, *fixed, fw.spec((65, "k"), "float64"), fw.spec("k"))
+    args = *fixed, random((65, 5), "float64"), random((5,))
+    assert_close(fw.compile(program, target="cpu")(*args), fw.evaluate(program, *args), 1e-5)
 
 
 def test_evaluate_agrees_with_numpy():

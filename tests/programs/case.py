@@ -10,6 +10,8 @@ import numpy as np
 
 import fusewright as fw
 
+CONSTANTS = "constant", "splat"
+
 
 class Argument(NamedTuple):
     name: str
@@ -19,13 +21,20 @@ class Argument(NamedTuple):
     fill: Callable
     """From a shape and the sizes to an array."""
     role: str = "given"
-    """Or "bound", "constant" or "donated"."""
+    """Or "bound", "constant", "donated", or "splat": a constant that memory holds once."""
 
     def shape_at(self, sizes):
         return tuple(eval(str(size), {}, sizes) for size in self.shape)
 
     def array(self, sizes):
         return np.asarray(self.fill(self.shape_at(sizes), sizes)).astype(self.dtype)
+
+    def constant(self):
+        tensor = fw.asarray(array := self.array({}))
+        if self.role == "constant" or not array.size:
+            return tensor
+        one = np.broadcast_to(array.flat[0], array.shape)  # As MLIR's unfoldable constants are.
+        return fw.Tensor(replace(tensor.node, array=one, opaque=True))
 
 
 def as_argument(shape):
@@ -71,17 +80,18 @@ class Case:
     lines: tuple
     results: tuple
     threads: int = 1
+    activations: str = "float"
 
     @property
     def parameters(self):
-        return [x for x in self.arguments if x.role != "constant"]
+        return [x for x in self.arguments if x.role not in CONSTANTS]
 
     def traced(self):
         dims = {name: fw.dim(name, **options) for name, options in self.dims.items()}
-        constants = [x for x in self.arguments if x.role == "constant"]
+        constants = [x for x in self.arguments if x.role in CONSTANTS]
 
         def program(*tensors):
-            scope = {"fw": fw, **dims, **{x.name: fw.asarray(x.array({})) for x in constants}}
+            scope = {"fw": fw, **dims, **{x.name: x.constant() for x in constants}}
             scope |= {x.name: each for x, each in zip(self.parameters, tensors, strict=True)}
             for line in self.lines:
                 scope[line.name] = eval(code(line.text), scope)
@@ -105,4 +115,5 @@ class Case:
             for x in self.arguments
         )
         lines = (f"{x.name} = {x.text}  # {x.dtype.name}" for x in self.lines)
-        return "\n".join([*dims, *arguments, *lines, f"return {', '.join(self.results)}"])
+        end = f"return {', '.join(self.results)}  # with {self.activations} activations"
+        return "\n".join([*dims, *arguments, *lines, end])

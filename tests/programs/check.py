@@ -31,8 +31,9 @@ def compiled(case, program, target):
     given = [x for x in case.parameters if x.role != "bound"]
     bind = {i: x.array({}) for i, x in enumerate(case.parameters) if x.role == "bound"}
     donate = [i for i, x in enumerate(case.parameters) if x.role == "donated"]
+    options = {"threads": case.threads, "activations": case.activations}
     with warnings.catch_warnings(action="ignore", category=fw.FusionWarning):
-        exe = fw.compile(program, target=target, bind=bind, donate=donate, threads=case.threads)
+        exe = fw.compile(program, target=target, bind=bind, donate=donate, **options)
     return exe, lambda sizes: [x.array(sizes) for x in given]
 
 

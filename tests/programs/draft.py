@@ -18,7 +18,7 @@ MANY_TASKS = 520, 777, 1100, 2100
 """For one size of one seed in ten, since tasks that overlap are wrong only if there are several."""
 MOST_ELEMENTS = 60_000
 LARGEST = 2000
-"""Of a float. It leaves float16 room, since kernels may skip the rounding that would overflow."""
+"""Of a finite float. It leaves float16 room, since smooth arithmetic may skip an overflow."""
 
 
 class Draft:
@@ -28,7 +28,11 @@ class Draft:
         self.float = self.pick(FLOATS)
         self.dims = {name: self._range() for name in "nmk"[: self.pick([0, 1, 1, 1, 2, 2, 3])]}
         self.symbols = {name: fw.dim(name, **options) for name, options in self.dims.items()}
-        self.oracles = [Oracle(self._call(i)) for i in range(3 if self.dims else 1)]
+        self.activations = "int8" if seed % 8 == 3 else "float"
+        self.is_wild = seed % 4 == 0
+        """Its data may hold NaNs and infinities, and its lines may make them."""
+        calls = range(3 if self.dims else 1)
+        self.oracles = [Oracle(self._call(i), self.activations) for i in calls]
         for name in self.dims:  # So that each size is known, whatever the other shapes are.
             self.argument((name,), "uint8", lambda shape, _: np.zeros(shape), name=f"size_{name}")
 
@@ -61,6 +65,9 @@ class Draft:
     def is_exact(self, name):
         return not any(oracle.values[name].noisy for oracle in self.oracles)
 
+    def holds(self, test, name):
+        return any(test(oracle.values[name].clean).any() for oracle in self.oracles)
+
     def largest(self, name):
         values = (abs(x.values[name].clean.astype(np.float64)) for x in self.oracles)
         return max(x[np.isfinite(x)].max(initial=0) for x in values)
@@ -81,19 +88,27 @@ class Draft:
                 return rng.integers(0 if kind == "u" else -2, 3, shape)
             return rng.standard_normal(shape) * scale
 
+        if self.chance(0.05):
+            return self.splat(shape, dtype, fill)
         return self.argument(shape, dtype, fill, self.role(weight))
+
+    def splat(self, shape, dtype, fill):
+        role = self.pick(["splat", "splat", "splat", "constant"])
+        return self.argument(shape, dtype, lambda x, _: np.full(x, fill((), _)), role)
 
     def role(self, weight=False):
         return self.pick(["given"] * (2 if weight else 10) + ["bound"] * 3 + ["constant"])
 
-    def positions(self, shape, limit, distinct=False):
+    def positions(self, shape, limit, distinct=False, among=None):
+        """`among` keeps them to so few that most repeat."""
         dtype = self.pick(["int64", "int32", "int32", "int16", "uint32", "uint8"])
         seed, from_end = self.rng.getrandbits(32), dtype[0] == "i" and self.chance(0.3)
 
         def fill(shape, sizes):
             rng, top = np.random.default_rng(seed), eval(str(limit), {}, sizes)
             top, count = min(top, 256) if dtype == "uint8" else top, int(np.prod(shape))
-            chosen = rng.choice(top, count, not distinct) if count else np.zeros(0, int)
+            pool = rng.choice(top, among) if among and count else top
+            chosen = rng.choice(pool, count, not distinct) if count else np.zeros(0, int)
             return (chosen - top * (from_end & (rng.random(count) < 0.5))).reshape(shape)
 
         return self.argument(shape, dtype, fill, self.role() if isinstance(limit, int) else "given")
@@ -115,7 +130,9 @@ class Draft:
         name = f"t{len(self.tensors)}"
         line = Line(name, text, effect, np.dtype("float32"), grain, matrix)
         if matrix is None:  # NumPy goes first, so that fusewright may refuse nothing.
-            sizes = self._each(lambda oracle: self._tame(oracle.plain(line), infinite).size)
+            sizes = self._each(
+                lambda oracle: self._tame(oracle.plain(line), infinite or self.is_wild).size
+            )
             if self.chance(shrinks) and max(sizes) * 8 < self._most_elements(line):
                 raise Unfit("little is left")
         try:
@@ -131,7 +148,7 @@ class Draft:
     def case(self, results):
         calls, threads = tuple(x.sizes for x in self.oracles), self.pick([1, 2, 3])
         lines, arguments = tuple(self.lines), tuple(self.arguments)
-        return Case(self.dims, calls, arguments, lines, tuple(results), threads)
+        return Case(self.dims, calls, arguments, lines, tuple(results), threads, self.activations)
 
     def _keep(self, name, value):
         for oracle, each in zip(self.oracles, self._each(value), strict=True):

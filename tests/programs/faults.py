@@ -1,8 +1,12 @@
 """Faults to plant in the compiler, which show that a campaign finds such faults."""
 
+from dataclasses import replace
+
 from fusewright.backends.cpu.values import Values as CpuValues
 from fusewright.backends.triton.values import Values as TritonValues
-from fusewright.ir import index
+from fusewright.ir import build, index
+from fusewright.ir.spec import Buffer
+from fusewright.passes import memory, pipeline
 
 
 def quotient_off_by_one():
@@ -38,4 +42,22 @@ def triton_tail():
     )
 
 
+def update_reads_new_values():
+    """An update that reads only what it writes runs in place, though its positions repeat."""
+    alone = memory._reads_only_what_it_writes
+    pipeline.order_writes = lambda results, _: results
+    memory._reads_only_what_it_writes = lambda kernel, x: alone(kernel, replace(x, unique=True))
+
+
+def update_copies_past_a_splat():
+    """The copy of an update's base reads a splat as if memory held all its elements."""
+
+    def flat(e):
+        offset = index.linearize(e.indices, e.attr.shape)
+        return build.load(Buffer(e.attr, e.dtype), [offset])
+
+    memory.in_memory = flat
+
+
 FAULTS = {x.__name__: x for x in (quotient_off_by_one, remainders_nest, cpu_tail, triton_tail)}
+FAULTS |= {x.__name__: x for x in (update_reads_new_values, update_copies_past_a_splat)}

@@ -4,9 +4,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from programs.draft import INTEGERS, Draft
-from programs.layers import LAYERS
+from programs.layers import LAYERS, experts, quantized
 from programs.oracle import Unfit
-from programs.steps import STEPS, VIEWS
+from programs.steps import STEPS, VIEWS, spoil
 
 EVERY_STEP = STEPS | LAYERS
 MOSTLY_VIEWS = STEPS | {step: 20 * STEPS[step] for step in VIEWS}
@@ -18,6 +18,10 @@ def generate(seed):
     d, made = Draft(seed), []
     wanted = d.pick([2, 3, 4, 4, 5, 6, 7, 9])
     menu = MOSTLY_VIEWS if seed % 4 == 1 else EVERY_STEP
+    if d.is_wild:
+        menu = menu | {spoil: 16}
+    if d.activations == "int8":
+        menu = menu | {quantized: 40, experts: 8}
     if menu is MOSTLY_VIEWS:
         shape = [d.size(1) if d.dims and d.chance(0.2) else d.pick(DIVISIBLE) for _ in range(3)]
         with suppress(Unfit):

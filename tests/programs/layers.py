@@ -128,6 +128,8 @@ def quantized_weight(d, x, experts=None):
     depth *= d.pick([1, 8, 11, 32]) if step <= 4 and not fits else 1
     columns = -(-max(d.size(0), 1) // across) * across
     x = operand(d, x, depth)
+    if d.holds(np.isinf, x):
+        raise Unfit("a weight's offset is applied to a sum of activations")
     if name:
         return x, packed_weight(d, name, depth, columns, experts)
     return x, spelled_weight(d, depth, columns, [experts] if experts else [])
@@ -218,6 +220,8 @@ def attention(d, x):
         weights = d.line(f"fw.astype({weights}, {dtype!r})", "casts")
     if d.dtype(v).kind in "iub":
         raise Unfit("values of another type")
+    if d.holds(lambda x: ~np.isfinite(x), v):
+        raise Unfit("a hidden key's value counts for NumPy")
     return product(d, weights, v, grain=d.dtype(v))
 
 

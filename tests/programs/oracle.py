@@ -21,6 +21,7 @@ EFFECTS = {
     "means": "divides such a sum",
     "smooth": "is always rounded",
     "jumps": "is not continuous, and so needs exact operands",
+    "rounds": "needs exact operands, and then has one right result: NumPy's in their own types",
 }
 NOISY_RUNS = 4
 MARGIN = 6
@@ -52,9 +53,11 @@ def _floats(function):
     return lambda x, *rest, **options: function(np.asarray(x, np.float64), *rest, **options)
 
 
-def _updated(x, key, value):
-    result = x.copy()
-    result[key] = value
+def _updated(x, key, value, unique_indices=False):
+    """One element at a time, so that the last write wins."""
+    result, places = x.copy(), np.arange(x.size).reshape(x.shape)[key]
+    new = dict(zip(places.flat, np.broadcast_to(value, places.shape).flat, strict=True))
+    result.flat[list(new)] = list(new.values())
     return result
 
 
@@ -62,7 +65,7 @@ _erf = np.vectorize(math.erf, otypes=[np.float64])
 _SAME = """abs all any argmax argmin bitwise_invert broadcast_to clip einsum expand_dims flip inf
 isfinite isnan logical_and logical_not logical_or logical_xor maximum minimum moveaxis prod repeat
 reshape roll sign split square squeeze stack sum swapaxes take take_along_axis tile tril triu where
-arange floor ceil round""".split()
+arange floor ceil round isinf nan""".split()
 NUMPY = SimpleNamespace(
     **{name: getattr(np, name.removeprefix("bitwise_")) for name in _SAME},
     **{name: _floats(getattr(np, name)) for name in "exp log sqrt tanh sin cos mean var".split()},
@@ -85,6 +88,8 @@ NUMPY = SimpleNamespace(
     silu=_floats(lambda x: x / (1 + np.exp(-x))),
     gelu=_floats(lambda x: x * (1 + _erf(x / math.sqrt(2))) / 2),
 )
+TYPED = SimpleNamespace(**vars(NUMPY) | {"astype": lambda x, dtype: np.asarray(x).astype(dtype)})
+"""For values that keep their own types."""
 
 
 class Value(NamedTuple):
@@ -101,6 +106,14 @@ class Value(NamedTuple):
         return MARGIN * (spread + spread.sum() / max(np.count_nonzero(spread), 1))
 
 
+def _extremes(x):
+    return np.where(np.isfinite(x), 0, x)
+
+
+def _is_whole(x):
+    return np.array_equal(x, np.rint(x), equal_nan=True)
+
+
 class Unfit(Exception):
     """The line has no single right result here."""
 
@@ -108,12 +121,13 @@ class Unfit(Exception):
 class Oracle:
     """The values of one call."""
 
-    def __init__(self, sizes):
+    def __init__(self, sizes, activations):
         self.sizes, self.values, self.rng = sizes, {}, np.random.default_rng(0)
+        self.dtypes, self.packed, self.quantizes = {}, set(), activations == "int8"
 
     @classmethod
     def of(cls, case, sizes):
-        oracle = cls(sizes)
+        oracle = cls(sizes, case.activations)
         for argument in case.arguments:
             oracle.values[argument.name] = oracle.argument(argument)
         for line in case.lines:
@@ -121,6 +135,7 @@ class Oracle:
         return oracle
 
     def argument(self, argument):
+        self.dtypes[argument.name] = argument.dtype
         return Value(wide(argument.array(self.sizes)))
 
     def plain(self, line):
@@ -128,7 +143,10 @@ class Oracle:
 
     def line(self, line):
         inexact = any(self.values[name].noisy for name in line.operands)
-        if inexact and line.effect == "jumps":
+        self.dtypes[line.name] = line.dtype
+        if line.matrix is not None:
+            self.packed.add(line.name)
+        if inexact and line.effect in ("jumps", "rounds"):
             raise Unfit("an operand is rounded")
         clean = line.matrix if line.matrix is not None else self.plain(line)
         if clean.dtype.kind != "f" or (not inexact and self._is_exact(line, clean)):
@@ -141,6 +159,8 @@ class Oracle:
             return self._run(line, lambda x: x.noisy[run] if x.noisy else x.clean)
 
         runs = [noisy(run) if inexact else clean for run in range(NOISY_RUNS)]
+        if any(not np.array_equal(_extremes(x), _extremes(clean), equal_nan=True) for x in runs):
+            raise Unfit("a rounding decides what is finite")
         return Value(clean, tuple(x + size * self._noise(clean.shape) for x in runs))
 
     def _noise(self, shape):
@@ -154,13 +174,18 @@ class Oracle:
             text = text.replace(".at[", ", s_[").replace("].set(", "], ")
             text, scope = f"updated({text}", {**scope, "updated": _updated, "s_": np.s_}
         with np.errstate(all="ignore"):
+            if line.effect == "rounds":
+                scope = {name: x.astype(self.dtypes[name]) for name, x in scope.items()}
+                return wide(eval(code(text), {"fw": TYPED, **scope}))
             return np.asarray(eval(code(text), {"fw": NUMPY, **self.sizes, **scope}))
 
     def _is_exact(self, line, clean):
-        if line.effect in ("moves", "jumps"):
+        if line.effect in ("moves", "jumps", "rounds"):
             return True
+        if self.quantizes and line.effect == "sums":
+            return False
         operands = (self.values[name].clean for name in line.operands)
-        whole = line.effect in ("ring", "sums") and all((x == np.rint(x)).all() for x in operands)
+        whole = line.effect in ("ring", "sums") and all(map(_is_whole, operands))
         with np.errstate(all="ignore"):
             fits = np.array_equal(wide(clean.astype(line.dtype)), clean, equal_nan=True)
         return fits and (line.effect == "casts" or (whole and line.grain is None))
@@ -180,4 +205,20 @@ class Oracle:
         if line.grain is not None:
             squares = self._run(line, lambda x: np.square(x.clean, dtype=np.float64))
             size = size + float(ml_dtypes.finfo(line.grain).eps) / 2 * np.sqrt(abs(squares))
+        if self.quantizes and line.effect in ("sums", "means"):
+            size = size + self._quantizing(line)
         return np.nan_to_num(size, nan=0, posinf=0)
+
+    def _quantizing(self, line):
+        """Each operand but a packed weight may move by half of 1/254 of its range."""
+        total, twice = 0, len(line.names) > len(line.operands)
+        for name in (x for x in line.operands if x not in self.packed):
+            moved = self.values[name]
+            largest = abs(moved.clean.astype(np.float64)).max(initial=0)
+            error = np.full(moved.clean.shape, largest / 254 ** (0.5 if twice else 1))
+
+            def squared(x, moved=moved, error=error):
+                return np.square(error if x is moved else x.clean, dtype=np.float64)
+
+            total = total + self._run(line, squared)
+        return np.sqrt(total) / 2

@@ -173,20 +173,86 @@ def window(d, size, length):
 
 def update(d, x):
     axis = axis_of(d, x) % d.rank(x)
-    sizes, count = d.shape(x), d.size()
-    key = d.pick(
-        [
-            lambda: d.positions([count], sizes[axis], distinct=True),
-            lambda: window(d, sizes[axis], count),
-            lambda: d.pick([0, -1, "1:", "::2", ":3", "::-1"]),
-        ]
-    )()
-    key = f"{':, ' * axis}{key}"
-    old = d.line(f"{x}[{key}]", "moves")
-    new = d.pick([lambda: partner(d, old, d.dtype(x).name), lambda: arithmetic(d, old)])()
+    sizes, count, promise = d.shape(x), d.size(), ""
+    shape = [count] if d.chance(0.7) else [d.pick([2, 3, 300]), count][: d.pick([1, 2])]
+    among = d.pick([None, 1, 2, 3])
+
+    def positions(axis=axis):
+        return d.positions(shape, sizes[axis], among=among)
+
+    how = d.pick(["repeats"] * 4 + ["pair", "distinct", "window", "plain"])
+    if how == "pair" and axis:
+        key = f"{positions(0)}, {':, ' * (axis - 1)}{positions()}"
+    else:
+        key = ":, " * axis
+        if how == "distinct":
+            key += d.positions([count], sizes[axis], distinct=True)
+            promise = d.pick(["", ", unique_indices=True"])
+        elif how == "window":
+            key += window(d, sizes[axis], count)
+        else:
+            key += d.pick(["0", "-1", "1:", "::2", ":3", "::-1"]) if how == "plain" else positions()
+    base, dtype = x, d.dtype(x).name
+    if d.chance(0.15):
+        base = d.splat(sizes, dtype, lambda *_: 1)
+    elsewhere = f"{':, ' * axis}{positions()}" if how == "repeats" and d.chance(0.3) else key
+    old = d.line(f"{x}[{elsewhere}]", "moves")
+    new = d.pick([lambda: partner(d, old, dtype), *[lambda: arithmetic(d, old)] * 2])()
     if d.dtype(new) != d.dtype(x):
         raise Unfit("another type")
-    return d.line(f"{x}.at[{key}].set({new})", "moves")
+    return d.line(f"{base}.at[{key}].set({new}{promise})", "moves")
+
+
+def spoil(d, x):
+    """Some elements become NaN or infinite."""
+    if not d.is_wild:
+        raise Unfit("tame")
+    x, how = floating(d, x), d.pick(["chosen", "chosen", "overflow", "0/0", "log"])
+    if how == "overflow":
+        wide = f"fw.astype(fw.astype(fw.astype({x}, 'float32') * 32768, 'float16'), 'float32')"
+        return d.line(f"{wide} / 32768", "rounds")
+    if how != "chosen":
+        zeros = d.line(f"fw.floor({x})", "jumps")
+        return d.line(
+            f"{partner(d, x)} / {zeros}" if how == "0/0" else f"fw.log({zeros})", "smooth"
+        )
+    rare = d.line(f"{partner(d, x, 'uint8')} % 16 == 1", "jumps")
+    value = d.pick(["fw.nan", "fw.nan", "fw.inf", "-fw.inf"])
+    return d.line(f"fw.where({rare}, {value}, {x})", "moves")
+
+
+def classify(d, x):
+    x, test = floating(d, x), d.pick(["isnan", "isinf", "isfinite"])
+    found = d.line(f"fw.{test}({x})", "jumps")
+    return d.line(f"fw.where({found}, {x}, 1)", "moves") if test == "isfinite" else found
+
+
+def narrowly(d, x):
+    """16-bit arithmetic whose every rounding shows, in one line so that no matmul reads a part."""
+    x, half = floating(d, x), d.pick(["float16", "bfloat16"])
+    single = f"fw.astype({x}, 'float32')"
+    if d.dtype(x) == "float64":
+        raise Unfit("it would round twice")
+
+    def operand(name):
+        scale = d.pick([1, 1, 3, 300, 1e-4])
+        return f"fw.astype(fw.astype({name}, 'float32') * {scale}, {half!r})"
+
+    if d.chance(0.25):
+        a, b = (partner(d, x, "float32") for _ in range(2))
+        low = f"{single} - fw.astype(fw.astype({x}, {half!r}), 'float32')"
+        return d.line(d.pick([low, low, f"{single} * {a} - {b} * {a}"]), "rounds")
+    value = operand(x)
+    for _ in range(d.pick([0, 1, 1, 2, 3])):
+        value = f"({value} {d.pick('+-**/')} {operand(partner(d, x, d.pick([half, 'float32'])))})"
+    texts = [
+        f"{value} {d.pick(['==', '<', '>='])} {operand(x)}",
+        f"fw.{d.pick(['isfinite', 'isinf', 'isnan', 'floor', 'round'])}({value})",
+        f"fw.astype({value}, 'bool')",
+        f"fw.astype(fw.where(fw.isfinite({value}), {value}, {operand(x)}) > {operand(x)}, 'int8')",
+        f"fw.argmax({value}, {axis_of(d, x)})",
+    ]
+    return d.line(d.pick(texts), "rounds")
 
 
 def function(d, x):
@@ -327,8 +393,8 @@ def scale_for(depth):
 
 STEPS = {
     **{reshape: 5, permute: 4, subscript: 5, rearrange: 4, join: 3, halves: 2, gather: 4},
-    **{update: 2, function: 4, arithmetic: 9, integers: 2, logic: 1, choose: 3, add_places: 1},
-    **{cast: 4, reduce: 6, normalize: 2, rank: 1},
+    **{update: 4, function: 4, arithmetic: 9, integers: 2, logic: 1, choose: 3, add_places: 1},
+    **{cast: 4, reduce: 6, normalize: 2, rank: 1, narrowly: 3, classify: 1},
 }
 """With how often each is taken."""
 VIEWS = reshape, permute, subscript, rearrange

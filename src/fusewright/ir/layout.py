@@ -63,6 +63,8 @@ class Preferences(NamedTuple):
     """With few rows and more columns than this, a prologue is better off as its own launch."""
     byte_layout: Callable[[int, int, int], Layout] | None = None
     """The layout for weights that meet int8 activations, if the target has such kernels."""
+    most_arrays: float = math.inf
+    """That one launch can be passed."""
 
     def for_int8(self) -> Preferences:
         return (

@@ -139,8 +139,18 @@ def _product(factors: Sequence[Expr], node: Node) -> Expr:
 
 
 def _as_product(e: Expr) -> tuple[Expr, ...] | None:
-    inner = opened(e)
-    return inner.args if inner.op == "mul" else None
+    """The factors of a product, unless the program then rounds it to 16 bits."""
+    while (inner := build.without_float_casts(e)).op == "load" and is_map(inner.attr):
+        if _narrows(e):
+            return None
+        e = inner.attr.at(inner.indices)
+    return inner.args if inner.op == "mul" and not _narrows(e) else None
+
+
+def _narrows(e: Expr) -> bool:
+    while e.op == "cast" and not dtypes.is_half(e.dtype):
+        e = e.args[0]
+    return e.op == "cast"
 
 
 def _factors(term: Expr) -> list[Expr]:

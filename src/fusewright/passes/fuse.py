@@ -13,12 +13,12 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from fusewright.ir import build
-from fusewright.ir.expr import loaded_atoms, postorder, walk
+from fusewright.ir.expr import find, loaded_atoms, postorder, walk
 from fusewright.ir.graph import Compute, Node, Scratch, Update, is_map, ordered
 from fusewright.ir.index import var
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.scalar_ops import COMMUTATIVE
-from fusewright.ir.spec import Part
+from fusewright.ir.spec import Buffer, Part, Store, exprs_in, leaves
 from fusewright.passes.epilogue import DoesNotFit
 from fusewright.passes.inline import MustStore
 from fusewright.passes.parts import PartBuilder
@@ -56,13 +56,20 @@ def together(*kernels: Fused) -> Fused:
     )
 
 
-def fuse(results: Sequence[Node], waits: Waits | None = None) -> list[Fused]:
-    return _Fuser(results, waits or {}).run()
+def arrays_in(item: object) -> set[Buffer]:
+    """Those that some parts or stores read or write."""
+    return {load.attr for load in find("load", *exprs_in(item))}
+
+
+def fuse(results: Sequence[Node], most_arrays: int, waits: Waits | None = None) -> list[Fused]:
+    """`most_arrays` holds for each operand of a kernel, and for its stores together."""
+    return _Fuser(results, most_arrays, waits or {}).run()
 
 
 class _Fuser:
-    def __init__(self, results: Sequence[Node], waits: Waits):
-        self.waits = waits
+    def __init__(self, results: Sequence[Node], most_arrays: int, waits: Waits):
+        self.most_arrays, self.waits = most_arrays, waits
+        self.most_anchors = min(max(most_arrays // 8, 1), MOST_ANCHORS)
         self.nodes = _deeper_first(results, waits)
         self.position = {node: i for i, node in enumerate(self.nodes)}
         self.readers: dict[Node, list[Node]] = defaultdict(list)
@@ -82,7 +89,7 @@ class _Fuser:
             time = max((self._available(source, node) for source in node.inputs), default=-1)
             if isinstance(node, Compute) and is_anchor(node):
                 key = _shared_input(node)
-                if groups.get(key, -1) <= time or anchors[groups[key]] == MOST_ANCHORS:
+                if groups.get(key, -1) <= time or anchors[groups[key]] == self.most_anchors:
                     groups[key] = 2 * len(self.regions)
                 time = groups[key]
                 anchors[time] += 1
@@ -133,7 +140,9 @@ class _Fuser:
     def _build(self, roots: dict[Node, str], region: Sequence[Node] = ()) -> Fused:
         inside, anchors = set(filter(is_map, region)), list(filter(is_anchor, region))
         while True:
-            builder = PartBuilder(lambda x: self._is_stored(x) and x not in inside, anchors)
+            builder = PartBuilder(
+                lambda x: self._is_stored(x) and x not in inside, anchors, self.most_arrays
+            )
             try:
                 parts = builder.parts(list(roots))
             except MustStore as obstacle:
@@ -143,6 +152,12 @@ class _Fuser:
                 for node in (obstacle.node, *(x for x in obstacle.others if x not in inside)):
                     self._store(node, obstacle.reason)
             else:
+                has_epilogue = bool(anchors) and not all(map(is_anchor, roots))
+                if (
+                    has_epilogue
+                    and len(arrays_in(tuple(leaves(tuple(parts), Store)))) > self.most_arrays
+                ):
+                    raise DoesNotFit("its kernel would take too many arrays")
                 computed = sorted(
                     {*builder.inlined, *anchors, *roots}, key=self.position.__getitem__
                 )

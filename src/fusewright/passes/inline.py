@@ -27,7 +27,8 @@ class MustStore(Exception):
 
 
 class _Parts:
-    def __init__(self) -> None:
+    def __init__(self, most_arrays: int) -> None:
+        self._most_arrays = most_arrays
         self.exprs, self._folds, self._arrays = set[Expr](), set[Expr](), set[Node]()
 
     def add(self, exprs: Sequence[Expr]) -> None:
@@ -38,15 +39,15 @@ class _Parts:
     @property
     def are_few(self) -> bool:
         short = len(self.exprs) <= MOST_OPERATIONS and len(self._folds) <= MOST_FOLDS
-        return short and len(self._arrays) <= MOST_ARRAYS
+        return short and len(self._arrays) <= self._most_arrays
 
 
 class Inliner:
-    def __init__(self, stops_at: Callable[[Node], bool]):
-        self._stops_at = stops_at
+    def __init__(self, stops_at: Callable[[Node], bool], most_arrays: int):
+        self._stops_at, self._most_arrays = stops_at, most_arrays
         self._bodies: dict[Node, Expr] = {}
         self._rewrite = Rewriter(loads=self._read)
-        self._seen = _Parts()
+        self._seen = _Parts(most_arrays)
         """Holds all parts of the latest body. While it is small, no body need be measured."""
         self.fold_nodes: dict[str, Node] = {}
         """By the name of the fold's variable."""
@@ -76,7 +77,7 @@ class Inliner:
             while isinstance(found := self._body_or_cut(node), Node):
                 cuts.append(found)
                 del self._bodies[found]
-                self._rewrite, self._seen = Rewriter(loads=self._read), _Parts()
+                self._rewrite, self._seen = Rewriter(loads=self._read), _Parts(self._most_arrays)
             self._bodies[node] = found
         if cuts:
             raise MustStore(cuts[0], TOO_LONG, cuts[1:])
@@ -112,9 +113,9 @@ class Inliner:
         if any(map(is_tangled, new)):
             return True
         self._seen.add(new)
-        if body.tree_size <= MOST_FOLDS or self._seen.are_few:
+        if body.tree_size <= min(MOST_FOLDS, self._most_arrays) or self._seen.are_few:
             return False
-        self._seen = _Parts()
+        self._seen = _Parts(self._most_arrays)
         self._seen.add([*walk(body)])
         return not self._seen.are_few
 

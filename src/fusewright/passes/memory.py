@@ -102,7 +102,9 @@ def _copy(update: Update, reason: str) -> Fused:
     return Fused((make_loop(axes, (store,)),), {update: reason}, (update,))
 
 
-def merge_independent(kernels: Iterable[Fused], homes: Mapping[Node, Node]) -> list[Fused]:
+def merge_independent(
+    kernels: Iterable[Fused], homes: Mapping[Node, Node], most_arrays: int
+) -> list[Fused]:
     """Join neighbours that touch none of each other's results, and have one anchor at most."""
     merged: list[Fused] = []
     reads: set[Node] = set()
@@ -113,7 +115,7 @@ def merge_independent(kernels: Iterable[Fused], homes: Mapping[Node, Node]) -> l
         parts = (*(merged[-1].parts if merged else ()), *kernel.parts)
         clash = writes & (now_read | now_written) or reads & now_written
         crowded = sum(not isinstance(part, Loop) for part in parts) > 1 or len(parts) > MOST_PARTS
-        crowded |= len(reads | writes | now_read | now_written) > MOST_ARRAYS
+        crowded |= len(reads | writes | now_read | now_written) > min(most_arrays, MOST_ARRAYS)
         if merged and not clash and not crowded:
             kernel = replace(together(merged.pop(), kernel), parts=_join_loops(parts))
             now_read, now_written = reads | now_read, writes | now_written

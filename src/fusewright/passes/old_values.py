@@ -29,9 +29,9 @@ Read = tuple[Node, Node]
 
 
 def fuse_around_updates(
-    results: Sequence[Node], donated: Collection[int], trail: Trail
+    results: Sequence[Node], donated: Collection[int], most_arrays: int, trail: Trail
 ) -> tuple[list[Node], list[Fused]]:
-    kernels = fuse(results)
+    kernels = fuse(results, most_arrays)
     late = dict(memory.late_readers(kernels, results, donated))
     if not late:
         return list(results), kernels
@@ -64,7 +64,7 @@ def fuse_around_updates(
         for update, reads in saved.items()
     }
     results = memory.distinct_results(results)
-    return results, fuse(results, waits)
+    return results, fuse(results, most_arrays, waits)
 
 
 def _narrowest_cut(kernel: Fused, base: Node, early: Collection[Node]) -> tuple[float, set[Read]]:

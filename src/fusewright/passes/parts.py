@@ -32,9 +32,11 @@ from fusewright.passes.structure import choice_at, is_dot, sources, terms_at
 
 
 class PartBuilder:
-    def __init__(self, is_stored: Callable[[Node], bool], anchors: Collection[Node] = ()):
+    def __init__(
+        self, is_stored: Callable[[Node], bool], anchors: Collection[Node], most_arrays: int
+    ):
         self.anchors = anchors
-        self._inline = Inliner(lambda node: node in anchors or is_stored(node))
+        self._inline = Inliner(lambda node: node in anchors or is_stored(node), most_arrays)
 
     @property
     def inlined(self) -> list[Node]:

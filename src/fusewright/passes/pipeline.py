@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from fusewright.ir.dtypes import Array
 from fusewright.ir.graph import Constant, Input, Node, Program, ordered
@@ -13,6 +14,8 @@ from fusewright.ir.signature import Signature
 from fusewright.ir.spec import KernelSpec
 from fusewright.passes import memory, promise
 from fusewright.passes.fills import Fills, Repack
+from fusewright.passes.fuse import Fused, arrays_in
+from fusewright.passes.inline import MOST_ARRAYS
 from fusewright.passes.int8 import Int8
 from fusewright.passes.old_values import fuse_around_updates
 from fusewright.passes.orient import orient
@@ -28,6 +31,9 @@ from fusewright.passes.simplify import simplify
 from fusewright.passes.sorted_depth import sort_depths
 from fusewright.passes.streams import Stream
 from fusewright.passes.trailing import attach_followers
+
+FEWEST_ARRAYS = 4
+"""For each operand of a kernel. With fewer, one operation could not be computed."""
 
 
 @dataclass(frozen=True)
@@ -75,15 +81,16 @@ def lower(
     results = keep_roundings(recognize(results, is_bound, trail), trail)
     results = sort_depths(results, is_bound, data, trail)
     results = memory.distinct_results(order_writes(orient(results, trail), trail))
-    results, kernels = fuse_around_updates(results, donated, trail)
-    breaches = promise.breaches(kernels, results)
-    repacker = Repacker(is_bound, preferences.for_int8() if int8 else preferences)
-    kernels = [replace(x, parts=tuple(map(repacker.repack, x.parts))) for x in kernels]
-    kernels = [replace(x, parts=repacker.share(x.parts)) for x in kernels]
-    kernels = [replace(x, parts=tuple(map(round_products, x.parts))) for x in kernels]
-    kernels, homes = memory.settle_updates(kernels, results, donated)
-    kernels = attach_followers((kernel for kernel in kernels if kernel.parts), homes)
-    kernels = memory.merge_independent(kernels, homes)
+    layouts, most = preferences.for_int8() if int8 else preferences, MOST_ARRAYS
+    while True:
+        # Repacking adds arrays, so only finished kernels show whether the target can launch them.
+        repacker, steps = Repacker(is_bound, layouts), list(trail)
+        made = _kernels(results, donated, repacker, most, steps)
+        needed = max((len(arrays_in(x.parts)) for x in made.kernels), default=0)
+        if needed <= preferences.most_arrays or most <= FEWEST_ARRAYS:
+            break
+        most = int(min(most // 2, preferences.most_arrays - FEWEST_ARRAYS))
+    trail, (results, kernels, homes, breaches) = steps, made
     if int8:
         choose = Int8(is_bound, data, preferences.byte_layout is not None).choose
         kernels = [replace(x, parts=tuple(map(choose, x.parts))) for x in kernels]
@@ -119,3 +126,23 @@ def lower(
     stored = [tuple(variant.stored) for _, variant in variants]
     lineage = Lineage(trail, results, stored, storage, repacker.homes)
     return Lowered(plan, planner.specs, weights, fills.planner.specs, breaches, lineage)
+
+
+class _Kernels(NamedTuple):
+    results: list[Node]
+    kernels: list[Fused]
+    homes: dict[Node, Node]
+    breaches: list[promise.Breach]
+
+
+def _kernels(
+    results: list[Node], donated: Collection[int], repacker: Repacker, most: int, trail: Trail
+) -> _Kernels:
+    results, kernels = fuse_around_updates(results, donated, most, trail)
+    breaches = promise.breaches(kernels, results)
+    kernels = [replace(x, parts=tuple(map(repacker.repack, x.parts))) for x in kernels]
+    kernels = [replace(x, parts=repacker.share(x.parts)) for x in kernels]
+    kernels = [replace(x, parts=tuple(map(round_products, x.parts))) for x in kernels]
+    kernels, homes = memory.settle_updates(kernels, results, donated)
+    kernels = attach_followers((kernel for kernel in kernels if kernel.parts), homes, most)
+    return _Kernels(results, memory.merge_independent(kernels, homes, most), homes, breaches)

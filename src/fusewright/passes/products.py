@@ -9,8 +9,6 @@ the order of operations is ours anyway: in sums, in scores, and in the decoding 
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 from fusewright.ir import build, dtypes
 from fusewright.ir.expr import Expr, postorder
 from fusewright.ir.rewrite import Rewriter
@@ -20,11 +18,8 @@ from fusewright.ir.spec import Attention, Part, Weight, leaves, rewritten
 def round_products(part: Part) -> Part:
     operands = [x.value for x in leaves(part, Weight)]
     operands += [part.keys, part.values] if isinstance(part, Attention) else []
-    rewrite = Rewriter(exact={e: e for e in operands if _is_decoded(e)}, operations=_apart)
-    if isinstance(part, Attention):
-        names = "query", "keys", "values", "stores"
-        return replace(part, **{name: rewritten(getattr(part, name), rewrite) for name in names})
-    return rewritten(part, rewrite)
+    decoded = {e: e for e in operands if _is_decoded(e)}
+    return rewritten(part, Rewriter(exact=decoded, operations=_apart))
 
 
 def _is_decoded(e: Expr) -> bool:
@@ -42,8 +37,14 @@ def _rounded(term: Expr, depth: int = 8) -> Expr:
     """Compilers see through signs, conversions that do nothing, and choices that they can make."""
     if not dtypes.is_float(term.dtype):
         return term
-    if term.op == "mul":
+    if term.op == "mul" and not _scales_a_score(term):
         return build.make("mul_rn", term.dtype, *term.args)
     if term.op in ("neg", "cast", "select") and depth:
         return build.make(term.op, term.dtype, *(_rounded(x, depth - 1) for x in term.args))
     return term
+
+
+def _scales_a_score(product: Expr) -> bool:
+    return any(
+        x.op == "hole" and x.attr == "dot" for x in map(build.without_float_casts, product.args)
+    )

@@ -6,7 +6,7 @@ format, at the elements of a float one. Each cut becomes a stream, which a set-u
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -39,6 +39,10 @@ def copies(homes: Mapping[Stream, Stream]) -> Iterator[Copy]:
         read = home.member(stream, home.read(stream.column + 0, depth))
         value = substitute(stream.value, {stream.depth: depth})
         yield Copy((stream.batch, group, stream.column), read, value)
+
+
+def _are_streams(cut: Iterable[Stream | Node]) -> bool:
+    return all(isinstance(x, Stream) for x in cut)
 
 
 class Repacker:
@@ -80,19 +84,24 @@ class Repacker:
             )
 
         cuts: dict[Expr, dict[Stream | Node, None]] = {}
+        first: dict[Expr, dict[Stream | Node, None]] = {}
+        """The cut nearest the arrays. It is cheaper where fields of one code are joined again."""
         fixed: set[Expr] = set()
         for e in walk(value):
             cut = {x: None for child in e.children for x in cuts[child]}
+            first[e] = {x: None for child in e.children for x in first[child]}
             if e.op == "load":
-                cut[e.attr.key] = None
+                cut[e.attr.key] = first[e][e.attr.key] = None
+            if cost(cut) > SLACK * cost(first[e]) + SPARE_BITS and _are_streams(first[e]):
+                cut = first[e]
             if self._is_fixed(e) and all(child in fixed for child in e.children):
                 fixed.add(e)
                 batches = batch if batch in e.free else var("b", 1)
                 stream = Stream(e, batches, column, depth, self._preferences)
-                raw = any(isinstance(x, Node) for x in cut)
-                most = SLACK * cost(cut) + SPARE_BITS if raw else cost(cut)
+                most = cost(cut) if _are_streams(cut) else SLACK * cost(cut) + SPARE_BITS
                 if column in e.free and cut and cost({stream: None}) <= most:
                     cut = {stream: None}
+                    first[e] = first[e] if _are_streams(first[e]) else cut
             cuts[e] = cut
         # Each cut may be cheap alone and all of them dear, as the bytes of a block's own table are.
         if cost(cuts[value]) > 2 * cost({x.attr.key: None for x in find("load", value)}):

@@ -21,7 +21,7 @@ from fusewright.ir.expr import Expr, walk
 from fusewright.ir.graph import Compute, Node, Update, is_map, ordered
 from fusewright.ir.rewrite import Rewriter
 from fusewright.passes.rebuild import Context, Trail, rebuild, rewritten_node
-from fusewright.passes.structure import is_anchor, is_dot
+from fusewright.passes.structure import is_dot
 
 
 class Need(IntEnum):
@@ -71,7 +71,7 @@ def _passed(node: Node, e: Expr, need: Need) -> Need:
         return Need.OPERAND
     if not dtypes.is_float(e.dtype) or e.op in _STEPS:
         return Need.EXACT
-    if e.op in ("cast", "select") or is_anchor(node):
+    if e.op in ("cast", "select") or node.exprs[0].op == "attend":
         return need
     return max(need, Need.SMOOTH if e.op == "round" else Need.FEEDING)
 

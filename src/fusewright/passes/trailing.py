@@ -26,7 +26,7 @@ from fusewright.ir.index import (
 )
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Contraction, Loop, Owner, Store, exprs_in, leaves, rewritten
-from fusewright.passes.fuse import LONGEST_EPILOGUE, Fused
+from fusewright.passes.fuse import LONGEST_EPILOGUE, Fused, arrays_in
 from fusewright.passes.grouping import is_sortable
 from fusewright.passes.memory import MOST_PARTS, loads_in
 
@@ -34,11 +34,14 @@ MOST_COLUMNS, MOST_WEIGHTS = 256, 1 << 19
 """One task reads a narrow matmul's whole weight. Beyond these, that costs more than a launch."""
 
 
-def attach_followers(kernels: Iterable[Fused], homes: Mapping[Node, Node]) -> list[Fused]:
+def attach_followers(
+    kernels: Iterable[Fused], homes: Mapping[Node, Node], most_arrays: int
+) -> list[Fused]:
     done: list[Fused] = []
     for kernel in kernels:
         shares_memory = any(node in homes for node in kernel.stored)
-        if done and not shares_memory and (joined := _joined(done[-1], kernel)):
+        joined = _joined(done[-1], kernel) if done and not shares_memory else None
+        if joined and len(arrays_in(joined.parts)) <= most_arrays:
             done[-1] = joined
         else:
             done.append(kernel)

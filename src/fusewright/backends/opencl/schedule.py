@@ -49,7 +49,10 @@ WIDEST_STREAM, NARROWEST_STREAM = 64, 16
 ATTENDING_GROUP, LARGEST_TEAM = 128, 16
 
 _layout = partial(in_blocks, BLOCK)
-PREFERENCES = Preferences(FEW_ROWS, SORTED_ROWS, _layout, _layout, prologue_columns=1024)
+# Every device takes 1,024 bytes of arguments: a buffer and an offset for each array, and the sizes.
+PREFERENCES = Preferences(
+    FEW_ROWS, SORTED_ROWS, _layout, _layout, prologue_columns=1024, most_arrays=56
+)
 
 
 def within(limits: Limits, schedule: Schedule) -> Limits:
