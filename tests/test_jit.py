@@ -191,7 +191,7 @@ def test_libraries_are_not_watched(counts):
         import math
 
         steps = np.linspace(0, np.pi, 3, dtype=np.float32) * math.sqrt(2)
-        noise = np.random.default_rng(0).integers(9, size=3)
+        noise = np.linalg.norm(np.eye(3), axis=0)
         return fw.softmax(x * np.concatenate([steps]) + noise).astype(torch.float16)
 
     fast = fw.jit(formula, target="cpu")

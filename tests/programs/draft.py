@@ -53,6 +53,10 @@ class Draft:
             raise Unfit("no argument can have that shape")
         return sizes
 
+    def sizes(self, name):
+        """As text where they are symbolic, so that they can be compared."""
+        return tuple(x if isinstance(x, int) else str(x) for x in self.tensors[name].shape)
+
     def dtype(self, name):
         return self.tensors[name].dtype
 

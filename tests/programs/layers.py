@@ -25,7 +25,7 @@ def operand(d, x, depth=None):
     """`x` as the left of a matmul, brought to that depth by a view or by another matmul."""
     x = floating(d, x)
     axis_of(d, x)
-    size = d.tensors[x].shape[-1]
+    size = d.sizes(x)[-1]
     if depth is None or size == depth:
         return x
     if d.chance(0.6):
@@ -122,7 +122,7 @@ def quantized_weight(d, x, experts=None):
     if experts and name and name.startswith("gptq"):
         name = "awq"
     step, across = FORMATS[name][1:] if name else (4, 1)
-    size = d.tensors[x].shape[-1] if d.rank(x) else None
+    size = d.sizes(x)[-1] if d.rank(x) else None
     fits = isinstance(size, int) and size and size % step == 0
     depth = size if fits else step * d.pick([1, 2] if step > 64 else [1, 2, 3, 5, 8])
     depth *= d.pick([1, 8, 11, 32]) if step <= 4 and not fits else 1

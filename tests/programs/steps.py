@@ -17,7 +17,7 @@ def axis_of(d, x, least=1):
 
 
 def extent(d, x, axis):
-    size = d.tensors[x].shape[axis]
+    size = d.sizes(x)[axis]
     return size if isinstance(size, int) else f"{x}.shape[{axis}]"
 
 
@@ -35,10 +35,10 @@ def floating(d, x):
 
 def partner(d, x, dtype=None):
     """Something that broadcasts to `x`: an earlier value if one fits, or a new argument."""
-    shape, dtype = d.tensors[x].shape, dtype or (None if d.is_float(x) else d.dtype(x).name)
+    shape, dtype = d.sizes(x), dtype or (None if d.is_float(x) else d.dtype(x).name)
 
     def fits(y):
-        pairs = zip(d.tensors[y].shape[::-1], shape[::-1], strict=False)
+        pairs = zip(d.sizes(y)[::-1], shape[::-1], strict=False)
         alike = d.dtype(y) == dtype if dtype else d.is_float(y)
         return alike and d.rank(y) <= len(shape) and all(a in (1, b) for a, b in pairs)
 
@@ -105,7 +105,7 @@ def rearrange(d, x):
 
 def join(d, x):
     axis, dtype = axis_of(d, x), d.dtype(x)
-    twins = [y for y, t in d.tensors.items() if (t.shape, t.dtype) == (d.tensors[x].shape, dtype)]
+    twins = [y for y in d.tensors if (d.sizes(y), d.dtype(y)) == (d.sizes(x), dtype)]
     twins = [y for y in twins if y[0] in "at"]
     if d.chance(0.3):
         return d.line(f"fw.stack([{x}, {d.pick(twins)}], {axis})", "moves")
@@ -126,7 +126,7 @@ def halves(d, x):
     """The pairs of SwiGLU and RoPE."""
     x = floating(d, x)
     axis_of(d, x)
-    size = d.tensors[x].shape[-1]
+    size = d.sizes(x)[-1]
     if not isinstance(size, int) or size % 2:
         raise Unfit("no halves")
     ranges = d.pick([(f":{size // 2}", f"{size // 2}:"), ("0::2", "1::2")])

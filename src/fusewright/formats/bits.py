@@ -5,8 +5,9 @@ from __future__ import annotations
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import U8, DType
 from fusewright.tensor.arrange import arange, concat, zeros
-from fusewright.tensor.core import Dim, Tensor
+from fusewright.tensor.core import Tensor
 from fusewright.tensor.pointwise import bitcast
+from fusewright.tensor.sizes import Dim
 
 
 def _unsigned(dtype: DType) -> DType:

@@ -17,6 +17,7 @@ from fusewright.tensor.arrange import asarray, broadcast_to, concat
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.nodes import user_line
 from fusewright.tensor.pointwise import bitcast
+from fusewright.tensor.sizes import same_shape
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,7 @@ class Format:
         if not self.values_per_block:
             return values
         *outer, count, _ = next(iter(tensors.values())).shape
-        if values.shape != (*outer, count, self.values_per_block):
+        if not same_shape(values.shape, (*outer, count, self.values_per_block)):
             raise self.error(
                 f"its decode must give {self.values_per_block} values a block, not {values!r}"
             )
@@ -159,7 +160,9 @@ class Format:
         for (name, field), x in zip(self.fields.items(), self._encoded(blocks), strict=True):
             shape = (*blocks.shape[:-1], *field.shape)
             # A scale that lost its last axis could broadcast along the wrong one.
-            if x.ndim not in (0, len(shape)) or x.shape[-1:] not in ((), (1,), field.shape):
+            if x.ndim not in (0, len(shape)) or not any(
+                same_shape(x.shape[-1:], last) for last in ((), (1,), field.shape)
+            ):
                 raise self.error(f"its encode must give `{name}` the shape {shape}, not {x.shape}")
             pieces.append(to_bytes(broadcast_to(x, shape)))
         joined = concat(pieces, axis=-1)

@@ -5,6 +5,8 @@ The size of a group follows from the shapes. Only where it does not divide K is 
 
 from __future__ import annotations
 
+from typing import Any
+
 from fusewright.errors import Error
 from fusewright.formats.bits import agree, fields, merged, runs, stream
 from fusewright.formats.define import bf16, f16, f32, i8, i32, weight_format
@@ -12,6 +14,7 @@ from fusewright.ir.dtypes import F32, I32
 from fusewright.tensor.arrange import repeat, take_along_axis
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.nodes import user_line
+from fusewright.tensor.sizes import same, same_shape
 
 floats = f16 | bf16 | f32
 RTP_GROUPS = (32, 64, 128)
@@ -27,6 +30,10 @@ def _check_columns(codes: Tensor, scales: Tensor) -> None:
     _require(agree(held, scaled), f"the codes have N = {held}, but the scales have N = {scaled}")
 
 
+def _or_one(size: Any) -> Any:
+    return 1 if same(size, 0) else size
+
+
 def _spread(
     terms: Tensor, depth: int, group_size: int | None, groups: Tensor | None = None
 ) -> Tensor:
@@ -34,11 +41,10 @@ def _spread(
     if groups is not None:
         return take_along_axis(terms, groups[..., None], axis=-2)
     count = terms.shape[-2]
-    if depth == 0 and count == 0:
+    if same(depth, 0) and same(count, 0):
         return terms
-    size = (
-        depth // (count or 1) if group_size is None else depth if group_size == -1 else group_size
-    )
+    size = depth if group_size == -1 else group_size
+    size = depth // _or_one(count) if size is None else size
     whole = not isinstance(size * count, int) or (size > 0 and count == -(-depth // size))
     _require(
         whole,
@@ -84,9 +90,9 @@ class Gptq:
         self, *, version: int = 1, borrows: bool = False, group_size: int | None = None
     ) -> Tensor:
         """Version 1 stores each zero less one. With `borrows`, that was taken off whole words."""
-        bits, words = 32 * self.qzeros.shape[-1] // (self.scales.shape[-1] or 1), self.qzeros
+        bits, words = 32 * self.qzeros.shape[-1] // _or_one(self.scales.shape[-1]), self.qzeros
         _require(
-            bits in (2, 3, 4, 8),
+            isinstance(bits, int) and bits in (2, 3, 4, 8),
             f"qzeros {words.shape} hold no 2, 3, 4 or 8 bits for scales {self.scales.shape}",
         )
         _require(version in (1, 2), f"version must be 1 or 2, but got {version!r}")
@@ -122,7 +128,7 @@ class CompressedTensors:
         _require(bits in range(1, 9), f"bits must be from 1 to 8, but got {bits!r}")
         words, scales, zeros = self.weight_packed, self.weight_scale.mT, self.weight_zero_point
         # Before version 0.18 no code crossed a word, which takes more words at some widths.
-        crosses = depth is None or words.shape[-1] == -(-depth * bits // 32)
+        crosses = depth is None or same(words.shape[-1], -(-depth * bits // 32))
 
         def unpacked(x: Tensor) -> Tensor:
             return stream(x, bits) if crosses else merged(fields(x, bits))
@@ -140,7 +146,10 @@ def _offset(signed: Tensor, scales: Tensor, zeros: Tensor | None) -> Tensor:
     known = isinstance(depth, int) and isinstance(count, int)
     fits = not known or any(depth == size * count for size in RTP_GROUPS)
     _require(fits, f"{count} groups of scales must each cover 32, 64 or 128 of K = {depth}")
-    _require(zeros is None or zeros.shape == scales.shape, "zeros must have the shape of scales")
+    _require(
+        zeros is None or same_shape(zeros.shape, scales.shape),
+        "zeros must have the shape of scales",
+    )
     values = signed.astype(F32) * _spread(scales, depth, None)
     return (values if zeros is None else values + _spread(zeros, depth, None)).astype(scales.dtype)
 

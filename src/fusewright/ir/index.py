@@ -70,11 +70,12 @@ class Arithmetic:
     def __neg__(self) -> Index:
         return self * -1
 
-    def __float__(self, *_: object) -> float:
-        hint = "make it a tensor first, as in fw.sqrt(fw.asarray(size, 'float32'))"
-        raise Error(f"the size `{self}` has no value while it is traced", hint=hint)
 
-    __pow__ = __rpow__ = __float__
+class Wrapper(Arithmetic):
+    """An index under other operators, which need not be hashable."""
+
+    def __init__(self, index: Index):
+        self.index = index
 
 
 IndexLike: TypeAlias = Arithmetic | int
@@ -317,10 +318,14 @@ ZERO = _build({})
 ONE = _build({(): 1})
 
 
-@_memo
 def as_index(value: IndexLike) -> Index:
-    if isinstance(value, Index):
+    if type(value) is Index:
         return value
+    return value.index if isinstance(value, Wrapper) else _new_index(value)
+
+
+@_memo
+def _new_index(value: IndexLike) -> Index:
     if isinstance(value, Var) and value.extent is ONE:
         return ZERO
     if isinstance(value, Symbol) and value.low == value.high:

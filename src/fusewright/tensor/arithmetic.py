@@ -221,6 +221,4 @@ def convert(how: Literal["astype", "bitcast", "round_to"], value: Any, to: Any) 
         return tracing.compute(node.shape, lambda at: build.make("bitcast", dtype, node[at]))
     if how == "round_to" and dtypes.is_half(dtype):
         return tracing.compute(node.shape, lambda at: build.rounded(node[at], dtype))
-    if node.dtype == dtype:
-        return node
-    return tracing.compute(node.shape, lambda at: build.cast(node[at], dtype))
+    return tracing.converted(node, dtype)

@@ -13,9 +13,10 @@ from fusewright.ir import build, dtypes
 from fusewright.ir.graph import Node
 from fusewright.ir.index import Arithmetic, as_index, ceil_div, clamp
 from fusewright.tensor import arithmetic, indexing, views
-from fusewright.tensor.core import Axes, Dim, Tensor
+from fusewright.tensor.core import Axes, Tensor
 from fusewright.tensor.nodes import Op
 from fusewright.tensor.pointwise import where
+from fusewright.tensor.sizes import Dim
 
 
 def asarray(value: Any, /, dtype: Any = None) -> Tensor:

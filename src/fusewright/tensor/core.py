@@ -10,17 +10,13 @@ from fusewright.errors import Error
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Node
-from fusewright.ir.index import Index, product
+from fusewright.ir.index import ONE, product
 from fusewright.ir.signature import format_type
 from fusewright.tensor import arithmetic, folds, indexing, views
 from fusewright.tensor.nodes import Op, user_line
+from fusewright.tensor.sizes import plain
 
-Dim: TypeAlias = int | Index
 Axes: TypeAlias = int | Sequence[int] | None
-
-
-def _plain(size: Index) -> Dim:
-    return size if size.constant is None else size.constant
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., Tensor]:
@@ -46,7 +42,7 @@ class Tensor:
     @property
     def shape(self) -> tuple[Any, ...]:
         """Integers, and symbolic sizes that support `+ - * // %`."""
-        return tuple(map(_plain, self.node.shape))
+        return tuple(map(plain, self.node.shape))
 
     @property
     def dtype(self) -> DType:
@@ -57,8 +53,8 @@ class Tensor:
         return len(self.node.shape)
 
     @property
-    def size(self) -> Dim:
-        return _plain(self.node.size)
+    def size(self) -> Any:
+        return plain(self.node.size)
 
     @property
     def T(self) -> Tensor:
@@ -90,7 +86,11 @@ class Tensor:
 
     def squeeze(self, axis: Axes = None) -> Tensor:
         tracing = Op("squeeze")
-        ones = [i for i, size in enumerate(self.shape) if size == 1]
+        ones = [i for i, size in enumerate(self.node.shape) if size is ONE]
+        unsure = [x for x in self.node.shape if x.constant is None and x.low <= 1 <= x.high]
+        if axis is None and unsure:
+            problem = f"whether `{unsure[0]}` is 1 differs between calls"
+            raise tracing.error(problem, "name the axes, as in x.squeeze(0)")
         gone = ones if axis is None else tracing.axes(axis, self.ndim)
         if not set(gone) <= set(ones):
             raise tracing.error(f"axis {axis} of shape {self.shape} does not have size 1")

@@ -9,18 +9,11 @@ from typing import Any
 import numpy as np
 
 from fusewright.ir import build, dtypes
-from fusewright.ir.dtypes import DType
 from fusewright.ir.expr import Expr
 from fusewright.ir.graph import Node
 from fusewright.ir.index import ONE, Index, Var, delinearize, product
 from fusewright.ir.signature import Shape
 from fusewright.tensor.nodes import Op, element, put, stretched
-
-
-def _narrowed(tracing: Op, total: Node, dtype: DType) -> Node:
-    if total.dtype == dtype:
-        return total
-    return tracing.compute(total.shape, lambda at: build.cast(total[at], dtype))
 
 
 def reduction(kind: str, value: Any, axis: Any, keepdims: bool, dtype: Any = None) -> Node:
@@ -42,7 +35,7 @@ def reduction(kind: str, value: Any, axis: Any, keepdims: bool, dtype: Any = Non
         return build.fold(kind, over, build.cast(term, dtypes.widened(result)))
 
     total = tracing.compute([ONE if axis in gone else node.shape[axis] for axis in kept], define)
-    return total if kind == "argmax" else _narrowed(tracing, total, result)
+    return total if kind == "argmax" else tracing.converted(total, result)
 
 
 def along(tracing: Op, kind: str, node: Node, axis: int) -> Node:
@@ -56,7 +49,7 @@ def along(tracing: Op, kind: str, node: Node, axis: int) -> Node:
 def softmax(tracing: Op, node: Node, axis: int) -> Node:
     """A row that is all minus infinity gives zeros."""
     dtype = node.dtype if dtypes.is_float(node.dtype) else dtypes.F32
-    wide = _narrowed(tracing, node, dtypes.widened(dtype))
+    wide = tracing.converted(node, dtypes.widened(dtype))
     limits = np.finfo(wide.dtype)
 
     def floored(kind: str, source: Node, least: Any) -> Node:
@@ -109,7 +102,7 @@ def contract(
         term = reduce(partial(build.op, "mul"), (build.cast(factor, wide) for factor in factors))
         return build.fold("sum", over, term)
 
-    return _narrowed(tracing, tracing.compute([sizes[label] for label in output], define), result)
+    return tracing.converted(tracing.compute([sizes[label] for label in output], define), result)
 
 
 def matmul(left: Any, right: Any, dtype: Any = None) -> Node:

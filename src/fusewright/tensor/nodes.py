@@ -58,6 +58,11 @@ class Op:
         expr = body(tuple(map(as_index, axes_of(shape))))
         return Compute(shape=tuple(shape), dtype=expr.dtype, body=expr, **self.fields, **extra)
 
+    def converted(self, node: Node, dtype: dtypes.DType) -> Node:
+        if node.dtype == dtype:
+            return node
+        return self.compute(node.shape, lambda at: build.cast(node[at], dtype))
+
     def position(self, value: Expr, limit: Index) -> Index:
         """An integer as an index below `limit`, which kernels check unless it provably fits."""
         index = build.to_index(value, limit)

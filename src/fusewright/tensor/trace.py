@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 from fusewright.errors import Error
 from fusewright.ir.dtypes import DType
 from fusewright.ir.graph import Input, Program
-from fusewright.ir.index import LARGEST_SIZE, Index, Symbol, as_index
+from fusewright.ir.index import LARGEST_SIZE, Symbol, as_index
 from fusewright.ir.signature import Parameter, Shape, format_type, symbols_in
 from fusewright.tensor.arrange import asarray
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.nodes import Op
+from fusewright.tensor.sizes import plain
 
 
 class Spec(NamedTuple):
@@ -26,7 +27,7 @@ class Spec(NamedTuple):
         return format_type(self.shape, self.dtype)
 
 
-def dim(name: str, *, min: int = 0, max: int | None = None, multiple_of: int = 1) -> Index:
+def dim(name: str, *, min: int = 0, max: int | None = None, multiple_of: int = 1) -> Any:
     """A size that is known only at call time."""
     tracing, top = Op("dim"), LARGEST_SIZE if max is None else max
     if not isinstance(name, str) or not name:
@@ -36,7 +37,7 @@ def dim(name: str, *, min: int = 0, max: int | None = None, multiple_of: int = 1
     low, high = -(-min // multiple_of), top // multiple_of
     if low > high:
         raise tracing.error(f"no multiple of {multiple_of} lies between {min} and {top}")
-    return Symbol(name, low, high, multiple_of) * multiple_of
+    return plain(Symbol(name, low, high, multiple_of) * multiple_of)
 
 
 def spec(shape: Any, dtype: Any = "float32") -> Spec:
@@ -111,10 +112,10 @@ def _share_symbols(parameters: Sequence[Parameter]) -> tuple[Parameter, ...]:
     """Let a bare name stand for the `fw.dim` of that name in another spec."""
     described: dict[str, Symbol] = {}
     for symbol in symbols_in(*(size for parameter in parameters for size in parameter.shape)):
-        if dim(symbol.name).atom is not symbol:  # noqa: SIM102
+        if dim(symbol.name).index.atom is not symbol:  # noqa: SIM102
             if described.setdefault(symbol.name, symbol) is not symbol:
                 raise Op("trace").error(f"two different dimensions are called `{symbol.name}`")
-    shared = {dim(name): as_index(symbol) * symbol.step for name, symbol in described.items()}
+    shared = {dim(name).index: as_index(symbol) * symbol.step for name, symbol in described.items()}
     return tuple(
         p._replace(shape=tuple(shared.get(size, size) for size in p.shape)) for p in parameters
     )

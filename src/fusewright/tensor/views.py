@@ -15,7 +15,7 @@ from fusewright.ir.index import ZERO, Index, IndexLike, clamp, delinearize, line
 from fusewright.ir.signature import Shape
 from fusewright.tensor.nodes import Op, element
 
-MOST_JOINED = 128
+MOST_JOINED = 32
 
 
 def reshape(tracing: Op, value: Any, new: Any) -> Node:
@@ -118,8 +118,9 @@ def concat(tracing: Op, values: Sequence[Any], axis: int) -> Node:
             shape[other] = tracing.same(shape[other], node.shape[other], problem)
     dtype = reduce(dtypes.promote, (node.dtype for node in nodes))
     nodes = [node for node in nodes if node.shape[axis] is not ZERO] or nodes[:1]
-    if len(nodes) > MOST_JOINED and all(node.dtype == dtype for node in nodes):
-        # A kernel that would be too long can then store some of the groups.
+    if len(nodes) > MOST_JOINED:
+        # A kernel that would be too long, or take too many arrays, can then store some groups.
+        nodes = [tracing.converted(node, dtype) for node in nodes]
         groups = (nodes[i : i + MOST_JOINED] for i in range(0, len(nodes), MOST_JOINED))
         return concat(tracing, [concat(tracing, group, axis) for group in groups], axis)
     starts: list[Index] = list(accumulate((node.shape[axis] for node in nodes), initial=ZERO))

@@ -14,6 +14,7 @@ from fusewright.ir.signature import Shape
 from fusewright.tensor import pointwise
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.nodes import put
+from fusewright.tensor.sizes import same
 
 
 @lowers("embedding")
@@ -74,7 +75,12 @@ def index_put(
 ) -> Tensor:
     if accumulate:
         raise Unsupported("it adds at positions that may repeat")
-    if len(indices) == 1 and (mask := indices[0]) is not None and _is_mask(mask) and new.size == 1:
+    if (
+        len(indices) == 1
+        and (mask := indices[0]) is not None
+        and _is_mask(mask)
+        and same(new.size, 1)
+    ):
         spread = mask[(..., *[None] * (x.ndim - mask.ndim))]
         return pointwise.where(spread, new.reshape(()).astype(x.dtype), x)
     key = _key(indices)

@@ -19,6 +19,7 @@ from fusewright.ir.index import Var, delinearize, product
 from fusewright.ir.signature import Shape
 from fusewright.tensor import arrange, pointwise, reductions
 from fusewright.tensor.core import Tensor
+from fusewright.tensor.sizes import same
 
 
 @lowers("mm bmm mv dot _int_mm")
@@ -132,10 +133,13 @@ def attention(
 
 
 def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
-    if min(x.ndim, query.ndim) < 3 or 1 in (x.shape[-3], query.shape[-3]):
+    if min(x.ndim, query.ndim) < 3 or same(x.shape[-3], 1) or same(query.shape[-3], 1):
         return x
-    same = x.shape[-3] == query.shape[-3]
-    return x if same else arrange.repeat(x, query.shape[-3] // x.shape[-3], -3)
+    return (
+        x
+        if same(x.shape[-3], query.shape[-3])
+        else arrange.repeat(x, query.shape[-3] // x.shape[-3], -3)
+    )
 
 
 # torch picks one of these for a device. Their other results serve gradients, and are left out.
@@ -154,7 +158,7 @@ def flash(
     scale: Any = None,
 ) -> list[Tensor]:
     # This one alone lines a causal mask up with the last key.
-    if is_causal and not call.name.endswith("cpu") and query.shape[-2] != key.shape[-2]:
+    if is_causal and not call.name.endswith("cpu") and not same(query.shape[-2], key.shape[-2]):
         rows, keys = query.shape[-2], key.shape[-2]
         attn_mask = arrange.arange(keys) <= arrange.arange(rows)[:, None] + (keys - rows)
         is_causal = False

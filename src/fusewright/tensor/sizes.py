@@ -1,0 +1,132 @@
+"""A symbolic size as traced code holds it. Python may ask of it only what its range can decide."""
+
+from __future__ import annotations
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from numbers import Real
+from typing import Any, NoReturn, TypeAlias
+
+from fusewright.errors import Error
+from fusewright.ir.index import (
+    ZERO,
+    Arithmetic,
+    Index,
+    IndexLike,
+    Wrapper,
+    as_index,
+    at_most,
+    product,
+    total,
+)
+from fusewright.tensor.nodes import user_line
+
+Dim: TypeAlias = "int | Arithmetic"
+
+
+def plain(size: IndexLike) -> Any:
+    """An integer, or else a `Size`."""
+    index = as_index(size)
+    return Size(index) if index.constant is None else index.constant
+
+
+def same(a: Dim, b: Dim) -> bool:
+    """Whether two sizes are known to be equal, for code that is right either way."""
+    return as_index(a) is as_index(b)
+
+
+def same_shape(a: Sequence[Any], b: Sequence[Any]) -> bool:
+    return len(a) == len(b) and all(map(same, a, b))
+
+
+def _divmod(x: Index, by: Index) -> tuple[Index, Index]:
+    """Python's, for any signs. Indices divide only what is not negative.
+
+    So multiples of the divisor are added first: `-n // 2` is `(-n + 2*n) // 2 - n`.
+    """
+    if at_most(by, -1):
+        quotient, rest = _divmod(-x, -by)
+        return quotient, -rest
+    if by is ZERO or not at_most(0, by):
+        raise Error(f"cannot divide by `{by}`, which may be zero or less", at=user_line())
+    negative = [] if at_most(0, x) else [(m, -c) for m, c in x.terms.items() if c < 0]
+    times = total(product(m) * -(-c // (by.constant or 1)) for m, c in negative)
+    return (x + times * by) // by - times, (x + times * by) % by
+
+
+def _arithmetic(apply: Callable[[Index, Index], Index]) -> tuple[Any, Any]:
+    def method(self: Size, other: Any, reflected: bool = False) -> Any:
+        if isinstance(other, float):
+            self._no_value()
+        if not isinstance(other, Arithmetic) and not hasattr(type(other), "denominator"):
+            return NotImplemented
+        pair = self.index, as_index(other)
+        return plain(apply(*(pair[::-1] if reflected else pair)))
+
+    return method, lambda self, other: method(self, other, reflected=True)
+
+
+def _comparison(symbol: str, holds: Callable[[Any, Any], bool]) -> Any:
+    def method(self: Size, other: Any) -> Any:
+        if isinstance(other, Arithmetic) or hasattr(type(other), "denominator"):
+            signs = _signs(self.index - as_index(other))
+        elif isinstance(other, Real):
+            ends = self.index.low, self.index.high
+            if math.isnan(other):
+                return holds(0, other)
+            low, high = (int(end > other) - int(end < other) for end in ends)
+            signs = {x for x in range(low, high + 1) if x or float(other).is_integer()}
+        else:
+            return NotImplemented
+        if len(answers := {holds(sign, 0) for sign in signs}) == 1:
+            return answers.pop()
+        hint = "narrow it with fw.dim(name, min=, max=), or choose with fw.where"
+        problem = f"Python cannot branch on `{self} {symbol} {other}`, which differs between calls"
+        raise Error(problem, at=user_line(), hint=hint)
+
+    return method
+
+
+def _signs(x: Index) -> set[int]:
+    """Those that it may have."""
+    step = math.gcd(*(scale for monomial, scale in x.terms.items() if monomial))
+    never_zero = at_most(1, x) or at_most(x, -1) or (step and x.offset % step)
+    return {
+        sign for sign, no in {-1: at_most(0, x), 0: never_zero, 1: at_most(x, 0)}.items() if not no
+    }
+
+
+class Size(Wrapper):
+    """A size that is known only at call time."""
+
+    __array_ufunc__ = None
+
+    __add__, __radd__ = _arithmetic(operator.add)
+    __sub__, __rsub__ = _arithmetic(operator.sub)
+    __mul__, __rmul__ = _arithmetic(operator.mul)
+    __floordiv__, __rfloordiv__ = _arithmetic(lambda a, b: _divmod(a, b)[0])
+    __mod__, __rmod__ = _arithmetic(lambda a, b: _divmod(a, b)[1])
+    __eq__, __ne__ = _comparison("==", operator.eq), _comparison("!=", operator.ne)
+    __lt__, __le__ = _comparison("<", operator.lt), _comparison("<=", operator.le)
+    __gt__, __ge__ = _comparison(">", operator.gt), _comparison(">=", operator.ge)
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def __bool__(self) -> bool:
+        return bool(self != 0)
+
+    def __truediv__(self, other: Any) -> Any:
+        return self._no_value() if isinstance(other, Real | Arithmetic) else NotImplemented
+
+    def _no_value(self, *_: Any, **__: Any) -> NoReturn:
+        hint = "use fw's functions, as in fw.arange(n) or fw.sqrt(fw.asarray(n, 'float32'))"
+        raise Error(f"the size `{self}` has no value while it is traced", at=user_line(), hint=hint)
+
+    # With a hash, a look-up in a set or a dictionary would miss in silence.
+    __index__ = __int__ = __float__ = __hash__ = __array__ = _no_value
+    __rtruediv__ = __rpow__ = __pow__ = _no_value
+
+    def __repr__(self) -> str:
+        return repr(self.index)
