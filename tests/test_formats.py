@@ -52,9 +52,11 @@ def test_one_copy_serves_every_row_count_and_a_look_up(name, target):
     executable = bound(
         sample, both, fw.spec(("rows", depth)), fw.spec((2,), "int32"), target=target
     )
+    dtype = fw.dequantize(sample.parts, sample.format, **sample.options).dtype
     for rows in (1, 3, 21):
         x, ids = random((rows, depth)), np.int32([columns - 1, 5])
-        assert_close(executable(x, ids), (wide(x) @ sample.matrix, sample.matrix.T[ids]))
+        looked_up = sample.matrix.T[ids].astype(dtype)  # Only the matmul may skip this rounding.
+        assert_close(executable(x, ids), (wide(x) @ sample.matrix, looked_up))
         report = executable.explain(x, ids)
         assert report.launches <= 1 + ("act-order" in name and rows > 8)
         assert re.search(r"decodes \d-bit codes in groups", str(report))
