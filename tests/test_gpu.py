@@ -1,13 +1,15 @@
 """What only a real GPU shows. The other tests also use one where it is present."""
 
+import cards
 import checkpoints
 import numpy as np
 import pytest
 import torch
 from checkpoints import decoded_logits, divergence, logits, oracle
-from support import assert_close, packed, random, run, unpacked, wide
+from support import assert_close, packed, random, run, softmax, unpacked, wide
 
 import fusewright as fw
+from fusewright.backends.triton import backend, launch
 from fusewright.bench.weights import random_packed
 
 pytestmark = pytest.mark.gpu
@@ -205,3 +207,54 @@ def test_too_little_memory_is_explained():
     executable = fw.compile(fw.trace(lambda x: x[:, None] * x, fw.spec("n")), target="cuda")
     with pytest.raises(fw.Error, match=f"out of memory: {4 << 40} more bytes"):
         executable(torch.ones(1 << 20, device="cuda"))
+
+
+@pytest.fixture
+def limit_to(monkeypatch):
+    """Makes this card one with so many KiB of shared memory, and no instruction past Ampere's."""
+
+    def limit(size):
+        real = launch.gpu_numbered(torch.cuda.current_device())
+        older = {"has_async_dots": False, "has_bulk_copies": False, "overlaps": False}
+        gpu = real._replace(shared_bytes=size << 10, **older)
+        monkeypatch.setenv("DISABLE_MMA_V3", "1")
+        monkeypatch.setattr(launch, "gpu_numbered", lambda _: gpu)
+        monkeypatch.setattr(backend, "gpu_numbered", lambda _: gpu)
+        monkeypatch.setattr(backend, "device_numbered", launch.Device)
+
+    return limit
+
+
+@pytest.mark.parametrize("size", [99, 64, 24])
+@pytest.mark.parametrize("name", ["Q4_K", "Q5_K", "Q6_K", "gated-Q6_K", "Q8_0", "gptq", "q0f16"])
+def test_matmuls_are_right_with_less_shared_memory(name, size, limit_to):
+    limit_to(size)
+    program, bind = cards.matmul(name, "float16")
+    executable = fw.compile(program, target="cuda", bind=bind)
+    weight = random_packed(name.removeprefix("gated-"), 2048, 1024)
+    matrix = wide(fw.evaluate(fw.trace(weight.decode, *bind.values()), *bind.values()))
+    for rows in (1, 2, 16, 17, 33, 65, 300, 1030):
+        want = wide(x := random((rows, 2048), "float16")) @ matrix
+        want = want[:, :512] * want[:, 512:] if name.startswith("gated-") else want
+        assert_close(executable(x), want, 2e-3)
+
+
+@pytest.mark.parametrize("size", [99, 64, 24])
+@pytest.mark.parametrize(("dtype", "head"), [("float16", 128), ("float16", 256), ("float32", 80)])
+def test_attention_is_right_with_less_shared_memory(dtype, head, size, limit_to):
+    limit_to(size)
+    executable = fw.compile(cards.attention(dtype, head)[0], target="cuda")
+    for rows, keys in ((1, 3000), (3, 70), (200, 333)):
+        shapes = (8, rows, head), (2, keys, head), (2, keys, head)
+        q, k, v = (random(shape, dtype, seed) for seed, shape in enumerate(shapes))
+        scores = wide(q) @ wide(k).repeat(4, 0).swapaxes(1, 2) * head**-0.5
+        seen = np.tri(rows, keys, keys - rows, dtype=bool)
+        want = softmax(np.where(seen, scores, -np.inf)) @ wide(v).repeat(4, 0)
+        assert_close(executable(q, k, v), want)
+
+
+def test_a_saved_kernel_that_is_too_large_for_the_card_is_refused(limit_to, tmp_path):
+    quantized(4096, 4096)[0].save(tmp_path / "saved")
+    limit_to(16)
+    with pytest.raises(fw.Error, match=r"KiB of shared memory, but the GPU has 16.0 KiB\nhint"):
+        fw.load(tmp_path / "saved")(random((300, 4096), "float16"))

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import assert_close, packed, random, unpacked, wide
+import torch
+from support import assert_close, packed, random, softmax, unpacked, wide
 
 import fusewright as fw
 from fusewright.backends.interface import Kernel
@@ -72,6 +73,30 @@ def test_a_loaded_executable_is_the_one_that_was_saved(target, tmp_path):
 def test_what_each_release_stored_still_opens(path):
     """Never make these files again. They hold `compiled`, and the CPU's is for x86-64 Linux."""
     check(fw.load(path), [1, 3])
+
+
+def attending_layer(x, keys, values, *weight):
+    """What stored/1/cuda/sm_90.fw holds, for any rows and keys, with `packed(256, 64)` bound."""
+    y = x @ fw.dequantize(weight, "q4f16_0")
+    return y, fw.softmax(y @ keys.T / 8) @ values
+
+
+@pytest.mark.gpu
+def test_what_each_release_stored_for_hopper_still_runs():
+    path = STORED / "1" / "cuda" / "sm_90.fw"
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs an H100 or an H200")
+    exe, codes = fw.load(path), []
+    for rows, count in ((1, 300), (5, 70), (90, 90)):
+        shapes = (rows, 256), (count, 64), (count, 64)
+        x, keys, values = args = [random(s, "float16", i) for i, s in enumerate(shapes)]
+        y, attended = exe(*args)
+        assert_close(y, wide(x) @ unpacked(*packed(256, 64)))
+        assert_close(attended, softmax(wide(y) @ wide(keys).T / 8) @ wide(values), 4e-3)
+        assert [x.kind for x in exe.explain(*args).kernels][-1] == "attention"
+        codes.append(exe.explain(*args).kernels[0].code)
+    assert len(set(codes)) == 3
+    assert "await_signal" in codes[0]
 
 
 def test_a_new_field_is_not_left_out_unnoticed():

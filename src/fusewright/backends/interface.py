@@ -161,6 +161,14 @@ class Compiler(Protocol):
         """Compiles them for `load`. It may return before that is done."""
 
 
+@runtime_checkable
+class Batching(Protocol):
+    """A compiler whose `generate` compiles the kernel to check it, which is quicker for many."""
+
+    def anticipate(self, specs: Sequence[KernelSpec]) -> None:
+        """Does the work of `generate` for all of them at once."""
+
+
 class CrossCompiler(Compiler, Protocol):
     """One for a device that is not here."""
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
-from fusewright.backends.interface import Backend, Memory, Step
+from fusewright.backends.interface import Backend, Batching, Kernel, Memory, Step
 from fusewright.concurrency import fork_barrier
 from fusewright.driver.absent import Absent
 from fusewright.driver.executable import Built, Executable, breach
@@ -21,6 +21,7 @@ from fusewright.ir.graph import Program
 from fusewright.ir.signature import solve
 
 if TYPE_CHECKING:
+    from fusewright.ir.spec import KernelSpec
     from fusewright.passes.pipeline import Lowered
 
 ACTIVATIONS = ("float", "int8")
@@ -111,10 +112,17 @@ def _planned(
     lowered = lower(program, signature, bound, donated, backend.preferences, int8)
     for each in lowered.breaches:
         breach(strict, *each, depth=4)
-    kernels = tuple(map(backend.generate, lowered.specs))
+    kernels = tuple(_generated(backend, lowered.specs))
     sources = checksums(lowered.plan)
     built = Built(lowered.plan, kernels, frozenset(map(free.index, donated)), strict, sources)
     return built, lowered, given
+
+
+def _generated(backend: Backend, specs: Sequence[KernelSpec]) -> list[Kernel]:
+    compiler = backend.compiler if isinstance(backend, Absent) else backend
+    if isinstance(compiler, Batching):
+        compiler.anticipate(specs)
+    return [backend.generate(spec) for spec in specs]
 
 
 def _as_iterable(keys: int | str | Iterable[int | str]) -> Iterable[int | str]:
@@ -137,7 +145,7 @@ def _weights(lowered: Lowered, backend: Backend) -> Iterator[Memory]:
     from fusewright.passes.fills import Repack
 
     backend = backend.host if isinstance(backend, Absent) else backend
-    kernels = [replace(backend.generate(spec), is_setup=True) for spec in lowered.setup_specs]
+    kernels = [replace(x, is_setup=True) for x in _generated(backend, lowered.setup_specs)]
     backend.prepare(kernels)
     code = backend.load(kernels)
 

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from fusewright.backends.triton import tiling
-from fusewright.backends.triton.attention_tiling import Attending, attending, rounds_weights
+from fusewright.backends.triton.attention_tiling import Attending, rounds_weights
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.key_range import KeyRange, key_range
 from fusewright.backends.triton.spelling import full, register
@@ -30,8 +30,7 @@ _PIECES = {dtypes.F16: (2, 1 << 15), dtypes.BF16: (3, 1)}
 """How many of a type hold a float32 weight, and a factor that keeps small ones from underflow."""
 
 
-def emit_attention(k: KernelBuilder, part: Attention) -> None:
-    tile = attending(part, k.gpu)
+def emit_attention(k: KernelBuilder, part: Attention, tile: Attending) -> None:
     k.warps, k.stages, k.registers = tile.warps, tile.stages, tile.registers
     blocks = ceil_div(part.row.extent, tile.rows), ceil_div(part.column.extent, tile.columns)
     programs = product((part.batch.extent, *blocks))

@@ -39,7 +39,7 @@ def rounds_weights(part: Attention) -> bool:
     return part.rounded is not None and part.rounded == part.operands
 
 
-def attending(part: Attention, gpu: Gpu) -> Attending:
+def attending(part: Attention, gpu: Gpu, cuts: int) -> Attending:
     # Whatever else is read for each key, or computed from it, needs registers too.
     plain = all(without_float_casts(x).op == "load" for x in (part.keys, part.values))
     lean = plain and part.unmasked and part.depth.extent.high <= _MANY_QUERIES.depth
@@ -64,4 +64,23 @@ def attending(part: Attention, gpu: Gpu) -> Attending:
     )
     room = gpu.shared_bytes - SPARE_BYTES - rows * depth * part.operands.itemsize
     stages = max(min(tile.stages, int(room // max(staged, 1))), 1)
-    return tile._replace(rows=rows, keys=keys, depth=depth, columns=columns, stages=stages)
+    tile = tile._replace(rows=rows, keys=keys, depth=depth, columns=columns, stages=stages)
+    for _ in range(cuts):
+        tile = _smaller(tile)
+    return tile
+
+
+def _smaller(tile: Attending) -> Attending:
+    """For a kernel that took too much shared memory. What costs the least speed goes first."""
+    if tile.stages > 2:
+        return tile._replace(stages=tile.stages - 1)
+    if tile.keys > 2 * SMALLEST_DOT:
+        return tile._replace(keys=tile.keys // 2)
+    if tile.stages > 1:
+        return tile._replace(stages=1)
+    if tile.keys > SMALLEST_DOT:
+        return tile._replace(keys=SMALLEST_DOT)
+    if tile.rows > SMALLEST_DOT:
+        return tile._replace(rows=tile.rows // 2, warps=4)
+    depth, columns = (max(x // 2, SMALLEST_DOT) for x in (tile.depth, tile.columns))
+    return tile._replace(depth=depth, columns=columns)

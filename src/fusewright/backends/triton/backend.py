@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from fusewright.backends.interface import Fetch, Kernel, Step
-from fusewright.backends.triton.binaries import Variant, compile_all, missing
 from fusewright.backends.triton.compiler import TritonCompiler
 from fusewright.backends.triton.gpus import INTERPRETED
 from fusewright.backends.triton.launch import device_numbered, gpu_numbered, torch_dtype
@@ -45,9 +44,12 @@ class TritonBackend(TritonCompiler):
         gpu, self._device = gpu_numbered(number), device_numbered(number)
         super().__init__(f"{'rocm' if gpu.is_amd else 'cuda'}:{number}", gpu)
 
+    def _shared_bytes(self, forms: Sequence[Kernel]) -> list[int]:
+        return super()._shared_bytes(forms) if self._device.is_real else [0] * len(forms)
+
     def prepare(self, kernels: Sequence[Kernel]) -> None:
-        if self._device.gpu:
-            compile_all(missing(kernels, self._device.gpu), Variant.binary)
+        if self._device.is_real:
+            super().prepare(kernels)
 
     def load(self, kernels: Sequence[Kernel]) -> list[None]:
         """Each form is loaded when it first runs. A model has dozens, and starts with a few."""

@@ -47,6 +47,10 @@ class Binary(NamedTuple):
     """What Triton says of it, as a line of JSON."""
     code: bytes
 
+    @property
+    def shared_bytes(self) -> int:
+        return int(json.loads(self.about)["shared"])
+
 
 class Variant(NamedTuple):
     """All that the machine code depends on."""
@@ -110,10 +114,8 @@ class Variant(NamedTuple):
         return self, triton.__version__, get_cache_invalidating_env_vars()
 
 
-def missing(kernels: Iterable[Kernel], gpu: Gpu) -> list[Variant]:
-    """For aligned buffers and the narrowest indices. Others are made when a call needs them."""
-    variants = dict.fromkeys(Variant.of(form, gpu) for x in kernels for form in x.forms)
-    return [variant for variant in variants if not variant.is_compiled]
+def missing(variants: Iterable[Variant]) -> list[Variant]:
+    return [variant for variant in dict.fromkeys(variants) if not variant.is_compiled]
 
 
 def compile_all(variants: Collection[Variant], each: Callable[[Variant], T]) -> list[T]:

@@ -15,6 +15,7 @@ import triton
 
 from fusewright.backends.interface import Kernel, Step
 from fusewright.backends.triton.binaries import Binary, Variant, compile_all, missing
+from fusewright.backends.triton.fitting import fitted
 from fusewright.backends.triton.generate import PREFERENCES, generate
 from fusewright.backends.triton.gpus import Gpu
 from fusewright.errors import Error
@@ -27,21 +28,35 @@ class TritonCompiler:
 
     def __init__(self, name: str, gpu: Gpu):
         self.name, self.gpu = name, gpu
+        self._kernels: dict[KernelSpec, Kernel] = {}
 
     @property
     def fingerprint(self) -> object:
         return "triton", self.gpu
 
     def generate(self, spec: KernelSpec) -> Kernel:
-        return generate(spec, self.gpu)
+        """It is compiled too, to see that it fits the card."""
+        self.anticipate([spec])
+        return self._kernels[spec]
+
+    def anticipate(self, specs: Sequence[KernelSpec]) -> None:
+        new = (spec for spec in specs if spec not in self._kernels)
+        self._kernels |= fitted(new, self.gpu, generate, self._shared_bytes)
+
+    def _shared_bytes(self, forms: Sequence[Kernel]) -> list[int]:
+        variants = [Variant.of(form, self.gpu) for form in forms]
+        made = self._compiled(missing(variants))
+        return [(made.get(x) or self._binary(x)).shared_bytes for x in variants]
 
     def prepare(self, kernels: Sequence[Kernel]) -> None:
-        variants = missing(kernels, self.gpu)
+        """For aligned buffers and the narrowest indices. A call that needs others makes them."""
+        self._compiled(missing(Variant.of(form, self.gpu) for x in kernels for form in x.forms))
+
+    def _compiled(self, variants: list[Variant]) -> dict[Variant, Binary]:
         if not variants or not triton.knobs.runtime.interpret:
-            compile_all(variants, Variant.binary)
-            return
-        for variant, made in zip(variants, self._made_apart(variants), strict=True):
-            variant.binary(partial(Binary, *made))
+            return dict(zip(variants, compile_all(variants, Variant.binary), strict=True))
+        made = zip(variants, self._made_apart(variants), strict=True)
+        return {variant: variant.binary(partial(Binary, *binary)) for variant, binary in made}
 
     def _made_apart(self, variants: list[Variant]) -> list[Binary]:
         """Triton compiles nothing in a process where it interprets."""
@@ -62,17 +77,16 @@ class TritonCompiler:
 
     def binary(self, kernel: Kernel) -> bytes:
         """The code object of one form, for buffers aligned to 16 bytes."""
-        return self._binary(kernel).code
+        return self._binary(Variant.of(kernel, self.gpu)).code
 
     def launch_settings(self, kernel: Kernel) -> dict[str, Any]:
         """What a launch of that code object needs."""
-        about = json.loads(self._binary(kernel).about)
+        about = json.loads(self._binary(Variant.of(kernel, self.gpu)).about)
         threads = about["num_warps"] * self.gpu.warp
         needs = {"shared_bytes": about["shared"], "index_bits": 64 if kernel.is_always_wide else 32}
         return {"symbol": about["name"], "threads": threads, **needs}
 
-    def _binary(self, kernel: Kernel) -> Binary:
-        variant = Variant.of(kernel, self.gpu)
+    def _binary(self, variant: Variant) -> Binary:
         if triton.knobs.runtime.interpret:
             return variant.binary(lambda: self._made_apart([variant])[0])
         return variant.binary()

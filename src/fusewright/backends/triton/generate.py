@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import replace
+from functools import cache, partial
 
 from fusewright.backends.interface import Kernel
 from fusewright.backends.triton import device, layouts, tiling
 from fusewright.backends.triton.attention import emit_attention
+from fusewright.backends.triton.attention_tiling import attending
 from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.gpus import Gpu
 from fusewright.backends.triton.loops import emit_loop, emit_sort
@@ -30,34 +33,34 @@ PREFERENCES = Preferences(
 )
 
 
-def generate(spec: KernelSpec, gpu: Gpu) -> Kernel:
-    anchor = spec.parts[0]
+def generate(spec: KernelSpec, gpu: Gpu, cuts: Mapping[int, int] | None = None) -> Kernel:
+    """`cuts` says, by the number of a form, how many times its tile is made smaller."""
+    anchor, cuts = spec.parts[0], cuts or {}
     if not isinstance(anchor, Contraction) or anchor.regime == "one":
-        return _generate(spec, gpu, None)
-    tilings = tiling.tilings(anchor, gpu)
-    forms = {tile: _generate(spec, gpu, tile) for tile in dict.fromkeys(x for _, x in tilings)}
-    beyond = None
-    for low, tile in reversed(tilings):
-        kernel = replace(forms[tile], beyond=beyond)
+        return _generate(spec, gpu, None, cuts.get(0, 0))
+    form, beyond = cache(partial(_generate, spec, gpu)), None
+    for i, (low, tile) in reversed([*enumerate(tiling.tilings(anchor, gpu))]):
+        kernel = replace(form(tile, cuts.get(i, 0)), beyond=beyond)
         beyond = When(anchor.row.extent, low, math.inf), kernel
     return kernel
 
 
-def _generate(spec: KernelSpec, gpu: Gpu, tile: tiling.Tiling | None) -> Kernel:
+def _generate(spec: KernelSpec, gpu: Gpu, tile: tiling.Tiling | None, cuts: int) -> Kernel:
     k = KernelBuilder(spec, gpu)
+    k.fold_tile = max(k.fold_tile >> cuts, gpu.warp)
     for part in spec.parts:
         if isinstance(part, Loop):
-            emit_loop(k, part)
+            emit_loop(k, part, cuts)
         elif isinstance(part, Attention):
-            emit_attention(k, part)
+            emit_attention(k, part, attending(part, gpu, cuts))
         elif isinstance(part, Sort):
             emit_sort(k, part)
         elif tile:
-            emit_tiled(k, part, tile)
-        elif plan := plan_for(k, part):
+            emit_tiled(k, part, tiling.smaller(tile, cuts))
+        elif not cuts and (plan := plan_for(k, part)):
             emit_ring(k, part, plan)
         else:
-            emit_streamed(k, part)
+            emit_streamed(k, part, tiling.streaming(part, gpu, cuts))
     body = "\n".join(f"    {line}" for line in k.lines)
     helpers = sorted(set(re.findall(r"(?<![\w.])([a-z_]+)\(", body)) - {"range", "float"})
     numbers = ["step", *(f"s{i}" for i in range(len(spec.symbols)))]

@@ -23,6 +23,11 @@ class Gpu(NamedTuple):
     def is_amd(self) -> bool:
         return isinstance(self.architecture, str)
 
+    @property
+    def has_bfloat16(self) -> bool:
+        """Whether it multiplies in that type. Before Ampere, NVIDIA's only convert it."""
+        return isinstance(self.architecture, str) or self.architecture >= 80
+
 
 def nvidia(capability: int, processors: int, shared_bytes: int) -> Gpu:
     major = capability // 10

@@ -16,6 +16,7 @@ from triton.compiler import CompiledKernel
 from fusewright.backends.interface import Kernel
 from fusewright.backends.triton import gpus
 from fusewright.backends.triton.binaries import Variant, function_from
+from fusewright.backends.triton.fitting import too_large
 from fusewright.concurrency import Lock
 from fusewright.errors import OutOfMemory, human_bytes
 from fusewright.ir.dtypes import DType
@@ -85,12 +86,15 @@ class Device:
         """Triton's launcher for it."""
         assert self.gpu
         if (variant := Variant.of(kernel, self.gpu, unaligned, wide)) not in self._loaded:
+            if (binary := variant.binary()).shared_bytes > self.gpu.shared_bytes:
+                hint = "compile the program again on this GPU, and give it aligned tensors"
+                raise too_large("a kernel", binary.shared_bytes, self.gpu, hint)
             # Of a kernel's source, a launcher needs only the types.
             source = SimpleNamespace(signature=dict(enumerate(variant.signature)))
             names = "kernel.json", "kernel.hsaco" if self.gpu.is_amd else "kernel.cubin"
             with tempfile.TemporaryDirectory() as folder:  # It reads them at once.
                 files = {name: f"{folder}/{name}" for name in names}
-                for file, data in zip(files.values(), variant.binary(), strict=True):
+                for file, data in zip(files.values(), binary, strict=True):
                     Path(file).write_bytes(data)
                 self._loaded.setdefault(variant, CompiledKernel(source, files, None))
         return self._loaded[variant]

@@ -22,11 +22,12 @@ LONG_FOLD, MOST_THREADS = 1 << 15, 1024
 """One so long takes all the threads that a program can have."""
 
 
-def emit_loop(k: KernelBuilder, part: Loop) -> None:
+def emit_loop(k: KernelBuilder, part: Loop, cuts: int) -> None:
     rows, columns, folds = part.row.extent, part.column.extent, find("fold", *exprs_in(part))
     tile = FOLDED_TILE if any(part.column in fold.free for fold in folds) else TILE
+    tile = max(tile >> cuts, 1)
     width = fitted(tile, columns)
-    if width == 1 and any(x.var.extent.low >= LONG_FOLD for x in folds) and k.alone:
+    if width == 1 and any(x.var.extent.low >= LONG_FOLD for x in folds) and k.alone and not cuts:
         k.warps, k.fold_tile = MOST_THREADS // k.gpu.warp, LONG_FOLD // 2
     height = fitted(tile // max([width, *(fitted(tile, x.var.extent) for x in folds)]), rows)
     blocks = ceil_div(columns, width)

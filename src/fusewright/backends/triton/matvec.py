@@ -14,7 +14,7 @@ from fusewright.backends.triton.builder import KernelBuilder
 from fusewright.backends.triton.loops import tiles
 from fusewright.backends.triton.prefetch import prefetch, starts_early
 from fusewright.backends.triton.spelling import full, register
-from fusewright.backends.triton.tiling import Streaming, chunk_of, streaming
+from fusewright.backends.triton.tiling import Streaming, chunk_of
 from fusewright.ir import build, dtypes
 from fusewright.ir.build import op
 from fusewright.ir.dtypes import F16, F32, I32
@@ -28,8 +28,7 @@ LIFT = 100
 MANTISSA, LEAST_POWER = 23, -149
 
 
-def emit_streamed(k: KernelBuilder, part: Contraction) -> None:
-    plan = streaming(part, k.gpu)
+def emit_streamed(k: KernelBuilder, part: Contraction, plan: Streaming) -> None:
     k.warps, span = plan.warps, plan.columns * plan.blocks
     counts = [ceil_div(section.column.extent, span) for section in part.sections]
     with tiles(k, part, 1, [span] * len(counts)) as task:

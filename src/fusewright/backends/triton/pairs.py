@@ -17,7 +17,7 @@ from fusewright.backends.triton.spelling import joined
 from fusewright.backends.triton.tiling import chunk_of
 from fusewright.ir import build, dtypes
 from fusewright.ir.build import const, op
-from fusewright.ir.dtypes import F32, U32, DType
+from fusewright.ir.dtypes import BF16, F32, U32, DType
 from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import Index, Var
 from fusewright.ir.rewrite import Rewriter
@@ -62,6 +62,8 @@ def decoded_in_pairs(
     """
     affine, dtype, chunk = weight.affine, part.operands, chunk_of(weight)
     if not affine or not affine.field or not dtypes.is_half(dtype) or shape[1] % chunk:
+        return None
+    if dtype == BF16 and not k.gpu.has_bfloat16:
         return None
     field, room = affine.field, ml_dtypes.finfo(dtype).nmant
     if field.bits > room or affine.group % SPAN or max(map(abs, affine.zero.bounds)) > 1 << room:

@@ -51,7 +51,16 @@ def _columns(part: Contraction) -> Index:
     return total(section.column.extent for section in part.sections)
 
 
-def streaming(part: Contraction, gpu: Gpu) -> Streaming:
+def streaming(part: Contraction, gpu: Gpu, cuts: int) -> Streaming:
+    """A cut halves the threads, down to a warp, and the columns."""
+    plan = _streaming(part, gpu)
+    threads = max(plan.threads >> cuts, min(plan.threads, gpu.warp))
+    warps = max(plan.warps * threads // plan.threads, 1)
+    columns = max(plan.columns >> cuts, min(plan.columns, 2))
+    return plan._replace(columns=columns, threads=threads, warps=warps)
+
+
+def _streaming(part: Contraction, gpu: Gpu) -> Streaming:
     section, columns = part.sections[0], _columns(part)
     chunks = part.depth.extent // chunk_of(section.weights[0])
     if runs_along(section.weights[0].value, section.column):
@@ -220,6 +229,26 @@ def _fitted(tile: Tiling, part: Contraction, gpu: Gpu) -> Tiling:
     room, length = gpu.shared_bytes - SPARE_BYTES // 4, part.depth.extent
     while tile.depth > RUN and (length % tile.depth is not ZERO or _staged(tile, part, gpu) > room):
         tile = tile._replace(depth=tile.depth // 2)
+    return tile
+
+
+def smaller(tile: Tiling, cuts: int) -> Tiling:
+    """For a kernel that took too much shared memory. What costs the least speed goes first."""
+    for _ in range(cuts):
+        if tile.tail:
+            tile = tile._replace(tail=None)
+        elif tile.depth > LONGEST_CHUNK:
+            tile = tile._replace(depth=tile.depth // 2)
+        elif tile.stages > 2:
+            tile = tile._replace(stages=tile.stages - 1)
+        elif tile.depth > RUN:
+            tile = tile._replace(depth=tile.depth // 2)
+        elif tile.rows > max(tile.columns // 2, SMALLEST_DOT):
+            tile = tile._replace(rows=tile.rows // 2)
+        elif tile.columns > 2 * SMALLEST_DOT:
+            tile = tile._replace(columns=tile.columns // 2, warps=4)
+        else:
+            tile = tile._replace(stages=1)
     return tile
 
 
