@@ -9,7 +9,7 @@ import pytest
 import fusewright as fw
 
 ROOT = Path(fw.__file__).parent
-BASE = {"errors", "cache", "collector", "concurrency", "progress"}
+BASE = {"errors", "cache", "collector", "concurrency", "progress", "shortage"}
 MAY_IMPORT = {
     **{name: set() for name in sorted(BASE)},
     "ir": set(),

@@ -1,10 +1,17 @@
 """A tensor compiler for quantized language models. public.py lists its public names."""
 
+import os as _os
+import sys as _sys
 import typing as _typing
 from importlib import import_module as _import_module
 from importlib.util import find_spec as _find_spec
 
 __version__ = "0.1.0"
+
+if _sys.platform == "win32" or not hasattr(_os, "register_at_fork"):
+    raise ImportError(
+        "fusewright needs Linux or macOS. On Windows, run `wsl --install`, and install it in WSL 2."
+    )
 
 if _typing.TYPE_CHECKING:
     from fusewright.public import *  # noqa: F403

@@ -20,6 +20,7 @@ from fusewright.cache import upkeep
 from fusewright.cache.folders import folder, make_private, require_private, spare
 from fusewright.cache.partial import sweep, workplace
 from fusewright.errors import Error, human_bytes
+from fusewright.shortage import shortage_reported
 
 T = TypeVar("T")
 Writer: TypeAlias = Callable[[Path], object]
@@ -38,11 +39,13 @@ def entry(kind: str, content: object, suffix: str, write: Writer, read: Callable
     usual, other = _slots(kind, content)
     try:
         # A full disk shows only at the end of a repack, which need not be tried again.
-        return (other if other.find() else usual).get(suffix, write, read)
+        with shortage_reported():
+            return (other if other.find() else usual).get(suffix, write, read)
     except OSError as error:
         problem = f"cannot use the cache at {folder()}: {_cause(error)}"
     try:
-        found = other.get(suffix, write, read)
+        with shortage_reported():
+            found = other.get(suffix, write, read)
     except Error:
         raise
     except OSError as error:

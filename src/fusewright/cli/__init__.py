@@ -4,6 +4,7 @@ Each command imports the compiler only once it runs, so that help comes at once.
 """
 
 import gc
+import os
 import sys
 import warnings
 from typing import Any
@@ -14,6 +15,7 @@ from typer.core import TyperGroup
 from fusewright.cli import bench, build, cache, doctor, explain, generate, run
 from fusewright.cli.interrupt import interruptible
 from fusewright.errors import Error
+from fusewright.shortage import shortage_reported
 
 
 class _Commands(TyperGroup):
@@ -47,12 +49,13 @@ for command in (
 
 
 def main() -> None:
+    # Only a benchmark's peers use BLAS. Its threads reserve memory, and spin if they get none.
+    if "bench" not in sys.argv[1:2]:
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(100_000)  # A start makes many objects that last, and little garbage.
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
-        with interruptible():
+        with shortage_reported(), interruptible():
             app(prog_name="fusewright")
     except Error as error:
         sys.exit(f"error: {error}")
-    except MemoryError as error:
-        sys.exit(f"error: out of memory. {error}")

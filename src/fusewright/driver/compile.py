@@ -19,6 +19,7 @@ from fusewright.errors import Error, unknown
 from fusewright.ir.dtypes import as_dtype
 from fusewright.ir.graph import Program
 from fusewright.ir.signature import solve
+from fusewright.shortage import shortage_reported
 
 if TYPE_CHECKING:
     from fusewright.ir.spec import KernelSpec
@@ -53,12 +54,13 @@ def compile(
     if not isinstance(bind, Mapping | None):
         raise Error(f"bind must map positions or names to arrays, but got a {type(bind).__name__}")
     int8 = check_activations(activations) == "int8"
-    backend = backend_for(target, threads)
-    with _planning:
-        built, lowered, bound = _planned(program, backend, bind or {}, donate, strict, int8)
-    backend.prepare(built.kernels)
-    executable = Executable(backend, built, list(_weights(lowered, backend)))
-    executable._source = Source(program, lowered.specs, lowered.lineage, originals(bound))
+    with shortage_reported():
+        backend = backend_for(target, threads)
+        with _planning:
+            built, lowered, bound = _planned(program, backend, bind or {}, donate, strict, int8)
+        backend.prepare(built.kernels)
+        executable = Executable(backend, built, list(_weights(lowered, backend)))
+        executable._source = Source(program, lowered.specs, lowered.lineage, originals(bound))
     return executable
 
 

@@ -13,6 +13,7 @@ from fusewright.engine.parallel.load import load_share
 from fusewright.engine.recipe import Options, Recipe
 from fusewright.errors import Error
 from fusewright.formats.define import Format
+from fusewright.shortage import shortage_reported
 
 
 def load_model(
@@ -38,17 +39,18 @@ def load_model(
         raise Error(
             f"tensor_parallel must be True or False, but got {tensor_parallel!r}", hint=hint
         )
-    if tensor_parallel:
-        find_recipe = partial(_splittable, model, quantization, max_seq_len, activations)
-        return load_share(find_recipe, target, threads)
-    options = Options.checked(quantization, max_seq_len, activations)
-    if built.is_built(model):
-        return built.open_model(model, options, target, threads)
-    backend = backend_for(target, threads)
-    recipe = Recipe.of(model, options)
-    return Model(
-        recipe.executable(backend), recipe.checkpoint, recipe.network.vocabulary, recipe.length
-    )
+    with shortage_reported():
+        if tensor_parallel:
+            find_recipe = partial(_splittable, model, quantization, max_seq_len, activations)
+            return load_share(find_recipe, target, threads)
+        options = Options.checked(quantization, max_seq_len, activations)
+        if built.is_built(model):
+            return built.open_model(model, options, target, threads)
+        backend = backend_for(target, threads)
+        recipe = Recipe.of(model, options)
+        return Model(
+            recipe.executable(backend), recipe.checkpoint, recipe.network.vocabulary, recipe.length
+        )
 
 
 def _splittable(model: str | os.PathLike[str], *options: Any) -> Recipe:

@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 from fusewright import cache
 from fusewright.concurrency import atomic
 from fusewright.errors import Error
+from fusewright.shortage import out_of_memory, shows_shortage
 
 T = TypeVar("T")
 
@@ -83,6 +84,8 @@ def compiled(
         status, said = _run([*line, "-o", str(path)], path.with_name("-"))
         if status == -signal.SIGINT:
             raise Error(f"{command[0]} was interrupted")
+        if status == -signal.SIGKILL or (status and shows_shortage(said)):
+            raise out_of_memory(f"{command[0]} ended with status {status}")
         if status:
             lines = f"{command[0]} {failure}, with status {status}", *said.splitlines()[:8]
             raise Failed("\n".join(lines), hint=hint)

@@ -6,6 +6,7 @@ import atexit
 import gc
 import hashlib
 import itertools
+import json
 import os
 import re
 import threading
@@ -24,7 +25,7 @@ import torch.distributed as dist
 from fusewright.backends.cpu.cores import usable_cores
 from fusewright.backends.interface import Backend, Memory
 from fusewright.driver.targets import backend_for
-from fusewright.errors import Error
+from fusewright.errors import Error, human_bytes
 from fusewright.ir.arrays import is_torch, to_numpy
 
 T = TypeVar("T")
@@ -33,6 +34,7 @@ TIMEOUT = timedelta(minutes=5)
 """For a rank that falls silent. One whose process ends is missed at once."""
 HEARTBEAT = 1.0
 """Seconds between signs of life, during a wait that may take any time."""
+LONGEST_MESSAGE = 256 << 20
 _LAUNCH = "RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"
 _JOINED: WeakKeyDictionary[Any, Ranks] = WeakKeyDictionary()
 """By the default process group, which a caller may destroy and start again."""
@@ -107,11 +109,20 @@ class Ranks:
     def send(self, collective: Callable[..., Any], kind: str, *args: Any) -> None:
         _reaching(collective, *args, group=self._groups[kind])
 
-    def gathered(self, value: T) -> list[T]:
-        values = [value] * self.count
+    def gathered(self, value: Any) -> list[Any]:
+        """Each rank's value, by way of JSON. A pickle would let whoever joins run code here."""
+        own = json.dumps(value).encode()
         with self.together("gather"):
-            self.send(dist.all_gather_object, "gloo", values, value)
-        return values
+            if (longest := max(self._numbers(len(own)))) > LONGEST_MESSAGE:
+                raise Error(f"a message between ranks is over {human_bytes(LONGEST_MESSAGE)}")
+            padded = torch.frombuffer(bytearray(own.ljust(longest)), dtype=torch.uint8)
+            texts = [torch.empty_like(padded) for _ in range(self.count)]
+            self.send(dist.all_gather, "gloo", texts, padded)
+            try:
+                return [json.loads(text.numpy().tobytes()) for text in texts]
+            except ValueError:
+                hint = "run the same release of fusewright on every rank"
+                raise Error("a rank sent a message that is not JSON", hint=hint) from None
 
     def each(self, work: Callable[[], T]) -> T:
         """Every rank does its work, however long that takes. If one fails, all do."""
@@ -132,14 +143,13 @@ class Ranks:
                 raise Error(f"rank {rank} failed: {problem}")
         return result
 
-    def from_leader(self, read: Callable[[], T]) -> T:
+    def from_leader(self, read: Callable[[], str]) -> str:
         """What `read` gives on rank 0, however long that takes. A lost rank ends the wait."""
         done = threading.Event()
         reading = _in_background(read if self.rank == 0 else lambda: None)
         reading.add_done_callback(lambda _: done.set())
         self._wait_for_all(done)
-        value: T = self.gathered(reading.result())[0]
-        return value
+        return str(self.gathered(reading.result())[0])
 
     def _wait_for_all(self, done: threading.Event) -> None:
         with self.together("wait"):

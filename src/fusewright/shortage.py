@@ -1,0 +1,62 @@
+"""Running out of memory, which the system and its libraries report in many other words."""
+
+from __future__ import annotations
+
+import errno
+import re
+import resource
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from fusewright.errors import Error, OutOfMemory, human_bytes
+
+_SIGNS = re.compile(
+    r"out of memory|memory exhausted|cannot allocate|failed to map segment|cannot map zero-fill"
+    r"|can't start new thread|can't allocate|not enough memory|bad_alloc|Killed signal",
+    re.IGNORECASE,
+)
+
+
+def shows_shortage(output: str) -> bool:
+    """Whether a loader, a compiler or a library says so."""
+    # A mount that forbids programs also fails to map them, however much memory is free.
+    return bool(_SIGNS.search(output)) and ("to map" not in output or _limit() is not None)
+
+
+def out_of_memory(detail: str) -> OutOfMemory:
+    hint = "close other programs, or use a smaller or quantized model, or a lower max_seq_len"
+    if (limit := _limit()) is not None:
+        hint = f"this process may map only {human_bytes(limit)}; raise that with ulimit"
+    return OutOfMemory(f"out of memory{': ' * bool(detail)}{detail}", hint=hint)
+
+
+@contextmanager
+def shortage_reported() -> Iterator[None]:
+    """Any error that a lack of memory caused becomes `OutOfMemory`."""
+    try:
+        yield
+    except OutOfMemory:
+        raise
+    except Exception as error:
+        cause: BaseException | None = error
+        while cause and not _is_shortage(cause):
+            cause = cause.__cause__ or cause.__context__
+        if cause is None:
+            raise
+        detail = getattr(cause, "strerror", None) or str(cause).strip().rpartition("\n")[2]
+        raise (cause if isinstance(cause, OutOfMemory) else out_of_memory(detail)) from None
+
+
+def _is_shortage(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or getattr(error, "errno", None) == errno.ENOMEM:
+        return True
+    # Our own errors may quote the user's text.
+    is_foreign = isinstance(error, ImportError | OSError | RuntimeError) and not isinstance(
+        error, Error
+    )
+    return is_foreign and not getattr(error, "filename", None) and shows_shortage(str(error))
+
+
+def _limit() -> int | None:
+    limits = (resource.getrlimit(x)[0] for x in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
+    return min((x for x in limits if x != resource.RLIM_INFINITY), default=None)
