@@ -29,6 +29,7 @@ else:
         return _public()
 
     def _public():
+        _import_module(f"{__name__}.shortage").require_room_to_start()
         import fusewright.public as public
 
         for name in "__all__", *public.__all__:

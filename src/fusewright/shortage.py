@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import errno
+import mmap
+import os
 import re
 import resource
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -15,6 +18,21 @@ _SIGNS = re.compile(
     r"|can't start new thread|can't allocate|not enough memory|bad_alloc|Killed signal",
     re.IGNORECASE,
 )
+
+
+TO_START, BLAS_BUFFER = 192 << 20, 40 << 20
+"""What importing NumPy and the tokenizers maps, and more for each thread of NumPy's BLAS."""
+
+
+def require_room_to_start() -> None:
+    """OpenBLAS, which NumPy loads, tries for ever to get its buffers."""
+    if "numpy" not in sys.modules and _limit() is not None:
+        threads = os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or ""
+        size = TO_START + BLAS_BUFFER * min(int(threads) if threads.isdecimal() else os.cpu_count() or 1, 64)
+        try:
+            mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()
+        except OSError:
+            raise out_of_memory(f"starting takes {human_bytes(size)}") from None
 
 
 def shows_shortage(output: str) -> bool:

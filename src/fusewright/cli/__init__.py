@@ -15,7 +15,7 @@ from typer.core import TyperGroup
 from fusewright.cli import bench, build, cache, doctor, explain, generate, run
 from fusewright.cli.interrupt import interruptible
 from fusewright.errors import Error
-from fusewright.shortage import shortage_reported
+from fusewright.shortage import require_room_to_start, shortage_reported
 
 
 class _Commands(TyperGroup):
@@ -55,6 +55,7 @@ def main() -> None:
     gc.set_threshold(100_000)  # A start makes many objects that last, and little garbage.
     warnings.formatwarning = lambda message, *_, **__: f"warning: {message}\n"
     try:
+        require_room_to_start()
         with shortage_reported(), interruptible():
             app(prog_name="fusewright")
     except Error as error:
