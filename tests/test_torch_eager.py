@@ -1,6 +1,9 @@
 """Corners in which a compiled graph could differ from eager torch, and must not."""
 
 import math
+import subprocess
+import sys
+from functools import partial
 
 import opinfo
 import pytest
@@ -109,6 +112,12 @@ def test_a_softmax_of_nothing_gives_nans():
     assert_like_eager(fn, (x, torch.ones(3, 2)), tolerance=1e-6)
 
 
+def test_interpolating_an_infinity():
+    x = torch.tensor([[[[1, -math.inf, 2], [4, 5, 6], [7, 8, 9]]]])
+    resize = partial(F.interpolate, size=(4, 5), mode="bilinear")
+    assert_like_eager(lambda x: resize(x), (x,), tolerance=1e-6)
+
+
 WEIGHTS = {
     "filled": lambda s, mask: s.masked_fill(mask, -math.inf).softmax(-1),
     "added": lambda s, mask: (s + torch.where(mask, -math.inf, 0)).softmax(-1),
@@ -149,3 +158,11 @@ def test_nibbles_by_assignment():
 def test_explain_takes_the_keywords_of_a_call():
     exe, q = fw.compile(fw.trace(lambda q: q + 1, fw.spec(["n"], "float32"))), torch.ones(3)
     assert exe.explain(q=q).as_dict() == exe.explain(q).as_dict()
+
+
+def test_samples_from_opinfo():
+    """In another process, because torch's test library changes global settings."""
+    names = "addmm|take|nn.functional.batch_norm|nn.functional.dropout"
+    settings = "--ops", names, "--dtypes", "bfloat16", "int64"
+    report = subprocess.check_output([sys.executable, opinfo.__file__, *settings], text=True)
+    assert report.startswith("9 cases") and "'right'" in report

@@ -15,6 +15,7 @@ from torch.utils._sympy.reference import PythonReferenceAnalysis
 
 from fusewright.driver.executable import breach
 from fusewright.errors import Error, Location
+from fusewright.frontends.aten.decompositions import restore_interpolations
 from fusewright.frontends.aten.importer import Importer, example, is_tensor, is_write, line_of
 from fusewright.ir.expr import postorder
 from fusewright.pytorch import divisors
@@ -55,6 +56,7 @@ def stitch(
         op="call_function", target=aten._assert_tensor_metadata.default
     ):
         module.graph.erase_node(check)  # Guards have checked it.
+    restore_interpolations(module.graph)
     module.graph.eliminate_dead_code()
     divisors.add_checks(module.graph)
     importer = Importer(module)

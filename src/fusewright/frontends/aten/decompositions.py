@@ -2,20 +2,25 @@
 
 from __future__ import annotations
 
+import re
 from functools import cache
 from typing import Any
 
 import torch
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch.fx import Graph, Node
 
 from fusewright.frontends.aten import ops  # noqa: F401
 from fusewright.frontends.aten.table import LOWERINGS
 
+aten = torch.ops.aten
 _BELOW_THE_CORE = """
     _log_softmax native_group_norm _native_batch_norm_legit_no_training native_batch_norm elu
     leaky_relu hardtanh _fused_rms_norm linalg_vector_norm reflection_pad1d reflection_pad2d
     replication_pad1d replication_pad2d _adaptive_avg_pool2d
     _native_batch_norm_legit _native_batch_norm_legit_functional"""
+_NOT_FAITHFUL = aten.multi_margin_loss, aten.multilabel_margin_loss_forward
+"""Their decompositions mask by multiplying, which makes a NaN of an infinity."""
 
 
 @cache
@@ -24,10 +29,10 @@ def decompositions() -> dict[Any, Any]:
 
     So must what draws random numbers, because its decomposition draws others than eager torch.
     """
-    more = get_decompositions([getattr(torch.ops.aten, x) for x in _BELOW_THE_CORE.split()])
+    more = get_decompositions([getattr(aten, x) for x in _BELOW_THE_CORE.split()])
     known = {**more, **core_aten_decompositions()}
-    kept = {op: rule for op, rule in known.items() if op not in LOWERINGS and not _is_random(op)}
-    return kept | {torch.ops.aten.native_dropout.default: _dropout}
+    kept = {op: rule for op, rule in known.items() if op not in LOWERINGS and _is_faithful(op)}
+    return kept | {aten.native_dropout.default: _dropout}
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
@@ -36,5 +41,29 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     return (x * 0, torch.zeros_like(x, dtype=torch.bool)) if drops_all else NotImplemented
 
 
-def _is_random(op: Any) -> bool:
-    return torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+def _is_faithful(op: Any) -> bool:
+    is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
+    return not is_random and getattr(op, "overloadpacket", op) not in _NOT_FAITHFUL
+
+
+def restore_interpolations(graph: Graph) -> None:
+    """torch traces `interpolate` as `a + (b - a) * w`, which makes a NaN of an infinity.
+
+    Eager torch computes `a * (1 - w) + b * w`.
+    """
+    for total in graph.find_nodes(op="call_function", target=aten.add.Tensor):
+        source = str((total.meta.get("source_fn_stack") or [total.meta.get("torch_fn")])[-1])
+        a, step = total.args[:2]
+        if not re.search("interpolate|upsampl", source) or not _is(step, aten.mul.Tensor):
+            continue
+        gap, w = step.args
+        if _is(gap, aten.sub.Tensor) and gap.args[1] is a and isinstance(w, Node):
+            with graph.inserting_before(step):
+                rest = graph.call_function(aten.sub.Tensor, (1, w))
+                kept = graph.call_function(aten.mul.Tensor, (a, rest))
+            rest.meta, kept.meta = dict(w.meta), dict(step.meta)
+            step.args, total.args = (gap.args[0], w), (kept, step)
+
+
+def _is(node: Any, target: Any) -> bool:
+    return isinstance(node, Node) and node.target is target
