@@ -83,10 +83,10 @@ def is_router(name):
 
 def in_eight_bits(weight):
     """As Q8_0 decodes it."""
-    blocks = weight.reshape(-1, 32)
+    blocks = np.pad(weight, [(0, 0), (0, -weight.shape[1] % 32)]).reshape(-1, 32)
     scales = abs(blocks).max(-1, keepdims=True) / 127
     codes = np.sign(blocks) * np.floor(abs(blocks * (1 / scales)).astype("float64") + 0.5)
-    return (codes * scales.astype("float16")).reshape(weight.shape)
+    return (codes * scales.astype("float16")).reshape(len(weight), -1)[:, : weight.shape[1]]
 
 
 def oracle(name, quantization=None):

@@ -24,7 +24,7 @@ from fusewright.driver.saved import container, toolchains
 from fusewright.driver.saved import folder as folders
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
-PROMPT, COUNT = checkpoints.IDS[384:404], 10
+PROMPT, COUNT = checkpoints.IDS[281:301], 10
 DOTS = (0x9FE0FC00, 0x0E809400), (0x9FC0F400, 0x0F80E000)
 """How ARM encodes its dot products of two vectors, and of a vector and a lane."""
 NEGATE = """func.func @negate(%x: tensor<?xf32>) -> tensor<?xf32> {
