@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from functools import partial
+from pathlib import Path
 
 import checkpoints
 import containers
@@ -214,6 +215,11 @@ def agree(group, name):
     prompts, options = ["One", "and another"], {"temperature": 1.0, "stop": [*"aeiou"]}
     first, *others = group(ranks.call, name, "generate", prompts, max_tokens=24, **options)
     assert len(first) == 2 and all(x == first for x in others)
+
+
+def test_ranks_exchange_no_pickles():
+    source = "".join(x.read_text() for x in (Path(fw.__file__).parent / "engine").rglob("*.py"))
+    assert not re.search(r"import pickle|dist\.\w*_object", source)
 
 
 def test_two_ranks(tmp_path):

@@ -28,7 +28,9 @@ def require_room_to_start() -> None:
     """OpenBLAS, which NumPy loads, tries for ever to get its buffers."""
     if "numpy" not in sys.modules and _limit() is not None:
         threads = os.environ.get("OPENBLAS_NUM_THREADS") or os.environ.get("OMP_NUM_THREADS") or ""
-        size = TO_START + BLAS_BUFFER * min(int(threads) if threads.isdecimal() else os.cpu_count() or 1, 64)
+        size = TO_START + BLAS_BUFFER * min(
+            int(threads) if threads.isdecimal() else os.cpu_count() or 1, 64
+        )
         try:
             mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()
         except OSError:

@@ -12,10 +12,9 @@ from fusewright.ir.layout import Preferences
 from fusewright.ir.plan import Allocation, Plan, Storage
 from fusewright.ir.signature import Signature
 from fusewright.ir.spec import KernelSpec
-from fusewright.passes import memory, promise
+from fusewright.passes import inline, memory, promise
 from fusewright.passes.fills import Fills, Repack
 from fusewright.passes.fuse import Fused, arrays_in
-from fusewright.passes.inline import MOST_ARRAYS
 from fusewright.passes.int8 import Int8
 from fusewright.passes.old_values import fuse_around_updates
 from fusewright.passes.orient import orient
@@ -81,7 +80,7 @@ def lower(
     results = keep_roundings(recognize(results, is_bound, trail), trail)
     results = sort_depths(results, is_bound, data, trail)
     results = memory.distinct_results(order_writes(orient(results, trail), trail))
-    layouts, most = preferences.for_int8() if int8 else preferences, MOST_ARRAYS
+    layouts, most = preferences.for_int8() if int8 else preferences, inline.MOST_ARRAYS
     while True:
         # Repacking adds arrays, so only finished kernels show whether the target can launch them.
         repacker, steps = Repacker(is_bound, layouts), list(trail)

@@ -78,6 +78,8 @@ def _generate(spec: KernelSpec, gpu: Gpu, tile: tiling.Tiling | None, cuts: int)
     options: dict[str, object] = {"num_warps": k.warps, "num_stages": k.stages}
     if gpu.has_ptx:
         options |= {"maxnreg": k.registers, "launch_pdl": gpu.overlaps}
+    elif "mul_rn" in helpers:
+        options["enable_fp_fusion"] = False
     return Kernel.of(
         spec, "\n".join(lines), k.task_count, options=options, shared_bytes=k.shared_bytes, **needs
     )

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from fusewright.backends.triton.device.scalars import *
-from fusewright.backends.triton.device.scalars import INTERPRETED, narrow, widen
+from fusewright.backends.triton.device.scalars import narrow, widen
 from fusewright.backends.triton.device.tiles import *
 
 
@@ -17,10 +17,8 @@ def opaque(word):
 
 @triton.jit
 def mul_rn(a, b):
-    product = a * b
-    if not INTERPRETED:
-        product = tl.inline_asm_elementwise("", "=v,0", [product], product.dtype, True, 1)
-    return product
+    """A kernel that uses this is compiled with no contraction."""
+    return a * b
 
 
 @triton.jit
