@@ -129,6 +129,9 @@ def call(fn, batch, prepare=copied):
 
 
 def in_float64(case, sample):
+    sample = pytree.tree_map_only(
+        torch.dtype, lambda x: torch.double if x.is_floating_point else x, sample
+    )
     try:
         widen = lambda x: x.double() if x.is_floating_point() else copied(x)  # noqa: E731
         return call(function(case), [sample], widen)[0]
@@ -156,10 +159,19 @@ def difference(case, sample, got, want):
         close = torch.isclose(ours, theirs, rtol, atol, equal_nan=True) if rtol else ours == theirs
         if not close.all() and theirs.is_floating_point() and (exact := in_float64(case, sample)):
             close |= as_accurate(ours, theirs, exact[i])
-        if not close.all():
+        if not close.all() and not (
+            case.name == "topk" and i == 1 and are_ties(sample, ours, theirs)
+        ):
             shown = (x[~close][:3].tolist() for x in (ours, theirs))
             return "value {} has {}, not {}".format(i, *shown)
     return None
+
+
+def are_ties(sample, ours, theirs):
+    """torch leaves open which of equal values `topk` takes, but it takes none twice."""
+    x, _, dim, *_ = *sample[0], -1
+    values = [x.gather(dim, at).double().nan_to_num(math.pi) for at in (ours, theirs)]
+    return torch.equal(*values) and ours.sort(dim).values.diff(dim=dim).all()
 
 
 def as_accurate(ours, theirs, exact):

@@ -32,10 +32,17 @@ def assert_like_eager(fn, *calls, entry="compile", tolerance=0):
 
 def test_comparison_with_a_changing_float():
     def fn(x, y):
-        return x == y, x > y, x <= y * 2, torch.where(x >= y, x, y)
+        return x == y, x > y, x <= y * 2, torch.where(x >= y, x, y), x.clamp(min=y) == x, x - y
 
     tenths = (torch.arange(32) / 10).bfloat16()
     assert_like_eager(fn, *((tenths, y) for y in (1.1, 0.3, 0.7, 1.1)))
+
+
+def test_a_changing_float_keeps_its_scale():
+    def fn(x, y):
+        return x.add(y, alpha=3), torch.rsub(x, y, alpha=2), x.sub_(y, alpha=0.5)
+
+    assert_like_eager(fn, *((torch.arange(4.0), y) for y in (1.5, 0.25, 0.75)))
 
 
 def through_windows(x):

@@ -54,7 +54,7 @@ def _home(x: torch.Tensor) -> int:
 
 
 def _start(x: torch.Tensor) -> int:
-    return _home(x) + int(x.storage_offset()) * x.itemsize
+    return _home(x) + int(x.storage_offset() * x.itemsize)
 
 
 def _by_storage(args: Sequence[Any], places: Sequence[int]) -> list[list[int]]:
@@ -81,9 +81,9 @@ def overlapping(args: Sequence[Any], places: Sequence[int], updated: set[int]) -
 def _reach(x: torch.Tensor) -> int:
     """Bytes from its first element to the end of its last."""
     if x.is_contiguous():
-        return x.nbytes
+        return int(x.nbytes)
     last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
-    return (last + 1) * x.itemsize
+    return int((last + 1) * x.itemsize)
 
 
 def _share_an_element(a: torch.Tensor, b: torch.Tensor) -> bool:

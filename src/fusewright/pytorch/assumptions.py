@@ -35,7 +35,7 @@ def identities(inputs: Sequence[Any]) -> list[int]:
     return [first.setdefault(id(x), i) for i, x in enumerate(inputs) if torch.is_tensor(x)]
 
 
-class Observer(TorchFunctionMode):
+class Observer(TorchFunctionMode):  # type: ignore[misc]
     """Notes what `forward` learns from tensors in Python, because no graph holds that."""
 
     def __init__(self) -> None:

@@ -71,9 +71,9 @@ def backend(
     try:
         with torch.no_grad(), like_eager():
             compiled: Callable[..., Any] = lower(module, examples)
-    except (RuntimeError, AssertionError) as error:
-        # torch steers its compiler with subclasses of these.
-        if is_traced or type(error) not in (RuntimeError, NotImplementedError, AssertionError):
+    except Exception as error:
+        # torch steers its compiler with exceptions of its own.
+        if is_traced or type(error).__module__ != "builtins":
             raise
         cause = "torch cannot trace it: " + str(error).strip().partition("\n")[0]
         return partial(_in_torch, module, chosen, cause, "spell that with other operations")

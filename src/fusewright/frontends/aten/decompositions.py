@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -32,7 +32,15 @@ def decompositions() -> dict[Any, Any]:
     more = get_decompositions([getattr(aten, x) for x in _BELOW_THE_CORE.split()])
     known = {**more, **core_aten_decompositions()}
     kept = {op: rule for op, rule in known.items() if op not in LOWERINGS and _is_faithful(op)}
-    return kept | {aten.native_dropout.default: _dropout}
+    sums = {op: partial(_scaled_sum, op) for op in (aten.add.Tensor, aten.sub.Tensor)}
+    return kept | sums | {aten.native_dropout.default: _dropout}
+
+
+def _scaled_sum(op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
+    """torch drops `alpha` when it makes a tensor of a Python float that changes."""
+    is_scaled = not isinstance(alpha, int) or alpha != 1
+    changes = any(isinstance(x, torch.SymFloat) for x in (a, b))
+    return op(a, b * alpha) if is_scaled and changes else NotImplemented
 
 
 def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:

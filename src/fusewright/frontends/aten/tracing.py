@@ -20,7 +20,7 @@ def like_eager() -> Iterator[None]:
         yield
 
 
-class _SafeViews(TorchFunctionMode):
+class _SafeViews(TorchFunctionMode):  # type: ignore[misc]
     """torch turns an update through `unfold` into its gradient, which zeroes what no window holds.
 
     So the same view is made by other operations. Where none can, an update is refused.

@@ -71,6 +71,8 @@ def _remainder(body: Body, call: Call, a: Any, b: Any) -> Tensor:
 def _rounded(call: Call, x: Any, dtype: DType) -> Any:
     if not dtypes.is_half(dtype):
         return x
+    if isinstance(x, int | float):
+        return const(const(x, F32).value, dtype).value
     own = x if isinstance(x, Tensor) else call.tabulate(lambda _: value(x, F64, ()), ())
     return own if own.dtype == dtype else round_to(own.astype(F32), dtype)
 
@@ -121,7 +123,8 @@ def _toward_zero(a: Expr, b: Expr) -> Expr:
 
 
 def _trunc(x: Expr) -> Expr:
-    return formulas.truncated(x) if dtypes.is_float(x.dtype) else x
+    """Zero keeps its sign."""
+    return select(op("eq", x, 0), x, formulas.truncated(x)) if dtypes.is_float(x.dtype) else x
 
 
 def _power(x: Expr, exponent: Expr) -> Expr:
@@ -181,7 +184,10 @@ for _kind, _bodies in _TABLES.items():
 
 @lowers("add sub")
 def add(call: Call, a: Any, b: Any, alpha: Any = 1) -> Tensor:
+    """Unlike a factor, a scalar term is rounded to 16 bits on a CPU."""
     join = _of("add" if call.name == "add" else "subtract")
+    if call.node.meta["val"].is_cpu:
+        a, b = (x if getattr(x, "ndim", 0) else _rounded(call, x, call.dtype) for x in (a, b))
     if isinstance(alpha, int) and alpha == 1:
         return apply(call, join, a, b)
     return _formula(lambda x, y, scale: join(x, _of("multiply")(y, scale)), call, a, b, alpha)
