@@ -32,7 +32,9 @@ i64 fw_lanes(void) {
 
 /* Bit 0 is set if AVX-512 or NEON has dot products of bytes, and bit 1 for AVX-512's bfloat16. */
 int fw_dot_products(void) {
-#if defined(__x86_64__)
+#if defined(__x86_64__) && !defined(__clang__) && __GNUC__ < 10 /* It knows no bfloat16. */
+    return !!__builtin_cpu_supports("avx512vnni");
+#elif defined(__x86_64__)
     return !!__builtin_cpu_supports("avx512vnni") | !!__builtin_cpu_supports("avx512bf16") << 1;
 #elif defined(__aarch64__) && defined(__linux__)
     return getauxval(AT_HWCAP) >> 20 & 1;
