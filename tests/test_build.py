@@ -13,6 +13,7 @@ import c_interface
 import checkpoints
 import numpy as np
 import pytest
+import transformers
 from c_interface import Library, Refused, tensors
 from support import assert_close, packed, random, unpacked, wide
 from typer.testing import CliRunner
@@ -182,10 +183,10 @@ def test_the_c_interface_of_a_model(built, target, oracle):
 
 
 @pytest.mark.parametrize("target", ["cpu", "opencl"])
-def test_generate_runs_a_folder_with_no_compiler(built, target, greedy, tmp_path):
+def test_generate_runs_a_folder_with_no_compiler(built, checkpoint, target, greedy, tmp_path):
     moved, tokenizer = (
         shutil.copytree(built(target), tmp_path / "moved"),
-        checkpoints.byte_tokenizer(),
+        transformers.AutoTokenizer.from_pretrained(checkpoint).backend_tokenizer,
     )
     model = fw.load_model(moved, quantization="q4f16_0")
     assert model.logits([*PROMPT, *greedy])[len(PROMPT) - 1 : -1].argmax(-1).tolist() == greedy
