@@ -99,6 +99,13 @@ def test_batch_norm_in_bfloat16():
     assert_like_eager(lambda *x: F.batch_norm(*x, training=True), args, tolerance=2e-2)
 
 
+@MAY_LEAVE_TO_TORCH
+def test_a_linspace_of_integers():
+    assert_like_eager(
+        lambda x: x + torch.linspace(-2.5, 7.9, 6, dtype=torch.int64), (torch.ones(6),)
+    )
+
+
 def test_take_with_one_index():
     assert_like_eager(lambda x, i: torch.take(x, i), (torch.arange(5.0), torch.tensor(-2)))
 

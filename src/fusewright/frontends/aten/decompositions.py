@@ -33,7 +33,15 @@ def decompositions() -> dict[Any, Any]:
     known = {**more, **core_aten_decompositions()}
     kept = {op: rule for op, rule in known.items() if op not in LOWERINGS and _is_faithful(op)}
     sums = {op: partial(_scaled_sum, op) for op in (aten.add.Tensor, aten.sub.Tensor)}
-    return kept | sums | {aten.native_dropout.default: _dropout}
+    spaces = (op for op in kept if _packet(op) in (aten.linspace, aten.logspace))
+    ranges = {op: partial(_of_floats, kept[op]) for op in spaces}
+    return kept | sums | ranges | {aten.native_dropout.default: _dropout}
+
+
+def _of_floats(rule: Any, *args: Any, dtype: torch.dtype | None = None, **named: Any) -> Any:
+    """For a range of integers, eager torch truncates the ends first, and the rule does not."""
+    is_float = dtype is None or dtype.is_floating_point
+    return rule(*args, dtype=dtype, **named) if is_float else NotImplemented
 
 
 def _scaled_sum(op: Any, a: Any, b: Any, alpha: Any = 1) -> Any:
@@ -49,9 +57,13 @@ def _dropout(x: torch.Tensor, p: float, train: bool | None) -> Any:
     return (x * 0, torch.zeros_like(x, dtype=torch.bool)) if drops_all else NotImplemented
 
 
+def _packet(op: Any) -> Any:
+    return getattr(op, "overloadpacket", op)
+
+
 def _is_faithful(op: Any) -> bool:
     is_random = torch.Tag.nondeterministic_seeded in getattr(op, "tags", ())
-    return not is_random and getattr(op, "overloadpacket", op) not in _NOT_FAITHFUL
+    return not is_random and _packet(op) not in _NOT_FAITHFUL
 
 
 def restore_interpolations(graph: Graph) -> None:
