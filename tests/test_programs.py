@@ -48,10 +48,12 @@ def test_evaluate_agrees_with_numpy():
 @pytest.mark.parametrize(
     ("fault", "on", "seed"),
     [
-        ("quotient_off_by_one", "cpu", 89),
-        ("remainders_nest", "cpu", 61),
-        ("cpu_tail", "cpu", 3),
+        ("quotient_off_by_one", "cpu", 821),
+        ("remainders_nest", "cpu", 97),
+        ("cpu_tail", "cpu", 9),
         ("triton_tail", "cuda", 1),
+        ("update_reads_new_values", "cpu", 122),
+        ("update_copies_past_a_splat", "cpu", 252),
     ],
 )
 def test_a_planted_fault_is_found(fault, on, seed):

@@ -75,3 +75,14 @@ def test_rounding_up_by_negation_gives_a_shape():
     program = fw.trace(lambda x: fw.zeros([-(-x.size // 4), 4]) + x.sum(), fw.spec("n"))
     exe = fw.compile(program, target="cpu")
     assert [len(exe(np.ones(n, "float32"))) for n in (0, 1, 4, 5)] == [0, 1, 1, 2]
+
+
+def test_a_size_that_is_at_most_one_is_reduced_once(target):
+    def reduce(x, w):
+        rows = x[:, None] * w
+        return (x + 1).sum(), (x + 2).prod(), fw.softmax(x), fw.softmax(rows @ rows.T) @ rows
+
+    program = fw.trace(reduce, fw.spec([fw.dim("n", max=1)]), w := np.ones(5, "float32"))
+    exe = fw.compile(program, target=target)
+    assert [x.tolist() for x in exe(w[:0], w)] == [0, 1, [], []]
+    assert [x.tolist() for x in exe(w[:1], w)] == [2, 3, [1], [[1] * 5]]

@@ -229,7 +229,8 @@ class Gguf(Checkpoint):
 
     @cached_property
     def text(self) -> GgufText:
-        return GgufText(self.path, self._under("tokenizer."), self._architecture)
+        title = str(self._keys.get("general.name", ""))
+        return GgufText(self.path, self._under("tokenizer."), self._architecture, title)
 
 
 def _granite_gains(own: Settings, head_size: int) -> dict[str, float]:

@@ -55,7 +55,8 @@ class Values(Emitter):
         """A lane's number, in a vector whose first `live` lanes hold data."""
         if (live := as_index(live)).constant == self.lanes:
             return as_index(self._full)
-        self.bind(lane := self.var("l", live.high))
+        # A variable below 1 would be zero, and a fold could not tell which lanes to leave out.
+        self.bind(lane := self.var("l", live.constant or max(live.high, 2)))
         self._live[lane] = live
         return as_index(lane)
 
