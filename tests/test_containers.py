@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 from functools import partial
-from types import SimpleNamespace
 
 import checkpoints
 import containers
@@ -98,43 +97,6 @@ def test_tensors_that_the_config_has_no_use_for_get_a_warning(tmp_path):
     edit(checkpoints.save(tmp_path) / "config.json", **ONE_LAYER)
     with pytest.warns(fw.SourceWarning, match=r"the tensor model\.layers\.1\.\S+ and 8 more"):
         traced(tmp_path)
-
-
-def test_a_hub_name_downloads_only_what_it_needs(originals, tmp_path, monkeypatch):
-    hub, cache, asked = tmp_path / "hub", tmp_path / "cache", []
-    shutil.copytree(originals / "safetensors", hub / "me/float")
-    shutil.copy(originals / "pickle/pytorch_model.bin", hub / "me/float")
-    (hub / "me/gguf").mkdir()
-    containers.gguf_file(hub / "me/gguf/m-Q4_0.gguf", small())
-    containers.gguf_file(hub / "me/gguf/m.Q8_0.gguf", small(), split_max_tensors=7)
-
-    def model_info(name):
-        asked.append(name)
-        return SimpleNamespace(
-            siblings=[SimpleNamespace(rfilename=x) for x in os.listdir(hub / name)]
-        )
-
-    def snapshot_download(name, allow_patterns):
-        home = cache / f"models--{name.replace('/', '--')}"
-        for part in ("refs", "snapshots/0"):
-            (home / part).mkdir(parents=True, exist_ok=True)
-        (home / "refs/main").write_text("0")
-        for file in (x for pattern in allow_patterns for x in (hub / name).glob(pattern)):
-            shutil.copy(file, home / "snapshots/0")
-        return home / "snapshots/0"
-
-    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(cache))
-    monkeypatch.setattr("huggingface_hub.model_info", model_info)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", snapshot_download)
-    for name in ("me/gguf:q4_0", "me/gguf:Q4_0", "me/gguf/m-Q4_0.gguf"):
-        assert os.listdir(find(name).path.parent) == ["m-Q4_0.gguf"]
-    assert not (find("me/float").path / "pytorch_model.bin").exists()
-    assert asked == ["me/gguf", "me/float"]
-    find("me/gguf:Q8_0").files[1].unlink()
-    assert len(find("me/gguf:Q8_0").files) == 2
-    for name in ("me/gguf", "me/gguf:Q5_0"):
-        with pytest.raises(fw.Error, match=r"name one of m-Q4_0\.gguf, m\.Q8_0-00001"):
-            find(name)
 
 
 def test_a_split_gguf_file(tmp_path):

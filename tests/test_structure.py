@@ -9,7 +9,7 @@ import pytest
 import fusewright as fw
 
 ROOT = Path(fw.__file__).parent
-BASE = {"errors", "cache", "collector", "concurrency", "progress", "shortage"}
+BASE = {"errors", "cache", "collector", "concurrency", "paths", "progress", "shortage"}
 MAY_IMPORT = {
     **{name: set() for name in sorted(BASE)},
     "ir": set(),
@@ -50,6 +50,11 @@ def test_every_layer_has_a_rule():
 def test_imports_point_one_way(layer):
     allowed = {layer, "__version__", *BASE, *MAY_IMPORT[layer]}
     assert {name.split(".")[0] for name in imports(layer)} <= allowed
+
+
+def test_what_is_found_in_a_model_is_warned_of_so_that_the_cache_can_repeat_it():
+    for path in *files("checkpoints"), *files("models"), *files("engine"):
+        assert "warnings.warn" not in path.read_text(), f"{path} should call errors.warn"
 
 
 def test_back_ends_never_see_the_graph():

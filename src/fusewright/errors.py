@@ -5,7 +5,10 @@ from __future__ import annotations
 import difflib
 import linecache
 import reprlib
-from collections.abc import Iterable
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import NamedTuple
 
 _SHORT = reprlib.Repr()
@@ -69,6 +72,32 @@ class FusionWarning(_Warning):
 
 class SourceWarning(_Warning):
     """A program says something that is doubtful, or that is not acted on."""
+
+
+_held: ContextVar[list[str] | None] = ContextVar("held", default=None)
+
+
+def warn(warning: SourceWarning) -> None:
+    """For what is found in a model. A cached load skips the finding, and repeats the warning."""
+    if (held := _held.get()) is None:
+        warnings.warn(warning, stacklevel=1)
+    else:
+        held.append(str(warning))
+
+
+def warn_of(messages: Iterable[str]) -> None:
+    for message in messages:
+        warn(SourceWarning(message))
+
+
+@contextmanager
+def held_warnings() -> Iterator[list[str]]:
+    """Collects what this thread gives to `warn`, whatever the filters say, and shows none."""
+    token = _held.set(held := [])
+    try:
+        yield held
+    finally:
+        _held.reset(token)
 
 
 def quoted(value: object) -> str:

@@ -6,18 +6,20 @@ import os
 import stat
 from pathlib import Path
 
+from fusewright.paths import anchored
+
 PRIVATE = 0o700
 
 
 def folder() -> Path:
     shared = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     named = os.environ.get("FUSEWRIGHT_CACHE") or f"{shared}/fusewright"
-    return Path(os.path.expanduser(named)).absolute()
+    return anchored(named)
 
 
 def spare() -> Path:
     """For when the other is full, read-only or not trusted."""
-    return Path(os.environ.get("TMPDIR") or "/tmp", f"fusewright-{os.geteuid()}").absolute()
+    return anchored(os.environ.get("TMPDIR") or "/tmp") / f"fusewright-{os.geteuid()}"
 
 
 def require_private(*folders: Path) -> None:

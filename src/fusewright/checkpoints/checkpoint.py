@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import warnings
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +15,7 @@ from tokenizers import Tokenizer
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.text import Template, TextFiles
 from fusewright.concurrency import cached_property
-from fusewright.errors import Error, SourceWarning, human_bytes
+from fusewright.errors import Error, SourceWarning, human_bytes, warn
 from fusewright.formats.define import Format
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import Array, DType
@@ -86,7 +85,7 @@ def warn_of_unused(place: Path, names: Sequence[str], config: str) -> None:
     if names:
         more = f" and {len(names) - 1} more" * (len(names) > 1)
         problem = f"{place} has the tensor {names[0][:200]}{more}, which {config} has no use for"
-        warnings.warn(SourceWarning(problem, hint="check that they match"), stacklevel=1)
+        warn(SourceWarning(problem, hint="check that they match"))
 
 
 def mapped(file: Path, name: str, shape: Shape, dtype: DType, start: int) -> Stored:

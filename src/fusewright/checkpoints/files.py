@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import re
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,13 +11,12 @@ from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
 from fusewright.errors import Error, human_bytes, quoted
+from fusewright.paths import require_no_pointer
 
 LONGEST_TABLE = 32 << 20
 """In bytes, of settings, an index or a header."""
 LONGEST_TOKENIZER = 128 << 20
 DEEPEST, MOST_ITEMS = 64, 1 << 21
-LONGEST_POINTER = 1024
-_POINTER = re.compile(rb"(\xef\xbb\xbf)?version \S+\s+(ext-\S+ \S+\s+)*oid \w+:\w+\s+size \d+\s*")
 
 
 def cannot_read(path: Path, error: BaseException) -> Error:
@@ -43,13 +41,10 @@ def shard_in(index: Path, name: object, tensor: str) -> Path:
 @contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
     try:
-        if not stat.S_ISREG((status := path.stat()).st_mode):  # A pipe or a device may never end.
+        if not stat.S_ISREG(path.stat().st_mode):  # A pipe or a device may never end.
             raise Error(f"cannot read {path}: it is no file")
+        require_no_pointer(path)
         with path.open("rb") as file:
-            if status.st_size < LONGEST_POINTER and _POINTER.fullmatch(file.read(LONGEST_POINTER)):
-                problem = f"{path} is a git-lfs pointer, and not the file that it stands for"
-                raise Error(problem, hint="install git-lfs, and run `git lfs pull` in that folder")
-            file.seek(0)
             yield file
     except OSError as error:
         raise cannot_read(path, error) from None

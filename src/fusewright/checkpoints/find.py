@@ -3,109 +3,152 @@
 from __future__ import annotations
 
 import os
-import re
-from collections.abc import Sequence
-from fnmatch import fnmatch
-from pathlib import Path
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path, PurePosixPath
+from typing import TYPE_CHECKING, TypeAlias
 
-from fusewright import progress
-from fusewright.checkpoints import mlc
+from fusewright import paths
+from fusewright.checkpoints import adapters, gguf, gguf_file, hub_names, layout, mlc
 from fusewright.checkpoints.checkpoint import Checkpoint
-from fusewright.checkpoints.gguf import Gguf
 from fusewright.checkpoints.huggingface import Folder
-from fusewright.errors import Error
+from fusewright.checkpoints.previews import FolderPreview, GgufPreview, MlcPreview
+from fusewright.errors import Error, SourceWarning, held_warnings, warn
 
-_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}(?:/[\w.-]{1,96})?)(?:[:/]([\w./-]+))?")
-_SETTINGS = ["*config.json", "tokenizer.json", "special_tokens_map.json", "chat_template.jinja"]
-_WEIGHTS = (
-    ["params_shard_*.bin", *mlc.INDICES],
-    ["model*.safetensors", "model.safetensors.index.json"],
-    ["pytorch_model*.bin", "pytorch_model.bin.index.json"],
-    ["*.safetensors"],
-)
-"""The first of these that a hub model has is downloaded."""
+if TYPE_CHECKING:
+    from fusewright.checkpoints.hub import Snapshot
+
+Vet: TypeAlias = Callable[[Checkpoint], object]
+"""Raises if a model is of no use. It sees settings and a tokenizer, but no weights."""
 
 
-def find(model: str | os.PathLike[str]) -> Checkpoint:
+def find(
+    model: str | os.PathLike[str], revision: str | None = None, vet: Vet = lambda _: None
+) -> Checkpoint:
     """A GGUF file, a folder, or `owner/name` on the hub, where `:Q4_0` picks a GGUF file."""
     if not isinstance(model, str | os.PathLike) or not str(model).strip():
         raise Error(f"the model must be a hub name, a folder or a file, but got {model!r}")
-    path = Path(os.path.expanduser(model))
-    if os.path.exists(path):
-        return _opened(path) if path.is_dir() else Gguf(path)
-    name = _HUB_NAME.fullmatch(model) if isinstance(model, str) else None
-    if not name or name[1].lower().endswith(".gguf"):
-        hint = "name a folder, a GGUF file, or a hub model as owner/name"
-        raise Error(f"there is no file or folder {str(path)[:200]}", hint=hint)
-    return _downloaded(name[1], name[2]) or _opened(_download(name[1], name[2]), name[2])
+    if os.path.exists(path := Path(os.path.expanduser(model))):
+        require_no_revision(path, revision)
+        checkpoint = _local(path.absolute())
+    elif name := isinstance(model, str) and hub_names.parsed(model, revision):
+        checkpoint = _from_hub(name, vet)
+    else:
+        raise hub_names.no_such_model(path)
+    paths.protect(*checkpoint.files, *layout.files_of(checkpoint.path))
+    return checkpoint
 
 
-def _opened(folder: Path, choice: str | None = None) -> Checkpoint:
-    if not choice and (folder / mlc.CONFIG).exists():
-        return mlc.MlcFolder(folder)
-    paths = *folder.glob("*"), *folder.glob("*/*.gguf")
-    names = [path.relative_to(folder).as_posix() for path in paths]
-    if not choice and "config.json" in names and (_weights(names) or not _ggufs(names, None)):
-        return Folder(folder)
-    return Gguf(folder / _one_gguf(str(folder), names, choice))
+def require_no_revision(path: object, revision: str | None) -> None:
+    if revision is not None:
+        raise Error(f"revision is only for a model on the hub, and {path} is on this machine")
 
 
-def _weights(names: Sequence[str]) -> list[str]:
-    matches = (
-        [x for x in names if "/" not in x and any(fnmatch(x, each) for each in kind)]
-        for kind in _WEIGHTS
-    )
-    return next(filter(None, matches), [])
+def _local(path: Path) -> Checkpoint:
+    if not path.is_dir():
+        return gguf.Gguf(path)
+    if layout.has_settings(names := layout.names_in(path)):
+        return mlc.MlcFolder(path) if mlc.CONFIG in names else Folder(path)
+    return gguf.Gguf(path / layout.one_gguf(str(path), names, None, lambda x: _is_model(path / x)))
 
 
-def _ggufs(names: Sequence[str], choice: str | None) -> list[str]:
-    """The first shard stands for a file that is split."""
-    pattern = r"\.gguf$"
-    if choice:
-        pattern = rf"(^|[-_./]){re.escape(choice.removesuffix('.gguf'))}(-\d+-of-\d+)?{pattern}"
-    found = (name for name in names if re.search(pattern, name, re.IGNORECASE))
-    return sorted(name for name in found if not re.search(r"-(?!00001)\d{5}-of-", name))
-
-
-def _one_gguf(place: str, names: Sequence[str], choice: str | None) -> str:
-    if len(found := _ggufs(names, choice)) == 1:
-        return found[0]
-    if not (every := _ggufs(names, None)):
-        wanted = "GGUF file" if choice else f"config.json, {mlc.CONFIG} or GGUF file"
-        raise Error(f"{place} has no {wanted}")
-    problem = f"{place} has {len(found)} GGUF files" + (f" that match {choice!r}" if choice else "")
-    raise Error(problem, hint=f"name one of {', '.join(every)}; on the hub, as in owner/name:Q4_0")
-
-
-def _downloaded(name: str, choice: str | None) -> Checkpoint | None:
-    """A whole earlier download, found with no request to the hub."""
-    from huggingface_hub import constants
-
-    home = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+def _is_model(path: Path) -> bool:
+    """A damaged file may be one. A git-lfs pointer that was never pulled is not."""
     try:
-        checkpoint = _opened(home / "snapshots" / (home / "refs" / "main").read_text(), choice)
-    except (Error, OSError):
-        return None
-    # With no choice, the one GGUF file here may be only one of the hub's.
-    if isinstance(checkpoint, Gguf):
-        return checkpoint if choice and checkpoint.is_whole else None
-    return checkpoint if (checkpoint.path / "tokenizer.json").exists() else None
-
-
-def _download(name: str, choice: str | None) -> Path:
-    from huggingface_hub import model_info, snapshot_download
-
-    try:
-        with progress.stage(f"Downloading {name}"):
-            names = [file.rfilename for file in model_info(name).siblings or ()]
-            wanted = [*_SETTINGS, *_weights(names)]
-            if choice or not _weights(names):
-                wanted = [re.sub(r"-00001-of-", "-*-of-", _one_gguf(name, names, choice))]
-            return Path(snapshot_download(name, allow_patterns=wanted))
+        return not gguf.other_purpose(*gguf_file.read(path))
     except Error:
-        raise
-    except Exception as error:  # Its errors, and those of its HTTP client, share no base.
-        cause = str(error).strip().partition("\n")[0][:160]
-        hint = "check the name and the network; a gated model needs `hf auth login`"
-        problem = f"{name!r} is no folder, and the hub did not give it: {cause}"
-        raise Error(problem, hint=hint) from None
+        with suppress(OSError):
+            return path.stat().st_size >= paths.LONGEST_POINTER
+        return True
+
+
+def _from_hub(name: hub_names.HubName, vet: Vet) -> Checkpoint:
+    """A whole earlier download needs no request, unless a branch or a tag is asked for."""
+    from fusewright.checkpoints import hub  # Only the hub needs an HTTP client.
+    from fusewright.checkpoints.hub_requests import HubError
+
+    earlier = hub.downloaded(name)
+    if earlier and earlier.is_listed and (not name.revision or hub.COMMIT.fullmatch(name.revision)):
+        with suppress(Error):
+            return _completed(earlier, lambda _: None)
+    try:
+        download = hub.latest(name)
+    except HubError as failure:
+        if not earlier:
+            raise
+        return _as_it_is(earlier, failure)
+    checkpoint = None
+    try:
+        checkpoint = _completed(download, vet)
+        return checkpoint
+    finally:
+        if download.folder.is_dir():
+            download.remember(is_whole=checkpoint is not None)
+
+
+def _as_it_is(snapshot: Snapshot, failure: Error) -> Checkpoint:
+    try:
+        checkpoint = _completed(snapshot, lambda _: None)
+    except Error as error:
+        raise Error(f"{error}\nand {failure}") from None
+    is_folder = isinstance(checkpoint, Folder) and not snapshot.is_listed
+    if is_folder and not (checkpoint.path / "tokenizer_config.json").exists():
+        problem = f"the download of {snapshot.name.repository} has no tokenizer_config.json"
+        warn(SourceWarning(f"{problem}, and may be partial; {failure.problem}"))
+    return checkpoint
+
+
+def _completed(snapshot: Snapshot, vet: Vet) -> Checkpoint:
+    choice = PurePosixPath(snapshot.name.choice or "")
+    # The address of any file of a folder's model stands for that model.
+    is_file = str(choice) in snapshot.names and choice.suffix.lower() != ".gguf"
+    inner = choice.parent if is_file else choice
+    prefix = f"{inner}/" if inner.parts else ""
+    names = [x.removeprefix(prefix) for x in snapshot.names if x.startswith(prefix)]
+    with held_warnings():  # The whole checkpoint gives them again.
+        if layout.has_settings(names):
+            path = _fetch_folder(snapshot, prefix, names, vet)
+        else:
+            path = _fetch_gguf(snapshot, str(inner) if inner.parts else None, vet)
+    if not path.is_dir():
+        return gguf.Gguf(path)
+    return mlc.MlcFolder(path) if mlc.CONFIG in names else Folder(path)
+
+
+def _fetch_folder(snapshot: Snapshot, prefix: str, names: list[str], vet: Vet) -> Path:
+    folder, place = snapshot.folder / prefix, f"{snapshot.name.repository}/{prefix}".rstrip("/")
+    adapter = [x for x in adapters.WEIGHTS if x in names and adapters.CONFIG in names][:1]
+    snapshot.fetch([prefix + x for x in (*layout.SETTINGS, *adapter) if x in names])
+    vet(MlcPreview(folder) if mlc.CONFIG in names else FolderPreview(folder))
+    weights = [first := layout.first_weights(place, folder, names)]
+    if first.startswith("pytorch_model") and not find_spec("torch"):
+        raise Error(f"reading {place}'s {first} needs torch", hint="pip install torch")
+    if first.endswith(".json"):
+        snapshot.fetch([prefix + first])
+        weights = layout.listed_shards(place, folder / first, names)
+    snapshot.fetch([prefix + x for x in weights])
+    return folder
+
+
+def _fetch_gguf(snapshot: Snapshot, choice: str | None, vet: Vet) -> Path:
+    place, is_model = snapshot.name.repository, partial(_holds_model, snapshot)
+    shards = layout.gguf_shards(layout.one_gguf(place, snapshot.names, choice, is_model))
+    if absent := [x for x in shards if x not in snapshot.names]:
+        raise Error(f"{place} lacks {absent[0]}, which is one of {len(shards)} shards")
+    if snapshot.absent(shards):
+        with snapshot.headers(shards) as folder:
+            if folder:
+                vet(GgufPreview(folder / shards[0]))
+        snapshot.fetch(shards)
+    return snapshot.folder / shards[0]
+
+
+def _holds_model(snapshot: Snapshot, name: str) -> bool:
+    """A file that does not is struck from the list, so that no later load need ask."""
+    with snapshot.headers([name]) as folder:
+        if not folder or _is_model(folder / name):
+            return True
+    snapshot.names = [x for x in snapshot.names if x != name]
+    return False

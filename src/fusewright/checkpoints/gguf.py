@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -79,6 +81,13 @@ _REFUSED = (
     "expert_shared_feed_forward_length",
     "nextn_predict_layers",
 )
+_PURPOSES = {
+    "adapter": "an adapter",
+    "clip": "a multimodal projector",
+    "controlvector": "a control vector",
+    "imatrix": "an importance matrix",
+    "mmproj": "a multimodal projector",
+}
 _BIASED = {"attention_bias": "attn_(q|k|v|qkv|output)", "mlp_bias": "ffn_(gate|up|down)"}
 _NAMES = {
     "token_embd": "embed_tokens embed_in",
@@ -102,11 +111,10 @@ _WEIGHT_NAME = re.compile(r"(?:model\.|gpt_neox\.)?(?:layers\.(\d+)\.)?(.*)\.(we
 
 class Gguf(Checkpoint):
     def __init__(self, path: Path):
-        first, *rest = _shards(path)
+        first, *rest = shards(path)
         self.path, self.files = path, [first, *filter(Path.exists, rest)]
         # Only the model knows which tensor a missing shard should have held.
         self._missing = [shard for shard in rest if shard not in self.files]
-        self.is_whole = not self._missing
         (self._keys, self._entries), *others = map(gguf_file.read, self.files)
         for name, entry in (x for _, entries in others for x in entries.items()):
             if (earlier := self._entries.setdefault(name, entry)) is not entry:
@@ -117,12 +125,14 @@ class Gguf(Checkpoint):
         self._architecture = self._under("general.").choice("architecture", list(_MODEL_TYPES))
         self.config = self._translated(self._under(f"{self._architecture}."))
 
-    def _require_model(self, shards: int) -> None:
+    def _require_model(self, named: int) -> None:
         if self._keys.get("general.type") == "adapter":
             hint = "merge it into its model with llama-export-lora, and load the result"
             raise Error(f"{self.path} is an adapter, not a model", hint=hint)
-        if (count := self._keys.get("split.count") or shards) != shards:
-            problem = f"is {quoted(count)}, but the file's name says {shards}"
+        if purpose := other_purpose(self._keys, self._entries):
+            raise Error(f"{self.path} is {purpose}, not a model", hint="name the model's own file")
+        if (count := self._keys.get("split.count") or named) != named:
+            problem = f"is {quoted(count)}, but the file's name says {named}"
             hint = "keep every shard under its own name, such as model-00001-of-00003.gguf"
             raise self._under("split.").error("count", problem, hint)
         if rotated := next((key for key in self._keys if ".hadamard." in key), None):
@@ -183,9 +193,8 @@ class Gguf(Checkpoint):
         return self._entries[name]
 
     def _own(self, name: str, shape: Shape) -> Weight:
-        file, found, kind, start = self._entry(name)
-        if kind not in _FLOATS and kind not in _FORMATS:
-            raise unknown_type(file, name, _OTHER_TYPES.get(kind, kind))
+        file, found, kind, start = entry = self._entry(name)
+        require_type(name, entry)
         described = f"{file}: {name} has shape {list(found)}"
         if found != shape:
             raise Error(f"{described}, but the keys call for {list(shape)}")
@@ -233,6 +242,18 @@ class Gguf(Checkpoint):
         return GgufText(self.path, self._under("tokenizer."), self._architecture, title)
 
 
+def require_type(name: str, entry: gguf_file.Entry) -> None:
+    if entry.type not in _FLOATS and entry.type not in _FORMATS:
+        raise unknown_type(entry.file, name, _OTHER_TYPES.get(entry.type, entry.type))
+
+
+def other_purpose(keys: Mapping[str, Any], entries: Mapping[str, gguf_file.Entry]) -> str | None:
+    """What a file is, if it only goes with a model."""
+    said = (str(keys.get(f"general.{x}")) for x in ("type", "architecture"))
+    is_bare = not entries and "tokenizer.ggml.tokens" in keys and not keys.get("split.count")
+    return next(filter(None, map(_PURPOSES.get, said)), "a vocabulary" if is_bare else None)
+
+
 def _granite_gains(own: Settings, head_size: int) -> dict[str, float]:
     """To llama.cpp, a gain that is absent or 0 means Llama's."""
     own.refuse("rope.scaling.finetuned", True)  # Here, false turns RoPE off.
@@ -242,7 +263,7 @@ def _granite_gains(own: Settings, head_size: int) -> dict[str, float]:
     return found | {"logits_scaling": own.number("logit_scale")}
 
 
-def _shards(path: Path) -> list[Path]:
+def shards(path: Path) -> list[Path]:
     found = re.fullmatch(r"(.*)-\d{5}-of-(\d{5})\.gguf", path.name)
     if not found:
         return [path]

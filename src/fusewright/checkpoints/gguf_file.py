@@ -32,6 +32,10 @@ MOST_ENTRIES = 1 << 16
 MOST_VALUES, LONGEST_HEADER = 1 << 22, 64 << 20
 
 
+class CutShort(Error):
+    """The file ends inside its header."""
+
+
 class Entry(NamedTuple):
     file: Path
     shape: Shape
@@ -113,7 +117,7 @@ def read(path: Path) -> tuple[dict[str, Any], dict[str, Entry]]:
                     shape = reader.numbers("Q", rank)[::-1]
                     tensors[name] = Entry(path, shape, *reader.numbers("I"), *reader.numbers("Q"))
     except (EOFError, struct.error):
-        raise Error(f"{path} ends in or after {place}", hint="download it again") from None
+        raise CutShort(f"{path} ends in or after {place}", hint="download it again") from None
     except ValueError as error:
         raise Error(f"{path} is damaged: {place} has {error}") from None
     alignment = keys.get("general.alignment", 32)

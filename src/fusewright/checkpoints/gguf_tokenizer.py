@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from typing import Any
 
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers
@@ -12,7 +11,7 @@ from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.gguf_roles import CONTROL, NORMAL, UNKNOWN, USER_DEFINED, Roles
 from fusewright.checkpoints.splitting import SPLITTINGS, Splitting, byte_fallback_decoder
 from fusewright.checkpoints.tokenizer_config import framing
-from fusewright.errors import SourceWarning
+from fusewright.errors import SourceWarning, warn
 
 LONGEST_TOKEN = 4096
 """In characters. Finding merges takes time with its square."""
@@ -60,7 +59,7 @@ def _pre(keys: Settings, architecture: str) -> str:
     if not keys.values.get("pre"):
         if architecture not in _IMPLIED:
             problem = "is missing, so text may not be split as in training; convert the model again"
-            warnings.warn(SourceWarning(keys.error("pre", problem).problem), stacklevel=1)
+            warn(SourceWarning(keys.error("pre", problem).problem))
         return _IMPLIED.get(architecture, "default")
     pre = keys.choice("pre", sorted(SPLITTINGS))
     # Converters take Granite's vocabulary for Refact's, but its tokenizer does not isolate digits.

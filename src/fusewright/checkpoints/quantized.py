@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,7 +11,7 @@ import numpy as np
 
 from fusewright.checkpoints.checkpoint import Shape, Stored, Weight
 from fusewright.checkpoints.config import Settings
-from fusewright.errors import SourceWarning, quoted
+from fusewright.errors import SourceWarning, quoted, warn
 from fusewright.formats.define import format_named
 from fusewright.ir.dtypes import is_integer
 
@@ -129,7 +128,7 @@ class Gptq(Method):
                 self._doubts = False
                 problem = f"{zeros.file}: {zeros.name} has a zero point that v1 stores ambiguously"
                 hint = "prefer a gptq_v2 checkpoint"
-                warnings.warn(SourceWarning(problem, hint=hint), stacklevel=1)
+                warn(SourceWarning(problem, hint=hint))
         return {"version": self._version, "borrows": self._borrows}
 
     def packing(self, scheme: Scheme, parts: Parts, shape: Shape) -> tuple[int, int]:

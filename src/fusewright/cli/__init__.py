@@ -12,6 +12,7 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from fusewright import __version__
 from fusewright.cli import bench, build, cache, doctor, explain, generate, run
 from fusewright.cli.interrupt import interruptible
 from fusewright.errors import Error
@@ -20,6 +21,9 @@ from fusewright.shortage import require_room_to_start, shortage_reported
 
 class _Commands(TyperGroup):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args[:1] == ["--version"]:
+            typer.echo(f"fusewright {__version__}")
+            ctx.exit()
         # To parse even this much, typer would import its validators.
         if args[1:] == ["--help"] and (command := self.commands.get(args[0])):
             typer.echo(command.get_help(typer.Context(command, ctx, args[0])))
@@ -29,6 +33,7 @@ class _Commands(TyperGroup):
 
 app = typer.Typer(
     help="A tensor compiler for quantized language models.",
+    epilog="fusewright --version gives the version.",
     cls=_Commands,
     add_completion=False,
     no_args_is_help=True,

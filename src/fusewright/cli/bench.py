@@ -8,8 +8,16 @@ from typing import Annotated
 import typer
 
 from fusewright import progress
-from fusewright.cli.common import completed, emit, is_mlir, loaded_model, refuse, size_requests
-from fusewright.cli.options import Activations, Entry, Json, Output, Size, Target, Threads
+from fusewright.cli.common import (
+    completed,
+    is_mlir,
+    loaded_model,
+    loaded_program,
+    refuse,
+    size_requests,
+)
+from fusewright.cli.options import Activations, Entry, Json, Output, Revision, Size, Target, Threads
+from fusewright.cli.streams import STDIN, destination, emit, sources, stdin_text
 from fusewright.errors import Error
 
 BENCHMARKS = (
@@ -27,7 +35,12 @@ def bench(
     only: Annotated[str | None, typer.Option(help=BENCHMARKS)] = None,
     define: Annotated[
         Path | None,
-        typer.Option(exists=True, dir_okay=False, help="Python that defines more formats to time."),
+        typer.Option(
+            exists=True,
+            dir_okay=False,
+            allow_dash=True,
+            help="Python that defines more formats to time.",
+        ),
     ] = None,
     llama_bench: Annotated[
         str | None, typer.Option(help="llama.cpp's llama-bench, to compare with on a GGUF file.")
@@ -54,6 +67,7 @@ def bench(
     activations: Activations = None,
     output: Output = None,
     as_json: Json = False,
+    revision: Revision = None,
 ) -> None:
     """Time generated kernels beside their peers, in turn, or each beside its bound."""
     from fusewright.bench import profile as profiles
@@ -61,18 +75,20 @@ def bench(
     from fusewright.bench.llama_cpp import random_file
     from fusewright.driver import samples
     from fusewright.driver.compile import compile
-    from fusewright.frontends.mlir.load import load_mlir
 
     if write_random:
         if not model:
             raise Error("--write-random needs the name of the file to write")
         random_file.write(Path(model))
         return
-    if define:
+    output = destination(output, sources(model, define, llama_bench))
+    if str(define) == STDIN:
+        exec(stdin_text(), {"__name__": "<stdin>"})
+    elif define:
         runpy.run_path(str(define))
     results: suite.Results | profiles.Profile
     if not profile:
-        refuse("--profile", tokens=tokens, batch=batch, size=size, entry=entry)
+        refuse("--profile", tokens=tokens, batch=batch, size=size, entry=entry, revision=revision)
     if profile and (only or llama_bench):
         raise Error("--profile goes with neither --only nor --llama-bench")
     if llama_bench:
@@ -83,8 +99,8 @@ def bench(
         refuse("--profile and --llama-bench", activations=activations)
         results = suite.run(model, only, quantization, target, threads)
     elif model and is_mlir(model):
-        refuse("a model", quantization=quantization, batch=batch)
-        program = load_mlir(model, entry=entry)
+        refuse("a model", quantization=quantization, batch=batch, revision=revision)
+        program = loaded_program(model, entry)
         sizes = samples.choose_sizes(program, {}, size_requests(tokens, size))
         with progress.stage("Compiling"):
             executable = compile(program, target=target, threads=threads, activations=activations)
@@ -93,6 +109,8 @@ def bench(
         refuse("an MLIR file", size=size, entry=entry)
         quantization = quantization or (None if model else suite.DEFAULT_FORMAT)
         name = model or suite.DEFAULT_MODEL
-        loaded = loaded_model(name, quantization, target, None, threads, activations)
+        loaded = loaded_model(
+            None, name, revision, quantization, target, None, threads, activations
+        )
         results = profiles.of_model(loaded, tokens, 1 if batch is None else batch)
     emit([json.dumps(results.as_dict()) if as_json else str(results)], output)

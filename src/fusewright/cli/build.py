@@ -6,9 +6,19 @@ from typing import Annotated
 
 import typer
 
-from fusewright.cli.common import emit, is_mlir, refuse
-from fusewright.cli.options import Activations, Entry, Json, MaxSeqLen, Quantization, Strict
-from fusewright.errors import human_bytes
+from fusewright.cli.common import is_mlir, loaded_program, refuse
+from fusewright.cli.options import (
+    Activations,
+    Entry,
+    Json,
+    MaxSeqLen,
+    Quantization,
+    Revision,
+    Strict,
+)
+from fusewright.cli.streams import destination, emit, files_read, sources
+from fusewright.errors import Error, human_bytes
+from fusewright.paths import require_distinct
 
 BUILD_TARGETS = (
     "cpu, linux-aarch64, opencl, adreno, android-cpu, android-dylib, or rocm:gfx942 and the like."
@@ -17,7 +27,7 @@ BUILD_TARGETS = (
 
 def build(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL_OR_FILE", help="A model, or an MLIR file.")
+        str, typer.Argument(metavar="MODEL_OR_FILE", help="A model, an MLIR file, or - for stdin.")
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
     target: Annotated[str, typer.Option(help=BUILD_TARGETS)] = "cpu",
@@ -31,23 +41,27 @@ def build(
     ] = None,
     strict: Strict = False,
     as_json: Json = False,
+    revision: Revision = None,
 ) -> None:
     """Write a library, a C header and packed weights, which run with no Python."""
     from fusewright.deploy.build import build_model, build_program
     from fusewright.driver import files
+    from fusewright.driver.saved.folder import files as built_files
+    from fusewright.engine.built import is_built
     from fusewright.engine.recipe import Options
-    from fusewright.frontends.mlir.load import load_mlir
 
-    folder = output.expanduser()
+    if not (folder := destination(output, read := sources(model, inputs=bind))):
+        raise Error("a build is a folder, and cannot go to stdout")
+    for replaced in () if is_built(model) else built_files(folder):
+        require_distinct(replaced, files_read(read))
     if is_mlir(model):
-        refuse("a model", quantization=quantization, max_seq_len=max_seq_len)
-        program = load_mlir(model, entry=entry)
+        refuse("a model", quantization=quantization, max_seq_len=max_seq_len, revision=revision)
+        program = loaded_program(model, entry)
         bound = files.read_arguments(program.parameters, bind or [])
         about = build_program(program, folder, target, bound, strict, activations)
     else:
         refuse("an MLIR file", bind=bind, entry=entry)
-        about = build_model(
-            model, folder, target, Options.checked(quantization, max_seq_len, activations)
-        )
+        options = Options.checked(quantization, max_seq_len, activations, revision)
+        about = build_model(model, folder, target, options)
     lines = (f"{human_bytes(size):>10}  {folder / name}" for name, size in about["files"].items())
     emit([json.dumps(about) if as_json else "\n".join(lines)], None)

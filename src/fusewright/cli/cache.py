@@ -5,8 +5,8 @@ from typing import Annotated, Any
 
 import typer
 
-from fusewright.cli.common import emit
 from fusewright.cli.options import Json
+from fusewright.cli.streams import emit
 from fusewright.errors import Error, human_bytes, unknown
 
 ACTIONS = "show", "clear"

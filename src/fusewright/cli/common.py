@@ -1,26 +1,33 @@
-"""What commands do alike with their arguments and their results."""
+"""What commands do alike with their arguments."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable
-from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fusewright.cli.streams import STDIN, stdin_text
 from fusewright.errors import Error
 
 if TYPE_CHECKING:
     from fusewright.engine.model import Model
+    from fusewright.engine.recipe import Needs
     from fusewright.ir.graph import Program
     from fusewright.ir.signature import Sizes
 
 
-def loaded_model(model: str, *options: Any) -> Model:
-    from fusewright.engine.load import load_model
+def loaded_model(needs: Needs, model: str, *options: Any) -> Model:
+    from fusewright.engine.load import model_for
 
-    names = "quantization", "target", "max_seq_len", "threads", "activations", "tensor_parallel"
-    return load_model(model, **dict(zip(names, options, strict=False)))
+    return model_for(needs, model, *options)
+
+
+def loaded_program(file: str | Path, entry: str | None) -> Program:
+    from fusewright.frontends.mlir.load import load_mlir, parse_mlir
+
+    if str(file) == STDIN:
+        return parse_mlir(stdin_text("replace"), entry=entry)
+    return load_mlir(file, entry=entry)
 
 
 def accepted(program: Program, given: dict[str, Any]) -> dict[str, Any]:
@@ -39,7 +46,8 @@ def completed(program: Program, given: dict[str, Any], sizes: Sizes, seed: int =
 
 def is_mlir(name: str) -> bool:
     lowered = name.lower()
-    return lowered.endswith(".mlir") or (os.path.isfile(name) and not lowered.endswith(".gguf"))
+    is_file = name == STDIN or (os.path.exists(name) and not os.path.isdir(name))
+    return lowered.endswith(".mlir") or (is_file and not lowered.endswith(".gguf"))
 
 
 def size_requests(tokens: int | None, size: list[str] | None) -> list[str]:
@@ -50,16 +58,3 @@ def refuse(kind: str, **options: object) -> None:
     for name, value in options.items():
         if value:
             raise Error(f"`{name.replace('_', '-')}` is only for {kind}")
-
-
-def emit(pieces: Iterable[str], output: Path | None) -> None:
-    if output is None:
-        for piece in chain(pieces, "\n"):
-            print(piece, end="", flush=True)
-        return
-    text = "".join(pieces) + "\n"
-    try:
-        output.write_text(text, "utf-8")
-    except OSError as error:
-        print(text, end="")
-        raise Error(f"cannot write {output}: {error.strerror}; the result went to stdout") from None

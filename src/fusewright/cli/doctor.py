@@ -9,8 +9,8 @@ import typer
 
 from fusewright import __version__, progress
 from fusewright.cli.cache import described, survey
-from fusewright.cli.common import emit
 from fusewright.cli.options import Json
+from fusewright.cli.streams import emit
 
 
 def doctor(

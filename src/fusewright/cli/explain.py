@@ -10,9 +10,9 @@ from fusewright import progress
 from fusewright.cli.common import (
     accepted,
     completed,
-    emit,
     is_mlir,
     loaded_model,
+    loaded_program,
     refuse,
     size_requests,
 )
@@ -23,17 +23,19 @@ from fusewright.cli.options import (
     Json,
     MaxSeqLen,
     Quantization,
+    Revision,
     Size,
     Strict,
     Target,
     Threads,
 )
+from fusewright.cli.streams import destination, emit, sources
 from fusewright.errors import Error
 
 
 def explain(
     model: Annotated[
-        str, typer.Argument(metavar="MODEL_OR_FILE", help="A model, or an MLIR file.")
+        str, typer.Argument(metavar="MODEL_OR_FILE", help="A model, an MLIR file, or - for stdin.")
     ],
     inputs: Inputs = None,
     size: Size = None,
@@ -53,22 +55,23 @@ def explain(
         Path | None, typer.Option("--output", "-o", help="Write to this file; .html gives a page.")
     ] = None,
     as_json: Json = False,
+    revision: Revision = None,
 ) -> None:
     """Show the kernels of a program or a model's step: what each fuses, and why it ends."""
     from fusewright.bench import profile as profiles
     from fusewright.driver import files, samples
     from fusewright.driver.compile import compile
     from fusewright.driver.page.document import document, write
-    from fusewright.frontends.mlir.load import load_mlir
 
+    output = destination(output, sources(model, inputs=inputs))
     is_page = output and output.suffix.lower() in (".html", ".htm")
     if as_json and is_page:
         hint = "leave --json out for a page, or name a .json file"
         raise Error(f"--json would write JSON to {output}, which is named as a page", hint=hint)
     timings = None
     if is_mlir(model):
-        refuse("a model", quantization=quantization, max_seq_len=max_seq_len)
-        program = load_mlir(model, entry=entry)
+        refuse("a model", quantization=quantization, max_seq_len=max_seq_len, revision=revision)
+        program = loaded_program(model, entry)
         given = accepted(program, files.read_arguments(program.parameters, inputs or []))
         sizes = samples.choose_sizes(program, given, size_requests(tokens, size))
         with progress.stage("Compiling"):
@@ -82,7 +85,8 @@ def explain(
             report = executable.explain(*args)
     else:
         refuse("an MLIR file", inputs=inputs, size=size, entry=entry)
-        loaded = loaded_model(model, quantization, target, max_seq_len, threads, activations)
+        options = revision, quantization, target, max_seq_len, threads, activations
+        loaded = loaded_model(None, model, *options)
         tokens = 1 if tokens is None else tokens
         if profile:
             executable, args = loaded._executable, profiles.last_step(loaded, tokens, max_seq_len)

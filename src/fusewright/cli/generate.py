@@ -16,6 +16,7 @@ from fusewright.cli.options import (
     ModelName,
     Output,
     Quantization,
+    Revision,
     Seed,
     Stop,
     Target,
@@ -24,8 +25,10 @@ from fusewright.cli.options import (
     TopK,
     TopP,
 )
+from fusewright.cli.streams import STDIN, destination, sources
 from fusewright.cli.terminal import opened
 from fusewright.engine.defaults import MAX_REPLY, MAX_TOKENS
+from fusewright.errors import Error
 
 TensorParallel = Annotated[
     bool,
@@ -36,7 +39,8 @@ TensorParallel = Annotated[
 def generate(
     model: ModelName,
     prompts: Annotated[
-        list[str], typer.Argument(help="The text to continue. Several are one batch.")
+        list[str],
+        typer.Argument(help="The text to continue; - is stdin. Several are one batch."),
     ],
     quantization: Quantization = None,
     target: Target = "auto",
@@ -52,13 +56,15 @@ def generate(
     output: Output = None,
     as_json: Json = False,
     tensor_parallel: TensorParallel = False,
+    revision: Revision = None,
 ) -> None:
     """Stream the continuation of a prompt."""
-    loading = quantization, target, max_seq_len, threads, activations, tensor_parallel
+    loading = revision, quantization, target, max_seq_len, threads, activations, tensor_parallel
     with opened(tensor_parallel) as terminal:
-        loaded = loaded_model(model, *loading)
+        output = destination(output, sources(model, *(x for x in prompts if x == STDIN)))
+        prompts = [terminal.prompt() if x == STDIN else _as_typed(x) for x in prompts]
+        loaded = loaded_model("text", model, *loading)
         options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
-        prompts = [*map(_as_typed, prompts)]
         if len(prompts) > 1:
             texts = loaded.generate(prompts, **options)
             terminal.emit([json.dumps({"texts": texts}) if as_json else "\n\n".join(texts)], output)
@@ -86,11 +92,16 @@ def chat(
     ] = None,
     as_json: Json = False,
     tensor_parallel: TensorParallel = False,
+    revision: Revision = None,
 ) -> None:
     """Reply to each line of stdin, as one conversation. End it with Ctrl-D."""
-    loading = quantization, target, max_seq_len, threads, activations, tensor_parallel
+    loading = revision, quantization, target, max_seq_len, threads, activations, tensor_parallel
     with opened(tensor_parallel) as terminal:
-        loaded = loaded_model(model, *loading)
+        if system == STDIN:
+            hint = 'pass the text itself, as in --system "$(cat FILE)"'
+            raise Error("--system cannot come from stdin, which holds the messages", hint=hint)
+        keeps, output = output is not None, destination(output, [model, STDIN])
+        loaded = loaded_model("chat", model, *loading)
         options = _sampling(max_tokens, temperature, top_k, top_p, seed, stop)
         messages = [] if system is None else [{"role": "system", "content": _as_typed(system)}]
         for line in terminal.lines():
@@ -98,7 +109,7 @@ def chat(
             pieces, kept = tee(loaded.stream_chat(messages, **options))
             terminal.emit([json.dumps({"text": "".join(pieces)})] if as_json else pieces, None)
             messages.append({"role": "assistant", "content": "".join(kept)})
-            if output:
+            if keeps:
                 terminal.emit([json.dumps(messages, ensure_ascii=False, indent=1)], output)
 
 

@@ -8,6 +8,7 @@ import typer
 ModelName = Annotated[
     str, typer.Argument(help="A Hugging Face hub name, a folder, a GGUF file or a built folder.")
 ]
+Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")]
 Quantization = Annotated[str | None, typer.Option(help="For float weights: q4f16_0, Q8_0...")]
 Target = Annotated[
     str, typer.Option(help="auto, cpu, cuda, rocm, opencl or adreno; cuda:N or opencl:NAME.")
@@ -19,7 +20,7 @@ Entry = Annotated[str | None, typer.Option(help="The function, if several are pu
 Strict = Annotated[bool, typer.Option("--strict", help="Fail where the promise would break.")]
 Inputs = Annotated[
     list[str] | None,
-    typer.Argument(help="Numbers and .npy, .npz or .safetensors files, in order or as NAME=INPUT."),
+    typer.Argument(help="Numbers, .npy, .npz, .safetensors or -, in order or as NAME=INPUT."),
 ]
 Size = Annotated[
     list[str] | None,

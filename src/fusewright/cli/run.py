@@ -8,13 +8,14 @@ from typing import Annotated
 import typer
 
 from fusewright import progress
-from fusewright.cli.common import accepted, completed, emit, refuse
+from fusewright.cli.common import accepted, completed, loaded_program, refuse
 from fusewright.cli.options import Activations, Entry, Inputs, Json, Size, Strict, Target, Threads
+from fusewright.cli.streams import destination, emit, sources
 from fusewright.errors import Error
 
 
 def run(
-    file: Annotated[Path, typer.Argument(help="A file of linalg MLIR.")],
+    file: Annotated[Path, typer.Argument(help="A file of linalg MLIR, or - for stdin.")],
     inputs: Inputs = None,
     size: Size = None,
     random: Annotated[bool, typer.Option("--random", help="Make up the inputs not given.")] = False,
@@ -39,12 +40,15 @@ def run(
     from fusewright.driver import files, samples
     from fusewright.driver.compile import compile
     from fusewright.driver.verify import api
-    from fusewright.frontends.mlir.load import load_mlir
+    from fusewright.driver.verify.reproducer import FILES
     from fusewright.ir.signature import format_type
 
     if not verify:
         refuse("--verify", reproducer=reproducer)
-    program = load_mlir(file, entry=entry)
+    output = destination(output, read := sources(file, inputs=inputs))
+    for written in (reproducer / x for x in FILES) if reproducer else ():
+        destination(written, read)
+    program = loaded_program(file, entry)
     if output and not as_json:
         files.check_destination(output, len(program.results))
     given = files.read_arguments(program.parameters, inputs or [])

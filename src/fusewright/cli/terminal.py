@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from fusewright.cli.common import emit
+from fusewright.cli.streams import emit, stdin_text
 from fusewright.errors import Error
 
 if TYPE_CHECKING:
@@ -26,6 +26,11 @@ class Terminal:
             emit(pieces, output)
         else:
             deque(pieces, maxlen=0)  # Every rank has a part in making them.
+
+    def prompt(self) -> str:
+        """All of stdin, less the line end that `echo` and editors add."""
+        text = self._ranks.from_leader(stdin_text) if self._ranks else stdin_text()
+        return text.removesuffix("\n")
 
     def lines(self) -> Iterator[str]:
         if not (ranks := self._ranks):

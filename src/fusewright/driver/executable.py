@@ -25,6 +25,7 @@ from fusewright.ir.arrays import (
 from fusewright.ir.dtypes import U8, DType
 from fusewright.ir.plan import Plan
 from fusewright.ir.signature import Parameter, format_type
+from fusewright.paths import protect
 
 REMEMBERED_SIZES = 32
 
@@ -56,6 +57,7 @@ class Executable:
     def __init__(self, backend: Backend, built: Built, weights: Sequence[Memory]):
         self._backend, self._built, self._weights = backend, built, list(weights)
         self._plan = plan = built.plan
+        protect(*built.sources)
         if self._weights and isinstance(backend, Asynchronous):
             backend.finish()  # Kernels read these without waiting for the launch before them.
         code = backend.load(built.kernels)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import os
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,9 +15,11 @@ import numpy as np
 import safetensors.numpy
 from safetensors import SafetensorError, deserialize, safe_open
 
+from fusewright.driver.saved.atomic import replacing
 from fusewright.errors import Error, unknown
 from fusewright.ir.dtypes import Array, DType
 from fusewright.ir.signature import Parameter
+from fusewright.paths import require_no_pointer
 
 SUFFIXES = (".npy", ".npz", ".safetensors")
 _BYTE_FLOATS = {
@@ -29,7 +32,7 @@ _BYTE_FLOATS = {
 
 
 def read_arguments(parameters: Sequence[Parameter], inputs: Sequence[str]) -> dict[str, Any]:
-    """Each input is a file or a number, after `NAME=` if it is not simply the next argument."""
+    """Each input is a file, `-` or a number, after `NAME=` if it is not the next argument."""
     known = {parameter.name: parameter for parameter in parameters}
     found = [(source, *each) for source in inputs for each in _contents(source, known)]
     named = [name for _, name, _ in found if name]
@@ -62,19 +65,49 @@ def _in_numpy_files(dtype: DType) -> DType:
     return dtype if dtype.type.__module__ == "numpy" else np.dtype(f"V{dtype.itemsize}")
 
 
-def _contents(source: str, known: dict[str, Parameter]) -> Iterator[tuple[str | None, Any]]:
+def labelled(source: str) -> tuple[str | None, str]:
+    """The argument that an input names, if it does, and the file or the number."""
     name, equals, text = (part.strip() for part in source.partition("="))
     if not equals or os.path.exists(source):
-        name, text = "", source
-    path, label = Path(text), name.removeprefix("%") or None
-    if (suffix := path.suffix.lower()) not in SUFFIXES:
+        return None, source
+    return name.removeprefix("%") or None, text
+
+
+def _contents(source: str, known: dict[str, Parameter]) -> Iterator[tuple[str | None, Any]]:
+    label, text = labelled(source)
+    if text == "-":
+        yield from _from_stdin(label, known)
+    elif Path(text).suffix.lower() in SUFFIXES:
+        yield from _arrays(Path(text), text, label, known)
+    else:
         yield label, _number(text)
+
+
+def _from_stdin(label: str | None, known: dict[str, Parameter]) -> Iterator[tuple[str | None, Any]]:
+    """With no name to go by, a file's kind is told from its first bytes."""
+    data = sys.stdin.buffer.read() if sys.stdin else b""
+    marks = data.startswith(b"\x93NUMPY"), data.startswith(b"PK"), data[8:9] == b"{"
+    if True not in marks:
+        try:
+            yield label, _number(data[:1000].decode("utf-8-sig", "replace"))
+        except Error:
+            raise Error(f"stdin holds no number, and none of {', '.join(SUFFIXES)}") from None
         return
+    with tempfile.NamedTemporaryFile(suffix=SUFFIXES[marks.index(True)]) as file:
+        Path(file.name).write_bytes(data)
+        yield from _arrays(Path(file.name), "stdin", label, known)
+
+
+def _arrays(
+    path: Path, shown: str, label: str | None, known: dict[str, Parameter]
+) -> Iterator[tuple[str | None, Array]]:
+    require_no_pointer(path)
+    suffix = path.suffix.lower()
     try:
         data = _read_safetensors(path) if suffix == SUFFIXES[2] else np.load(path)
         arrays = {"": data} if isinstance(data, np.ndarray) else dict(data)
     except Exception as error:  # NumPy lets through whatever its parsers and zlib raise.
-        raise Error(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from None
+        raise Error(f"cannot read {shown}: {getattr(error, 'strerror', None) or error}") from None
     for key, array in arrays.items():
         unnamed = key not in known and key.removeprefix("arr_").strip("0123456789") == ""
         yield label or (None if unnamed and suffix != SUFFIXES[2] else key), array
@@ -132,8 +165,8 @@ def _whole_bytes(array: Array) -> Array:
 
 def write_results(path: Path, results: dict[str, Array]) -> None:
     try:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=path.parent) as folder:
-            partial = Path(folder, f"results{path.suffix.lower()}")
+        with replacing(path) as whole:
+            partial = whole.with_suffix(path.suffix.lower())  # NumPy would add it.
             bare = {name: x.view(_in_numpy_files(x.dtype)) for name, x in results.items()}
             if partial.suffix == ".npy":
                 np.save(partial, next(iter(bare.values())))
@@ -143,6 +176,6 @@ def write_results(path: Path, results: dict[str, Array]) -> None:
                 safetensors.numpy.save_file(
                     {k: _whole_bytes(x) for k, x in results.items()}, partial
                 )
-            partial.replace(path)
-    except (OSError, SafetensorError) as error:
-        raise Error(f"cannot write {path}: {getattr(error, 'strerror', None) or error}") from None
+            partial.replace(whole)
+    except SafetensorError as error:
+        raise Error(f"cannot write {path}: {error}") from None

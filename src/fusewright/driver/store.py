@@ -18,6 +18,7 @@ from fusewright import cache
 from fusewright.backends.interface import Backend, Memory
 from fusewright.collector import collector_paused
 from fusewright.driver.executable import Built, Executable
+from fusewright.errors import held_warnings, warn_of
 from fusewright.ir.arrays import to_numpy
 
 ALIGNMENT = 256
@@ -26,7 +27,7 @@ HUGE_PAGE = 2 << 20
 log = logging.getLogger(__name__)
 
 
-def _contents(built: Built, weights: Iterable[Memory]) -> Iterator[memoryview]:
+def _contents(built: Built, weights: Iterable[Memory], warned: list[str]) -> Iterator[memoryview]:
     """The weights, then a pickle of the rest, then where that pickle starts."""
     places, start = [], 0
     for array in map(to_numpy, weights):
@@ -34,7 +35,7 @@ def _contents(built: Built, weights: Iterable[Memory]) -> Iterator[memoryview]:
         padding = bytes(-array.nbytes % ALIGNMENT)
         yield from (array.reshape(-1).view(np.uint8).data, memoryview(padding))
         start += array.nbytes + len(padding)
-    yield memoryview(pickle.dumps((built, places)) + start.to_bytes(TRAILER))
+    yield memoryview(pickle.dumps((built, places, warned)) + start.to_bytes(TRAILER))
 
 
 def in_huge_pages(pieces: Iterable[memoryview]) -> Iterator[bytearray]:
@@ -64,9 +65,10 @@ def cached(
 ) -> Executable:
     @collector_paused()
     def write(path: Path) -> None:
-        built, weights = make()
-        with path.open("wb") as file:
-            file.writelines(in_huge_pages(_contents(built, weights)))
+        with held_warnings() as warned:
+            built, weights = make()
+            with path.open("wb") as file:
+                file.writelines(in_huge_pages(_contents(built, weights, warned)))
 
     def read(path: Path) -> mmap.mmap:
         with path.open("rb") as file:
@@ -74,7 +76,8 @@ def cached(
 
     pickler = sys.version_info[:2], np.__version__
     data = cache.entry("models", (content, backend.fingerprint, pickler), ".bin", write, read)
-    built, places = pickle.loads(data[int.from_bytes(data[-TRAILER:]) : -TRAILER])
+    built, places, warned = pickle.loads(data[int.from_bytes(data[-TRAILER:]) : -TRAILER])
+    warn_of(warned)
     arrays = [np.ndarray(shape, dtype, data, start) for shape, dtype, start in places]
     before = time.perf_counter()
     with backend.active():

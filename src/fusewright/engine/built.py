@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import warnings
 from pathlib import Path
 
 from tokenizers import Tokenizer
 
 from fusewright.backends.interface import Compiler
 from fusewright.checkpoints.checkpoint import Checkpoint
+from fusewright.checkpoints.find import require_no_revision
 from fusewright.checkpoints.text import Template, read_tokenizer
 from fusewright.concurrency import cached_property
 from fusewright.driver.saved import file, folder
@@ -18,8 +18,9 @@ from fusewright.driver.saved.forms import require_form
 from fusewright.engine.model import Model
 from fusewright.engine.recipe import Options, Recipe
 from fusewright.engine.text import serialized
-from fusewright.errors import Error, SourceWarning
+from fusewright.errors import Error, SourceWarning, warn
 from fusewright.ir.index import LARGEST_SIZE
+from fusewright.paths import protect
 
 _COUNT = range(1, LARGEST_SIZE + 1)
 _FORM: Json = {"vocabulary": _COUNT, "max_seq_len": _COUNT, "end_tokens": [int], "formats": [str]}
@@ -42,7 +43,7 @@ def describe(place: Path, recipe: Recipe, compiler: Compiler) -> Json:
         splits_special = checkpoint.tokenizer.encode_special_tokens
     except Error as error:
         problem = f"the folder will take only token ids, because {error.problem}"
-        warnings.warn(SourceWarning(problem), stacklevel=1)
+        warn(SourceWarning(problem))
     is_int8 = recipe.is_int8(compiler) and compiler.multiplies_bytes
     return {
         "vocabulary": recipe.network.vocabulary,
@@ -71,7 +72,9 @@ class _Kept(Checkpoint):
 
 
 def open_model(model: object, options: Options, target: str, threads: int | None) -> Model:
-    manifest, contents = folder.read(path := file.as_path(model))
+    require_no_revision(model, options.revision)
+    manifest, contents = folder.read(path := file.as_path(model).absolute())
+    protect(*folder.files(path))
     if not (about := manifest.get("model")):
         raise Error(f"{path} was built from a program, not a model", hint="open it with fw.load")
     require_form(path / folder.MANIFEST, about, _FORM, "model")

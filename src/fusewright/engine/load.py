@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import os
 from functools import partial
+from pathlib import Path
 from typing import Any
 
+from fusewright.checkpoints import layout
+from fusewright.driver.saved import folder
 from fusewright.driver.targets import backend_for
 from fusewright.engine import built
 from fusewright.engine.model import Model
 from fusewright.engine.parallel.load import load_share
-from fusewright.engine.recipe import Options, Recipe
+from fusewright.engine.recipe import Needs, Options, Recipe
 from fusewright.errors import Error
 from fusewright.formats.define import Format
 from fusewright.shortage import shortage_reported
@@ -25,6 +28,7 @@ def load_model(
     threads: int | None = None,
     activations: str | None = None,
     tensor_parallel: bool = False,
+    revision: str | None = None,
 ) -> Model:
     """Compile a model from the Hugging Face hub, a folder or a GGUF file, or open a built one.
 
@@ -33,7 +37,24 @@ def load_model(
     `activations` is "int8" for quantized weights on a CPU unless it is given, and else "float".
     `tensor_parallel` splits the layers over the ranks of `torch.distributed`, as `torchrun` starts
     them. Every rank then makes the same calls, and gets the same results.
+    `revision` is a branch, a tag or a commit of a model on the hub.
     """
+    options = quantization, target, max_seq_len, threads, activations, tensor_parallel
+    return model_for(None, model, revision, *options)
+
+
+def model_for(
+    needs: Needs,
+    model: str | os.PathLike[str],
+    revision: str | None,
+    quantization: str | Format | None,
+    target: str,
+    max_seq_len: int | None,
+    threads: int | None,
+    activations: str | None,
+    tensor_parallel: bool = False,
+) -> Model:
+    given = quantization, max_seq_len, activations, revision
     if not isinstance(tensor_parallel, bool):
         hint = "torchrun sets the number of ranks"
         raise Error(
@@ -41,20 +62,24 @@ def load_model(
         )
     with shortage_reported():
         if tensor_parallel:
-            find_recipe = partial(_splittable, model, quantization, max_seq_len, activations)
-            return load_share(find_recipe, target, threads)
-        options = Options.checked(quantization, max_seq_len, activations)
+            return load_share(partial(_splittable, needs, model, *given), target, threads)
+        options = Options.checked(*given)
         if built.is_built(model):
             return built.open_model(model, options, target, threads)
         backend = backend_for(target, threads)
-        recipe = Recipe.of(model, options)
+        recipe = Recipe.of(model, options, needs)
         return Model(
             recipe.executable(backend), recipe.checkpoint, recipe.network.vocabulary, recipe.length
         )
 
 
-def _splittable(model: str | os.PathLike[str], *options: Any) -> Recipe:
+def files_of(path: Path) -> list[Path]:
+    """Of a checkpoint or a built folder."""
+    return [*layout.files_of(path), *folder.files(path)]
+
+
+def _splittable(needs: Needs, model: str | os.PathLike[str], *options: Any) -> Recipe:
     if built.is_built(model):
         hint = "load the checkpoint that it was built from"
         raise Error(f"{model} was built for one process, and cannot be split", hint=hint)
-    return Recipe.of(model, Options.checked(*options))
+    return Recipe.of(model, Options.checked(*options), needs)

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterable, Iterator
 from functools import partial
 from numbers import Integral
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from fusewright import progress
 from fusewright.backends.interface import Backend, Compiler, Memory
@@ -25,16 +25,23 @@ from fusewright.models.transformer import Transformer
 from fusewright.tensor.trace import spec, trace
 
 DEFAULT_SEQ_LEN = 8192
+Needs: TypeAlias = Literal["text", "chat"] | None
+"""What a model is wanted for beside logits, if that is known before it is downloaded."""
 
 
 class Options(NamedTuple):
     format: Format | None
     max_seq_len: int | None
     activations: str | None
+    revision: str | None = None
 
     @classmethod
     def checked(
-        cls, quantization: str | Format | None, max_seq_len: int | None, activations: str | None
+        cls,
+        quantization: str | Format | None,
+        max_seq_len: int | None,
+        activations: str | None,
+        revision: str | None = None,
     ) -> Options:
         format = None if quantization is None else format_named(quantization)
         if format and not format.can_encode:
@@ -44,7 +51,7 @@ class Options(NamedTuple):
         activations = check_activations(activations)
         if max_seq_len is not None and (not isinstance(max_seq_len, Integral) or max_seq_len < 1):
             raise Error(f"max_seq_len must be a positive integer, but got {max_seq_len!r}")
-        return cls(format, max_seq_len and int(max_seq_len), activations)
+        return cls(format, max_seq_len and int(max_seq_len), activations, revision)
 
 
 class Recipe(NamedTuple):
@@ -57,8 +64,15 @@ class Recipe(NamedTuple):
     length: int
 
     @classmethod
-    def of(cls, model: str | os.PathLike[str], options: Options) -> Recipe:
-        checkpoint, (format, max_seq_len, activations) = find(model), options
+    def of(cls, model: str | os.PathLike[str], options: Options, needs: Needs = None) -> Recipe:
+        def vet(preview: Checkpoint) -> None:
+            _require_use(str(model), preview, cls._of(preview, options).format, needs)
+
+        return cls._of(find(model, options.revision, vet), options)
+
+    @classmethod
+    def _of(cls, checkpoint: Checkpoint, options: Options) -> Recipe:
+        format, max_seq_len, activations, _ = options
         if format and format.name in checkpoint.formats:
             format = None
         network = architecture(checkpoint.config)
@@ -93,6 +107,18 @@ class Recipe(NamedTuple):
                 yield from weights
 
         return made, shown()
+
+
+def _require_use(name: str, preview: Checkpoint, format: Format | None, needs: Needs) -> None:
+    """What would otherwise show only once the weights were there."""
+    is_quantized = preview.is_quantized and not any(x.startswith("q0") for x in preview.formats)
+    if format and is_quantized:
+        hint = "leave `quantization` out to run it as it is, or load a float checkpoint"
+        raise Error(f"{name} is quantized already, and not to {format.name}", hint=hint)
+    if needs:
+        _ = preview.tokenizer
+    if needs == "chat" and not preview.template:
+        raise Error(f"{name} has no chat template", hint="use generate, or an instruct model")
 
 
 def executable_for(

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from fusewright.errors import Error
+from fusewright.paths import require_expendable
 
 _HERE, _EXCHANGE = -100, 2
 """Linux's AT_FDCWD and RENAME_EXCHANGE."""
@@ -18,16 +20,21 @@ _HERE, _EXCHANGE = -100, 2
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Make a file or a folder at the path that this gives. It then takes the place of `path`."""
+    require_expendable(path)
     try:
         real = Path(os.path.realpath(path))
         if not real.parent.is_dir():
             raise Error(f"cannot write {path}: there is no folder {path.parent}")
         if os.path.exists(path) and not (real.is_file() or real.is_dir()):
             raise Error(f"cannot write {path}: it is neither a file nor a folder")
+        if real.is_file() and not os.access(real, os.W_OK):
+            raise Error(f"cannot write {path}: it is read-only")
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=real.parent) as folder:
             yield (partial := Path(folder, "new"))
             for each in (*partial.glob("*"), partial) if partial.is_dir() else [partial]:
                 _flush(each)
+            if real.exists() and real.is_dir() == partial.is_dir():
+                shutil.copymode(real, partial)
             if partial.is_dir() and real.is_dir():
                 _exchange(partial, real)
             else:

@@ -20,6 +20,7 @@ from fusewright.driver.saved.forms import CODES, INDEX, require_form
 from fusewright.driver.saved.toolchains import toolchain_for
 from fusewright.driver.targets import backend_for, check_threads
 from fusewright.errors import Error, OutOfMemory, quoted
+from fusewright.paths import require_no_pointer
 
 _KINDS = {
     "cpu": "cpu",
@@ -89,7 +90,7 @@ def load(
     It runs on the kind of target that it was made for; `target` may pick a device of that kind.
     The file holds code, so load only what you would run.
     """
-    place = as_path(path)
+    require_no_pointer(place := as_path(path))
     return opened(folder.read(place)[1] if place.is_dir() else Container(place), target, threads)
 
 

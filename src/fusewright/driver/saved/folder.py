@@ -17,6 +17,7 @@ from fusewright.driver.saved.container import Container, Damaged, Json, as_json,
 from fusewright.driver.saved.forms import require_form
 from fusewright.driver.saved.toolchains import HOST
 from fusewright.errors import Error, human_bytes, quoted
+from fusewright.paths import require_expendable, require_no_pointer
 
 VERSION = 1
 MANIFEST, WEIGHTS = "manifest.json", "weights.fw"
@@ -34,6 +35,15 @@ def is_built(folder: Path) -> bool:
     """Even if it is damaged. A checkpoint, which has settings, may hold a saved file too."""
     has_weights = os.path.isfile(folder / WEIGHTS)
     return _has_manifest(folder) or (has_weights and not any(folder.glob("*config.json")))
+
+
+def files(folder: Path) -> list[Path]:
+    """Those that a build wrote there, if one did."""
+    if not _has_manifest(folder):
+        return []
+    with suppress(Error):
+        return [folder / x for x in (MANIFEST, *_manifest(folder)["files"])]
+    return [folder / MANIFEST, folder / WEIGHTS]
 
 
 def _has_manifest(folder: Path) -> bool:
@@ -74,6 +84,8 @@ def read(folder: Path) -> tuple[Json, Container]:
     """The manifest and the executable of a folder that is whole, and for this machine."""
     if not is_built(folder):
         raise Error(f"{folder} has no {MANIFEST}", hint="fusewright build writes such folders")
+    for each in folder / WEIGHTS, *files(folder):
+        require_no_pointer(each)
     manifest = _manifest(folder)
     if manifest["host"] not in (None, HOST):
         problem = f"{folder} was built for target {manifest['target']!r}, on {manifest['host']}"
@@ -99,6 +111,7 @@ def write_manifest(folder: Path, about: Json, weights_checksum: int) -> None:
 @contextmanager
 def writing(folder: Path) -> Iterator[Path]:
     """An empty folder to fill. It replaces an earlier build, and takes over other files there."""
+    require_expendable(folder)
     with suppress(OSError):  # If this fails, what follows says why.
         folder.parent.mkdir(parents=True, exist_ok=True)
     with replacing(folder) as partial:
@@ -107,6 +120,8 @@ def writing(folder: Path) -> Iterator[Path]:
         if folder.is_dir() and (folder.samefile(".") or folder.resolve().is_mount()):
             problem = f"{folder} is the current folder or a mount point, which cannot be replaced"
             raise Error(problem, hint="name a folder inside it")
+        if Path.cwd().is_relative_to(folder.resolve()):
+            raise Error(f"{folder} holds the current folder", hint="build from outside it")
         if folder.is_dir() and any(folder.iterdir()) and not _has_manifest(folder):
             problem = f"{folder} holds other files, and is no earlier build"
             raise Error(problem, hint="name a new or an empty folder")

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
 
 from fusewright.backends.interface import Backend
 from fusewright.driver.executable import Executable
+from fusewright.driver.saved.atomic import replacing
 from fusewright.driver.saved.file import save
 from fusewright.driver.verify.cases import Case, Finding
 from fusewright.driver.verify.ranges import Mismatch, comparable
@@ -45,7 +47,17 @@ def _read_only(array: Array) -> Array:
 
 
 def write(folder: Path, finding: Finding, backend: Backend, report: str) -> None:
-    script, text, executable, data = (folder / name for name in FILES)
+    """It replaces an earlier reproducer, once all its files are made, and nothing else."""
+    taken = [name for name in FILES if os.path.lexists(folder / name)]
+    if taken and len(taken) < len(FILES):
+        raise Error(f"{folder / taken[0]} is there already, and is no part of a reproducer")
+    with ExitStack() as stack:
+        partials = [stack.enter_context(replacing(folder / name)) for name in FILES]
+        _fill(partials, finding, backend, report)
+
+
+def _fill(files: list[Path], finding: Finding, backend: Backend, report: str) -> None:
+    script, text, executable, data = files
     built, _, weights, result, _ = case = finding.case()
     arguments, mismatch = _smallest(case, finding.mismatch, backend)
     save(executable, backend, built, weights)
@@ -62,7 +74,8 @@ def write(folder: Path, finding: Finding, backend: Backend, report: str) -> None
         f"p{i}": np.ascontiguousarray(x).reshape(-1).view(np.uint8) for i, x in enumerate(arguments)
     }
     arrays |= mismatch._asdict()
-    np.savez_compressed(data, about=json.dumps(about), **arrays)  # type: ignore[arg-type]
+    with data.open("wb") as file:
+        np.savez_compressed(file, about=json.dumps(about), **arrays)  # type: ignore[arg-type]
     sections = [report, *(x for kernel in built.kernels for x in (kernel.spec, kernel.source))]
     text.write_text("\n\n".join(sections), "utf-8")
     shutil.copyfile(Path(__file__).with_name("reproduce.py"), script)

@@ -23,7 +23,7 @@ from fusewright.driver.store import cached
 from fusewright.engine.model import Model
 from fusewright.engine.parallel.stages import Stages
 from fusewright.engine.parallel.tracing import RankTracer, Stage
-from fusewright.errors import Error
+from fusewright.errors import Error, held_warnings, warn_of
 
 if TYPE_CHECKING:
     from fusewright.engine.parallel.ranks import Ranks
@@ -44,7 +44,7 @@ def load_share(find: Callable[[], Recipe], target: str, threads: int | None) -> 
     ranks = join()
     # Progress and warnings are alike on all ranks, so one shows them.
     with redirect_stderr(io.StringIO()) if ranks.rank else nullcontext():
-        recipe, backend = ranks.each(lambda: (find(), ranks.backend(target, threads)))
+        backend, recipe = ranks.each(lambda: (ranks.backend(target, threads), find()))
         _require_alike(ranks, recipe, backend)
         executables = ranks.each(partial(_executables, recipe, backend, ranks))
     stages = Stages(ranks.link(backend), executables)
@@ -86,25 +86,28 @@ def _executables(
     compiler.generate = cache(backend.generate)  # type: ignore[method-assign]
 
     @cache
-    def stages() -> list[Stage]:
+    def traced() -> tuple[list[Stage], list[str]]:
         """Not called if all is in the cache."""
         shown.enter_context(progress.stage(f"Compiling each rank's share for {backend.name}"))
         shown.enter_context(collector_paused())
         tracer = RankTracer(recipe.checkpoint, recipe.format, ranks.rank, ranks.count)
-        return tracer.stages(recipe.network, backend.multiplies_halves)
+        with held_warnings() as warned:
+            return tracer.stages(recipe.network, backend.multiplies_halves), warned
 
     def write(path: Path) -> None:
-        path.write_text(json.dumps({"gives": [stage.gives for stage in stages()]}))
+        stages, warned = traced()
+        path.write_text(json.dumps({"gives": [x.gives for x in stages], "warned": warned}))
 
     def make(number: int) -> tuple[Built, Iterable[Memory]]:
-        program, bind, caches, _ = stages()[number]
+        program, bind, caches, _ = traced()[0][number]
         made, weights = build(program, compiler, bind, caches, True, recipe.is_int8(backend))
         backend.prepare(made.kernels)
         return made, weights
 
     with ExitStack() as shown:
-        gives = json.loads(contents("models", identity, ".json", write))["gives"]
+        outline = json.loads(contents("models", identity, ".json", write))
+        warn_of(outline["warned"])
         return [
             (cached((identity, number), backend, partial(make, number)), names)
-            for number, names in enumerate(gives)
+            for number, names in enumerate(outline["gives"])
         ]

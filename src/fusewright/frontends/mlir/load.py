@@ -8,6 +8,7 @@ from pathlib import Path
 
 from fusewright.errors import Error, human_bytes
 from fusewright.ir.graph import Program
+from fusewright.paths import protect, require_no_pointer
 
 _BYTECODE = "ML\ufffdR"
 _NO_FILE, _KEPT_COLUMNS = "<mlir>", 1000
@@ -26,8 +27,8 @@ def load_mlir(path: str | os.PathLike[str], *, entry: str | None = None) -> Prog
     except (OSError, TypeError, ValueError) as error:
         cause = getattr(error, "strerror", error)
         raise Error(f"cannot read {str(path)[:200]}: {cause}") from None
-    if text.startswith(_BYTECODE):
-        raise Error(f"{path} is MLIR bytecode", hint="turn it into text with mlir-opt or iree-opt")
+    require_no_pointer(Path(path))
+    protect(path)
     return _program(text, os.fspath(path), entry)
 
 
@@ -65,4 +66,6 @@ def parse_mlir(text: str, *, entry: str | None = None) -> Program:
 def _program(text: str, file: str, entry: str | None) -> Program:
     from fusewright.frontends.mlir.module import program_in  # Models start sooner without it.
 
+    if text.startswith(_BYTECODE):
+        raise Error(f"{file} is MLIR bytecode", hint="turn it into text with mlir-opt or iree-opt")
     return program_in(text, file, entry)

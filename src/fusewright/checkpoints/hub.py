@@ -1,0 +1,165 @@
+"""A repository on the hub at one commit, and its snapshot in the hub's cache.
+
+A snapshot holds only the files that some program has asked for, and does not say which others
+there are. So the repository's list of files is kept beside it, and a later load knows with no
+request whether it has all that it needs.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from tempfile import NamedTemporaryFile, TemporaryDirectory
+from urllib.request import Request, urlopen
+
+from fusewright import progress
+from fusewright.checkpoints import gguf_file
+from fusewright.checkpoints.hub_names import HubName
+from fusewright.checkpoints.hub_requests import HubError, requested
+from fusewright.concurrency import in_background
+from fusewright.errors import Error
+from fusewright.paths import anchored
+
+COMMIT = re.compile(r"[0-9a-f]{40}")
+AT_ONCE = 8
+FIRST_PIECE = 1 << 18
+
+
+class Snapshot:
+    """What is on this machine. `names` are the repository's files, or else those that are here."""
+
+    def __init__(self, name: HubName, commit: str, names: Sequence[str] | None = None):
+        self.name, self._commit, self._home = name, commit, _home(name)
+        self.folder = self._home / "snapshots" / commit
+        self._list = self._home / "fusewright" / f"{commit}.json"
+        if names is None:
+            with suppress(OSError, ValueError, TypeError):
+                names = [*map(str, json.loads(self._list.read_bytes()))]
+        self.is_listed = names is not None
+        here = (
+            x.relative_to(self.folder).as_posix() for x in self.folder.rglob("*") if x.is_file()
+        )
+        self.names = [*(here if names is None else names)]
+
+    def absent(self, names: Sequence[str]) -> list[str]:
+        return [x for x in names if not os.path.isfile(self.folder / x)]
+
+    def fetch(self, names: Sequence[str]) -> None:
+        if absent := self.absent(names):
+            raise Error(f"the download of {self.name.repository} lacks {absent[0]}")
+
+    @contextmanager
+    def headers(self, names: Sequence[str]) -> Iterator[Path | None]:
+        """A folder with at least the start of each of these GGUF files, if that can be had."""
+        yield None if self.absent(names) else self.folder
+
+
+class Download(Snapshot):
+    """A snapshot that gets what it lacks from the hub."""
+
+    def fetch(self, names: Sequence[str]) -> None:
+        from huggingface_hub import hf_hub_download
+
+        where = {"revision": self._commit, "cache_dir": self._home.parent}
+        each = (
+            partial(hf_hub_download, self.name.repository, x, **where) for x in self.absent(names)
+        )
+        if jobs := [partial(requested, self.name, x) for x in each]:
+            with progress.stage(f"Downloading {len(jobs)} of {self.name.repository}'s files"):
+                for job in in_background(jobs, AT_ONCE):
+                    job.result()
+
+    @contextmanager
+    def headers(self, names: Sequence[str]) -> Iterator[Path | None]:
+        if not self.absent(names):
+            yield self.folder
+            return
+        with TemporaryDirectory() as folder:
+            found = None
+            with suppress(HubError):  # The download itself says why, if it fails too.
+                for name in names:
+                    requested(self.name, partial(self._copy_header, name, Path(folder, name)))
+                found = Path(folder)
+            try:
+                yield found
+            except Error as error:
+                raise Error(str(error).replace(folder, self.name.repository)) from None
+
+    def _copy_header(self, name: str, path: Path) -> None:
+        """Its length is not stated anywhere, so twice as much is read until it is whole."""
+        from huggingface_hub import constants, hf_hub_url
+        from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+        url = hf_hub_url(self.name.repository, name, revision=self._commit)
+        request = Request(url, headers={"Range": f"bytes=0-{2 * gguf_file.LONGEST_HEADER}"})
+        for key, value in build_hf_headers().items():
+            request.add_unredirected_header(key, value)  # The token is for the hub alone.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with (
+            urlopen(request, timeout=constants.HF_HUB_DOWNLOAD_TIMEOUT) as answer,
+            path.open("wb", buffering=0) as file,
+        ):
+            while piece := answer.read(file.tell() or FIRST_PIECE):
+                file.write(piece)
+                try:
+                    gguf_file.read(path)
+                except gguf_file.CutShort:
+                    continue
+                except Error:  # More of it would not help, and its reader will say so.
+                    pass
+                return
+            if answer.length:
+                raise ConnectionResetError(f"the connection ended inside {name}")
+
+    def remember(self, is_whole: bool) -> None:
+        """A branch moves to this commit only once its model is whole, or if it is new here."""
+        _write(self._list, json.dumps(self.names))
+        ref = self._home / "refs" / (self.name.revision or "main")
+        if ref.name != self._commit and (is_whole or not os.path.exists(ref)):
+            _write(ref, self._commit)
+
+
+def downloaded(name: HubName) -> Snapshot | None:
+    commit = name.revision or "main"
+    with suppress(OSError, ValueError):
+        if not COMMIT.fullmatch(commit):
+            commit = (_home(name) / "refs" / commit).read_text().strip()
+        if (found := Snapshot(name, commit)).folder.is_dir():
+            return found
+    return None
+
+
+def latest(name: HubName) -> Download:
+    from huggingface_hub import constants, model_info
+
+    if constants.HF_HUB_OFFLINE:
+        what = name.repository + f" at {name.revision}" * bool(name.revision)
+        problem = f"HF_HUB_OFFLINE is set, so {what} cannot be downloaded"
+        raise HubError(problem, hint="check the name, or unset that")
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    ask = partial(model_info, name.repository, revision=name.revision, timeout=timeout)
+    info = requested(name, ask)
+    if not COMMIT.fullmatch(info.sha or ""):
+        raise HubError(f"the hub named no commit of {name.repository}")
+    names = [file.rfilename for file in info.siblings or ()]
+    return Download(name, str(info.sha), [x for x in names if not {"", ".."} & {*x.split("/")}])
+
+
+def _home(name: HubName) -> Path:
+    from huggingface_hub import constants
+
+    return anchored(str(constants.HF_HUB_CACHE)) / f"models--{name.repository.replace('/', '--')}"
+
+
+def _write(path: Path, text: str) -> None:
+    with suppress(OSError):  # A read-only cache still serves.
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile("w", dir=path.parent, delete=False) as file:
+            file.write(text)
+        os.chmod(file.name, path.parent.stat().st_mode & 0o666)
+        os.replace(file.name, path)

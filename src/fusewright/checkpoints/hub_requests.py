@@ -1,0 +1,101 @@
+"""Requests to the hub: which failures are tried again, and what the others mean."""
+
+from __future__ import annotations
+
+import errno
+import socket
+import ssl
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import TypeVar
+from urllib.error import HTTPError
+
+from fusewright.checkpoints.hub_names import HubName
+from fusewright.errors import Error
+
+T = TypeVar("T")
+
+WAITS = 0.5, 1, 2, 4, 8
+"""Seconds before each further try, unless the hub's Retry-After asks for more."""
+LONGEST_WAIT = 60
+_NO_ROUTE = errno.ECONNREFUSED, errno.ENETUNREACH, errno.EHOSTUNREACH
+_OF_THE_DISK = errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+class HubError(Error):
+    """The hub did not give what was asked for."""
+
+
+def requested(name: HubName, request: Callable[[], T]) -> T:
+    waits = iter(WAITS)
+    while True:
+        try:
+            return request()
+        except (Error, MemoryError):
+            raise
+        except Exception as error:  # The library's errors and its HTTP client's share no base.
+            if not _may_pass(error) or (wait := next(waits, None)) is None:
+                raise _explained(name, error) from None
+            asked = _answer(error)[1].get("Retry-After", "")
+            time.sleep(min(max(wait, int(asked) if asked.isdecimal() else 0), LONGEST_WAIT))
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error:
+        yield error
+        error = error.__cause__ or error.__context__
+
+
+def _answer(error: Exception) -> tuple[int, Mapping[str, str]]:
+    """The status and the headers of a refusal. The status is 0 if none came."""
+    for each in _causes(error):
+        if isinstance(each, HTTPError):
+            return each.code, dict(each.headers)
+        if (response := getattr(each, "response", None)) is not None:
+            return response.status_code, response.headers
+    return 0, {}
+
+
+def _disk_fault(error: Exception) -> OSError | None:
+    faults = (x for x in _causes(error) if isinstance(x, OSError) and x.errno)
+    return next((x for x in faults if x.filename or x.errno in _OF_THE_DISK), None)
+
+
+def _may_pass(error: Exception) -> bool:
+    """A busy hub and a dropped connection may. With no network, waiting would be in vain."""
+    if status := _answer(error)[0]:
+        return status in (408, 429) or status >= 500
+    lasting = socket.gaierror, ssl.SSLCertVerificationError, ValueError
+    return not _disk_fault(error) and not any(
+        isinstance(x, lasting) or getattr(x, "errno", None) in _NO_ROUTE for x in _causes(error)
+    )
+
+
+def _explained(name: HubName, error: Exception) -> HubError:
+    from huggingface_hub import constants
+
+    (status, headers), repository = _answer(error), name.repository
+    code, page = headers.get("X-Error-Code"), f"{constants.ENDPOINT}/{repository}"
+    said = headers.get("X-Error-Message", "")[:200]
+    if code == "GatedRepo":
+        hint = f"ask for access at {page}, then {_LOG_IN}"
+        return HubError(f"{repository} is gated, and you have no access to it", hint=hint)
+    if code == "RevisionNotFound":
+        hint = f"name one of its branches, tags or commits, which {page} lists"
+        return HubError(f"{repository} has no revision {name.revision or 'main'!r}", hint=hint)
+    if status == 401 and "credentials" in said.lower():
+        return HubError(f"the hub refused your token for {repository}: {said}", hint=_LOG_IN)
+    if code == "RepoNotFound" or (status in (401, 404) and not code):
+        problem = f"{repository} is no folder, and on the hub it does not exist, or is private"
+        return HubError(problem, hint=f"check the name; for a private model, {_LOG_IN}")
+    if status:
+        problem = f"the hub answered {status} for {repository}" + f": {said}" * bool(said)
+        hint = "try again later" if _may_pass(error) else f"see whether you can open {page}"
+        return HubError(problem, hint=hint)
+    if fault := _disk_fault(error):
+        problem = f"cannot download {repository} to {constants.HF_HUB_CACHE}: {fault.strerror}"
+        return HubError(problem, hint="set HF_HUB_CACHE to a folder of your own that has room")
+    cause = str(error).strip().partition("\n")[0][:160] or type(error).__name__
+    problem = f"{repository} is no folder, and the hub at {constants.ENDPOINT} did not give it"
+    return HubError(f"{problem}: {cause}", hint="check the name and the network")

@@ -1,0 +1,135 @@
+"""Which of the files in a folder, or in a repository on the hub, make up its model."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Callable, Collection, Iterable
+from itertools import islice
+from pathlib import Path, PurePosixPath
+
+from fusewright.checkpoints import adapters, gguf, mlc
+from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.files import read_json
+from fusewright.checkpoints.huggingface import WHOLE
+from fusewright.errors import Error, quoted
+
+SETTINGS = (
+    "config.json",
+    "generation_config.json",
+    "quantize_config.json",
+    "quant_config.json",
+    adapters.CONFIG,
+    mlc.CONFIG,
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "chat_template.jinja",
+    "additional_chat_templates/default.jinja",
+)
+"""Every file that a reader opens if it is there, but for weights and their indices."""
+_OF_A_MODEL = re.compile(
+    r".*\.(safetensors|bin|pth?|gguf|model|jinja|index\.json)|.*-cache\.json|vocab\.json|merges\.txt"
+)
+_SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
+_COMPANION = re.compile(r"mmproj|(^|/)(\.|ggml-vocab-|imatrix[^/-]*$)|\.imatrix\.gguf$", re.I)
+"""Projectors, hidden files, vocabularies and importance matrices, as they are usually named."""
+
+
+def names_in(folder: Path) -> list[str]:
+    """A link that leads nowhere, as an unfinished download may leave, is no file."""
+    paths = *folder.glob("*"), *folder.glob("*/*.gguf")
+    return [path.relative_to(folder).as_posix() for path in paths if os.path.exists(path)]
+
+
+def files_of(path: Path) -> list[Path]:
+    """Those that belong to the model at `path`, or would once they were there."""
+    if not os.path.isdir(path):
+        return gguf.shards(path)
+    return [path / x for x in (*SETTINGS, *filter(_OF_A_MODEL.fullmatch, names_in(path)))]
+
+
+def has_settings(names: Collection[str]) -> bool:
+    """Whether the model is the folder. A repository of GGUF files often has a config.json too."""
+    if mlc.CONFIG in names:
+        return True
+    has_weights = any(x.endswith((".safetensors", ".bin")) and "/" not in x for x in names)
+    return "config.json" in names and (has_weights or not _ggufs(names))
+
+
+def first_weights(place: str, folder: Path, names: Collection[str]) -> str:
+    """The one file of weights that the reader would take, or their index."""
+    if mlc.CONFIG in names:
+        wanted = [*mlc.INDICES]
+    elif chosen := read_json(folder / "config.json").get("transformers_weights"):
+        wanted = [str(chosen)]
+    else:
+        wanted = [x for name in WHOLE for x in (name, f"{name}.index.json")]
+        others = [x for x in names if x.endswith(".safetensors") and x not in adapters.WEIGHTS]
+        others = [x for x in others if "/" not in x]
+        wanted += others * (len(others) == 1)
+    if not (found := next((x for x in wanted if x in names), None)):
+        raise Error(f"{place} has no {wanted[0][:200]}, nor other weights that can be read")
+    return found
+
+
+def listed_shards(place: str, index: Path, names: Collection[str]) -> list[str]:
+    settings = Settings(read_json(index), index)
+    if index.name in mlc.INDICES:
+        listed = [x.get("dataPath") for x in settings.listed("records", dict)]
+    else:
+        listed = [*settings.section("weight_map").values.values()]
+    shards = sorted({str(PurePosixPath(str(x))) for x in listed})
+    if absent := [x for x in shards if x not in names]:
+        raise Error(f"{place} lacks {quoted(absent[0])}, which its {index.name} names")
+    return shards
+
+
+def gguf_shards(name: str) -> list[str]:
+    return [x.as_posix() for x in gguf.shards(Path(name))]
+
+
+def one_gguf(
+    place: str, names: Collection[str], choice: str | None, is_model: Callable[[str], bool]
+) -> str:
+    """The first shard stands for a split file. `is_model` is asked only to settle a doubt."""
+    every = _ggufs(names)
+    models = [x for x in every if not _COMPANION.search(x)]
+    found = _matching(models, choice)
+    if len(found) > 1 and len(sure := [*islice(filter(is_model, found), 2)]) < 2:
+        return (sure or found)[0]
+    if len(found) == 1:
+        return found[0]
+    hint = f"name one of {', '.join(models)}; on the hub, as in owner/name:Q4_0" if models else None
+    if not found and (others := _matching(every, choice)):
+        raise Error(f"{place}: {others[0]} goes with a model, and is none itself", hint=hint)
+    if not every and adapters.CONFIG in names:
+        hint = "put its files in a folder with those of the model that it adapts"
+        raise Error(f"{place} holds an adapter, and no model", hint=hint)
+    if not every:
+        wanted = f"GGUF file or folder that matches {choice!r}"
+        raise Error(
+            f"{place} has no {wanted if choice else f'config.json, {mlc.CONFIG} or GGUF file'}"
+        )
+    matches = f" that match {choice!r}" if choice else ""
+    raise Error(f"{place} has {len(found)} GGUF files{matches}", hint=hint)
+
+
+def _first_shard(name: str) -> str:
+    return _SHARD.sub(r"-00001\1", name)
+
+
+def _ggufs(names: Iterable[str]) -> list[str]:
+    return sorted({_first_shard(x) for x in names if x.lower().endswith(".gguf")})
+
+
+def _matching(names: list[str], choice: str | None) -> list[str]:
+    """A choice is a file's whole name, the end of it, or its folder."""
+    if not choice:
+        return names
+    if (whole := _first_shard(choice)) in names:
+        return [whole]
+    part = re.escape(whole.removesuffix(".gguf"))
+    pattern = re.compile(rf"(^|[-_./]){part}(-\d+-of-\d+)?\.gguf$|^{part}/", re.I)
+    return [*filter(pattern.search, names)]

@@ -1,0 +1,91 @@
+"""Where commands read and write: stdin for `-`, and an output that is none of their inputs."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
+
+from fusewright.errors import Error, human_bytes
+from fusewright.paths import require_distinct, require_expendable
+
+STDIN = "-"
+LONGEST_TEXT = 128 << 20
+
+
+def stdin_text(errors: str = "strict") -> str:
+    data = sys.stdin.buffer.read(LONGEST_TEXT + 1) if sys.stdin else b""
+    if len(data) > LONGEST_TEXT:
+        raise Error(f"stdin is over the limit of {human_bytes(LONGEST_TEXT)}")
+    try:
+        return data.decode("utf-8-sig", errors).replace("\r\n", "\n")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise Error(f"stdin: line {line} is not UTF-8", hint="convert it to UTF-8") from None
+
+
+def sources(*names: str | Path | None, inputs: Iterable[str] | None = None) -> list[str]:
+    """The files and the models that a command reads. `inputs` may be labelled, as in x=FILE."""
+    found = [str(x) for x in names if x is not None]
+    if inputs:
+        from fusewright.driver.files import labelled
+
+        found += (labelled(x)[1] for x in inputs)
+    if found.count(STDIN) > 1:
+        raise Error("`-` is given more than once, but stdin can be read only once")
+    return found
+
+
+def destination(output: Path | None, read: Iterable[str]) -> Path | None:
+    """The file to write, or None for stdout. It is checked before any work is done."""
+    if output is None or str(output) == STDIN:
+        return None
+    output = Path(os.path.expanduser(output))
+    require_distinct(output, (x for x in files_read(read) if not os.path.isdir(x)))
+    require_expendable(output)
+    return output
+
+
+def files_read(names: Iterable[str]) -> Iterator[Path]:
+    for name in names:
+        path = Path("/dev/stdin" if name == STDIN else os.path.expanduser(name))
+        yield path
+        if os.path.isdir(path) or path.suffix.lower() == ".gguf":
+            from fusewright.engine.load import files_of  # A program starts sooner without it.
+
+            yield from files_of(path)
+
+
+def emit(pieces: Iterable[str], output: Path | None) -> None:
+    if output is None or _is_stdout(output):
+        for piece in chain(pieces, "\n"):
+            print(piece, end="", flush=True)
+        return
+    text = "".join(pieces) + "\n"
+    try:
+        _write(output, text)
+    except Error as error:
+        print(text, end="")
+        raise Error(f"{error.problem}; the result went to stdout") from None
+
+
+def _is_stdout(output: Path) -> bool:
+    with suppress(OSError):
+        return output.is_symlink() and os.path.samestat(output.stat(), os.fstat(1))
+    return False
+
+
+def _write(output: Path, text: str) -> None:
+    from fusewright.driver.saved.atomic import replacing
+
+    if os.path.isfile(output) or not os.path.exists(output):
+        with replacing(output) as partial:
+            partial.write_text(text, "utf-8")
+        return
+    try:  # A pipe or a device holds nothing that could be lost.
+        output.write_text(text, "utf-8")
+    except OSError as error:
+        raise Error(f"cannot write {output}: {error.strerror}") from None

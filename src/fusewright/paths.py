@@ -1,0 +1,64 @@
+"""Paths that a chdir does not move, and files that no output may replace."""
+
+from __future__ import annotations
+
+import os
+import re
+import stat
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from fusewright.errors import Error
+
+LONGEST_POINTER = 1024
+_POINTER = re.compile(rb"(\xef\xbb\xbf)?version \S+\s+(ext-\S+ \S+\s+)*oid \w+:\w+\s+size \d+\s*")
+_HUB_CACHE = re.compile(r"/models--[^/]+/(blobs|refs|snapshots)(/|$)")
+
+_read: dict[tuple[int, int], Path] = {}
+"""The programs and the models' files that this process has read, by device and inode."""
+
+
+@cache
+def anchored(setting: str) -> Path:
+    """A setting's relative path keeps the meaning that it had at its first use."""
+    return Path(os.path.expanduser(setting)).absolute()
+
+
+def require_no_pointer(path: Path) -> None:
+    """A clone that was made without git-lfs has a few lines of text for each large file."""
+    with suppress(OSError, ValueError):
+        is_small = path.is_file() and path.stat().st_size < LONGEST_POINTER
+        if is_small and _POINTER.fullmatch(path.read_bytes()):
+            problem = f"{path} is a git-lfs pointer, and not the file that it stands for"
+            raise Error(problem, hint="install git-lfs, and run `git lfs pull` in that folder")
+
+
+def protect(*inputs: str | os.PathLike[str]) -> None:
+    _read.update((key, Path(x).absolute()) for x in inputs if (key := _identity(x)))
+
+
+def require_expendable(output: Path) -> None:
+    """Refuses a file that is protected, by whatever link, and any place in the hub's cache."""
+    if (key := _identity(output)) and key in _read:
+        require_distinct(output, [_read[key]])  # Its inode may have passed to another file.
+    if any(_HUB_CACHE.search(x) for x in (os.path.abspath(output), os.path.realpath(output))):
+        raise Error(f"cannot write {output}: it is in the hub's cache", hint="name another place")
+
+
+def require_distinct(output: Path, inputs: Iterable[Path]) -> None:
+    """An input that is absent counts too: a model would read a file that took its name."""
+    key, place = _identity(output), not os.path.exists(output) and os.path.realpath(output)
+    for each in inputs:
+        if (_identity(each) == key) if key else (os.path.realpath(each) == place):
+            what = "an input" if each == output else f"the input {each}"
+            raise Error(f"cannot write {output}: it is {what}", hint="name another file")
+
+
+def _identity(path: str | os.PathLike[str]) -> tuple[int, int] | None:
+    """Of a regular file. A terminal or a pipe may well be both read and written."""
+    with suppress(OSError, ValueError):
+        if stat.S_ISREG((status := os.stat(path)).st_mode):
+            return status.st_dev, status.st_ino
+    return None
