@@ -138,6 +138,8 @@ def test_one_gguf_file_among_its_companions_online_and_offline(hub, name):
     tiny.save_gguf(hub.main / "tiny-F32.gguf", saying())
     for companion in "mmproj-tiny-F32.gguf", "imatrix.gguf":
         (hub.main / companion).write_bytes(b"GGUF")
+    for other in "config.json", "training_args.bin":
+        (hub.main / other).write_text("{}")
     other_gguf(hub.main / "eyes-F32.gguf", "clip")
     other_gguf(hub.main / "tuned-F32.gguf", kind="adapter")
     assert find(hub.main).path.name == find(name).path.name == "tiny-F32.gguf"
@@ -220,7 +222,9 @@ def test_a_gguf_file_is_refused_from_its_header(hub):
 
 def test_a_long_header_and_ropes_divisors_pass_the_preview(hub, monkeypatch):
     monkeypatch.setattr("fusewright.checkpoints.hub.FIRST_PIECE", 64)
-    file = containers.gguf_file(hub.main / "m.gguf", network(num_hidden_layers=1, **LLAMA_3))
+    file = containers.gguf_file(
+        hub.main / "m.gguf", network(num_hidden_layers=1, rope_parameters=LLAMA_3)
+    )
     seen = []
     assert find(NAME, vet=seen.append).config.values == find(file).config.values
     assert len(seen[0].config.values["rope_divisors"]) > 1

@@ -93,7 +93,8 @@ def warn_of(messages: Iterable[str]) -> None:
 @contextmanager
 def held_warnings() -> Iterator[list[str]]:
     """Collects what this thread gives to `warn`, whatever the filters say, and shows none."""
-    token = _held.set(held := [])
+    held: list[str] = []
+    token = _held.set(held)
     try:
         yield held
     finally:

@@ -41,10 +41,10 @@ class Snapshot:
             with suppress(OSError, ValueError, TypeError):
                 names = [*map(str, json.loads(self._list.read_bytes()))]
         self.is_listed = names is not None
-        here = (
-            x.relative_to(self.folder).as_posix() for x in self.folder.rglob("*") if x.is_file()
-        )
-        self.names = [*(here if names is None else names)]
+        if names is None:
+            here = filter(Path.is_file, self.folder.rglob("*"))
+            names = [x.relative_to(self.folder).as_posix() for x in here]
+        self.names = names
 
     def absent(self, names: Sequence[str]) -> list[str]:
         return [x for x in names if not os.path.isfile(self.folder / x)]
@@ -65,10 +65,8 @@ class Download(Snapshot):
     def fetch(self, names: Sequence[str]) -> None:
         from huggingface_hub import hf_hub_download
 
-        where = {"revision": self._commit, "cache_dir": self._home.parent}
-        each = (
-            partial(hf_hub_download, self.name.repository, x, **where) for x in self.absent(names)
-        )
+        get = partial(hf_hub_download, revision=self._commit, cache_dir=self._home.parent)
+        each = (partial(get, self.name.repository, x) for x in self.absent(names))
         if jobs := [partial(requested, self.name, x) for x in each]:
             with progress.stage(f"Downloading {len(jobs)} of {self.name.repository}'s files"):
                 for job in in_background(jobs, AT_ONCE):

@@ -60,6 +60,6 @@ def _address(text: str) -> HubName:
     name = _plain(unquote(page[1] if page else path).removesuffix(".git"))
     if not name or name.repository.partition("/")[0] in _NO_MODELS:
         raise Error(f"{quoted(text)} is not the address of a model", hint=_HINT)
-    return (
-        HubName(name.repository, page[3] and unquote(page[3]), unquote(page[2])) if page else name
-    )
+    if not page:
+        return name
+    return HubName(name.repository, page[3] and unquote(page[3]), unquote(page[2]))

@@ -32,6 +32,7 @@ SETTINGS = (
 _OF_A_MODEL = re.compile(
     r".*\.(safetensors|bin|pth?|gguf|model|jinja|index\.json)|.*-cache\.json|vocab\.json|merges\.txt"
 )
+_WEIGHTS = re.compile(r"(?!adapter_model)[^/]*\.safetensors|pytorch_model[^/]*\.bin")
 _SHARD = re.compile(r"-\d{5}(-of-\d{5}\.gguf)$")
 _COMPANION = re.compile(r"mmproj|(^|/)(\.|ggml-vocab-|imatrix[^/-]*$)|\.imatrix\.gguf$", re.I)
 """Projectors, hidden files, vocabularies and importance matrices, as they are usually named."""
@@ -54,7 +55,7 @@ def has_settings(names: Collection[str]) -> bool:
     """Whether the model is the folder. A repository of GGUF files often has a config.json too."""
     if mlc.CONFIG in names:
         return True
-    has_weights = any(x.endswith((".safetensors", ".bin")) and "/" not in x for x in names)
+    has_weights = any(map(_WEIGHTS.fullmatch, names))
     return "config.json" in names and (has_weights or not _ggufs(names))
 
 
@@ -108,10 +109,8 @@ def one_gguf(
         hint = "put its files in a folder with those of the model that it adapts"
         raise Error(f"{place} holds an adapter, and no model", hint=hint)
     if not every:
-        wanted = f"GGUF file or folder that matches {choice!r}"
-        raise Error(
-            f"{place} has no {wanted if choice else f'config.json, {mlc.CONFIG} or GGUF file'}"
-        )
+        wanted = f"config.json, {mlc.CONFIG} or GGUF file"
+        raise Error(f"{place} has no {wanted}" + f" that matches {choice!r}" * bool(choice))
     matches = f" that match {choice!r}" if choice else ""
     raise Error(f"{place} has {len(found)} GGUF files{matches}", hint=hint)
 
