@@ -11,7 +11,7 @@ FLAGS = """--headless --remote-debugging-pipe --disable-gpu --disable-quic --no-
     --disable-background-networking --disable-component-update --disable-sync --disable-extensions
     --disable-dev-shm-usage --disable-features=IsolateSandboxedIframes""".split()
 PATIENCE = 120
-KEY_CODES = {"Tab": 9, "Enter": 13}
+KEY_CODES = {"Tab": 9, "Enter": 13, "PageDown": 34, "ArrowRight": 39}
 
 
 class Browser:

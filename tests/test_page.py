@@ -81,7 +81,7 @@ def test_a_line_shows_its_kernel_code_bytes_and_boundary(show, tmp_path):
     assert page.texts("#files button") == ["inner/net.py", "outer/net.py"]
     assert str(tmp_path) not in report.to_html()
     page.click("#files button", "inner")
-    assert page.texts(".line code") == INNER.splitlines()
+    assert page.texts(".line code") == INNER.splitlines()[1:]
     page.click(".line", "h = x @ w")
     assert page.text(f"{CHOSEN_NODE} .tag") == "K1"
     assert page.texts(".line.lit .at") == ["3", "4"]
@@ -90,7 +90,7 @@ def test_a_line_shows_its_kernel_code_bytes_and_boundary(show, tmp_path):
     want = {"reads": "608 B", "writes": "192 B", "saves": "384 B", "FLOPs, f32": "768 "}
     assert page.figures("#figures") == want
     assert "saves 384 B" in page.text("#cursor")
-    assert "because every tile of matmul at net.py:4 reads it" in page.text("#detail")
+    assert "because every tile of matmul at outer/net.py:4 reads it" in page.text("#detail")
 
     page.click("#readers button", "K2")
     assert page.text('#files [aria-pressed="true"]') == "outer/net.py"
@@ -181,7 +181,7 @@ def test_reports_leave_a_notebook_and_each_other_alone(show, browser, tmp_path):
 def test_a_saved_executable_shows_only_the_source_that_it_was_compiled_from(show, tmp_path):
     two_files(tmp_path).save(tmp_path / "saved.fw")
     page = show(fw.load(tmp_path / "saved.fw").explain())
-    assert page.texts(".line code") == INNER.splitlines()
+    assert page.texts(".line code") == INNER.splitlines()[1:]
     figures = page.figures("#figures")
     for name in ("inner", "outer"):
         (tmp_path / name).rename(tmp_path / f"{name}-moved")
@@ -208,6 +208,111 @@ def test_a_file_from_before_pages_claims_no_savings(show):
     assert report.kernels[0].reason.replace("`", "") in page.text("#detail")
 
 
+STAGES = """import fusewright as fw
+def network(x, w):
+    e = fw.exp(x)
+    h = fw.tanh(e @ w)
+    y = h @ w
+    return y + e, e
+"""
+
+
+def traced(folder, text, *shapes):
+    (folder / "net.py").write_text(text)
+    network = runpy.run_path(str(folder / "net.py"))["network"]
+    return fw.compile(fw.trace(network, *map(fw.spec, shapes)), target="android-cpu").explain()
+
+
+def test_a_reason_links_to_the_line_of_its_file(show, tmp_path):
+    page = show(two_files(tmp_path).explain())
+    page.click(".node", "K1")
+    page.click("#detail td p button", "outer/net.py:4")
+    assert page.text(f"{CHOSEN_LINE} code") == "    y = h @ v"
+    assert page.text(f"{CHOSEN_NODE} .tag") == "K2"
+
+
+AUDIT = """{
+  const found = {written: 0, links: 0, wrong: []};
+  const texts = (selector) => [...document.querySelectorAll(selector)].map(x => x.textContent);
+  const marked = new Set();
+  for (const name of texts("#files button")) {
+    const tab = () => [...document.getElementById("files").children].find(x => x.innerText == name);
+    tab().click();
+    for (const line of document.querySelectorAll(".line.cited")) {
+      if (!line.querySelector(".stored").textContent) continue;
+      const place = `${name}:${line.querySelector(".at").textContent}`;
+      marked.add(place);
+      for (const node of document.querySelectorAll(".node")) {
+        node.click();
+        tab().click();
+        line.click();
+        if (!texts("#stores td > button").includes(place)) found.wrong.push(`opens ${place}`);
+      }
+      found.written++;
+    }
+  }
+  for (const node of document.querySelectorAll(".node")) {
+    node.click();
+    found.wrong.push(...texts("#unwritten button").filter(x => marked.has(x)));
+    found.wrong.push(...texts("#stores p > span").filter(x => /:\\d|line \\d/.test(x)));
+    found.links += texts("#stores p button").length;
+  }
+  found;
+}"""
+
+
+@pytest.mark.parametrize("name", ["stages", "model", "attention", "experts", "dolly_block"])
+def test_written_lines_open_their_kernels_and_every_reason_links(show, tmp_path, name):
+    if name == "stages":
+        page = show(traced(tmp_path, STAGES, (40, 8), (8, 8)))
+    else:
+        given = EXPERTS.with_stem(name)
+        given = checkpoints.save(tmp_path / "model") if name == "model" else given
+        explain(given, "--target=android-cpu", "--tokens=40", "-o", tmp_path / "a.html")
+        page = show(tmp_path / "a.html")
+    found = page.evaluate(AUDIT)
+    assert not found["wrong"] and found["written"] and (found["links"] or name == "attention")
+
+
+def test_code_wraps_scrolls_by_keys_and_is_copied(show, browser, tmp_path):
+    report = two_files(tmp_path).explain()
+    page = show(report, width=420, height=600)
+    page.click("#tabs button", "Code")
+    overflows = "code.scrollWidth > code.clientWidth"
+    settled = (
+        "new Promise(done => {{ const look = () => {} ? done(true) : setTimeout(look); look() }})"
+    )
+    assert not page.evaluate(overflows)
+    page.click("#wrap")
+    assert page.evaluate(overflows)
+    browser.press("Tab", "Tab", "ArrowRight")
+    assert page.evaluate(settled.format("code.scrollLeft"))
+    browser.press("PageDown")
+    assert page.evaluate(settled.format("detail.scrollTop"))
+    browser.press("w")
+    assert not page.evaluate(overflows)
+
+    page.click("#copy")
+    assert page.text("#copy") == "Copied"
+    page.evaluate("document.body.appendChild(document.createElement('textarea')).focus()")
+    browser.send("Input.dispatchKeyEvent", type="keyDown", commands=["paste"])
+    assert page.evaluate("document.activeElement.value") == report.kernels[0].code
+
+
+@pytest.mark.parametrize("width", [360, 680, 681])
+def test_details_show_after_a_click_on_a_narrow_page(show, tmp_path, width):
+    page = show(two_files(tmp_path).explain(), width=width, height=640)
+    for selector, text, kernel in [
+        (".node", "K2", "K2"),
+        (".line", "return y", "K2"),
+        (".node", "K1", "K1"),
+    ]:
+        page.click(selector, text)
+        assert page.text("#detail h2 .tag") == kernel
+        (box,) = page.each("#figures", "x.getBoundingClientRect().toJSON()")
+        assert 0 < box["top"] < box["bottom"] < 640 and 0 < box["left"] < box["right"] < width
+
+
 @pytest.fixture
 def briefly(monkeypatch):
     monkeypatch.setattr(profile, "SECONDS", 0)
@@ -228,7 +333,10 @@ def test_mlir_with_a_profile(show, tmp_path, briefly):
     assert [x["flops"] for x in rows] == [x["flops"] for x in measured["kernels"]]
     assert not explain(EXPERTS, "--target=cpu", "--profile", "-o", tmp_path / "a.HTML")
     page = show(tmp_path / "a.HTML")
-    assert page.texts(".line code") == EXPERTS.read_text().splitlines()
+    text = EXPERTS.read_text()
+    assert page.texts(".line code") == [x for x in text[text.index("func.func") :].split("\n") if x]
+
+    assert "made up at random: " in page.text("#inputs")
 
     # Dots lie on logarithmic axes at their intensities and their rates.
     seconds = page.evaluate("JSON.parse(data.textContent).timings.seconds")
@@ -269,6 +377,7 @@ def test_a_models_layers_fold(show, tmp_path):
     kernels = fw.load_model(folder, target="android-cpu").explain().kernels
     page = show(tmp_path / "model.html")
     assert page.text(".run")[2:] == "4" and len(page.texts(".node")) == len(kernels) - 3 * 5
+    assert page.evaluate("document.title") == "model (float16) on android-cpu"
     totals = page.figures("#totals")
     assert totals["launches"] == str(len(kernels))
     assert totals["moved"] == human_bytes(sum(x.bytes_read + x.bytes_written for x in kernels))
@@ -277,6 +386,12 @@ def test_a_models_layers_fold(show, tmp_path):
     page.click('[aria-label="Next repeat"]')
     assert "repeat 2 of 4, launch 7" in page.text("#detail h2")
     assert "add from K6 of repeat 1" in page.text("#detail")
+
+
+def test_a_report_names_the_model_and_its_format(tmp_path):
+    folder = checkpoints.save(tmp_path / "models--some--tiny-model" / "snapshots" / "0a1b")
+    model = fw.load_model(folder, quantization="Q8_0", target="android-cpu")
+    assert "<title>some/tiny-model (Q8_0) on android-cpu" in model.explain().to_html()
 
 
 def test_a_models_profile_is_of_the_step_that_was_asked_for(tmp_path):

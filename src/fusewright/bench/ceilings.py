@@ -17,6 +17,7 @@ from fusewright.ir.dtypes import F32, Array
 from fusewright.ir.index import ZERO
 
 UNCACHED_BYTES = 768 << 20
+PAGE, MOST_PASSES = 4096, 1024
 READ_TASK, ARITHMETIC_TASK, ARITHMETIC_TASKS = 1 << 20, 3 << 22, 1024
 
 
@@ -24,6 +25,15 @@ def read_rate(backend: CpuBackend) -> Callable[[], float]:
     """Each call measures it, in bytes a second."""
     data = np.full(UNCACHED_BYTES // F32.itemsize, 0.5, F32)
     return _rate(backend, "read_memory", UNCACHED_BYTES // READ_TASK, READ_TASK, [data])
+
+
+def cached_read_rate(backend: CpuBackend, size: int) -> Callable[[], float]:
+    """Likewise, where the same `size` bytes are read again and again."""
+    tasks = max(size // READ_TASK, backend.threads)
+    each = -(-max(size, 1) // (tasks * PAGE)) * PAGE
+    data = np.full(tasks * each // F32.itemsize, 0.5, F32)
+    passes = min(max(UNCACHED_BYTES // 4 // data.nbytes, 1), MOST_PASSES)
+    return _rate(backend, "read_memory", tasks, each, [data], passes)
 
 
 def peak(backend: CpuBackend, products: str) -> Callable[[], float]:
@@ -37,11 +47,11 @@ def peak(backend: CpuBackend, products: str) -> Callable[[], float]:
 
 
 def _rate(
-    backend: CpuBackend, name: str, tasks: int, each: int, data: Sequence[Array]
+    backend: CpuBackend, name: str, tasks: int, each: int, data: Sequence[Array], passes: int = 1
 ) -> Callable[[], float]:
     source = Path(__file__).with_suffix(".c").read_text()
     library = toolchain.load(f"#define W {backend.isa.lanes}\n{source}", backend.isa.flags)
     kernel, code = Kernel(source, "", (), (F32,), False, ZERO), toolchain.function(library, name)
     step = Step(kernel, code, ((0, 0),), (tasks, each), tasks, CACHE_LINE)
-    timer = partial(seconds, backend.queue([step]).record(data))
-    return lambda: tasks * each / timer()
+    timer = partial(seconds, backend.queue([step] * passes).record(data))
+    return lambda: passes * tasks * each / timer()

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice, product
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -12,23 +14,36 @@ import numpy as np
 
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.opencl.backend import OpenClBackend
-from fusewright.bench import ceilings, opencl
+from fusewright.bench import ceilings, opencl, work
 from fusewright.bench.timing import in_turn, seconds
+from fusewright.driver import samples
 from fusewright.driver.executable import Executable
-from fusewright.driver.page.contents import Timings
-from fusewright.driver.report import KernelReport, Report
+from fusewright.driver.page.contents import Timings, Work
+from fusewright.driver.report import WIDTH, KernelReport, Report
 from fusewright.engine.batch import Batch
 from fusewright.engine.model import MOST_LANES, Model
 from fusewright.engine.sampling import require
-from fusewright.errors import human_bytes
+from fusewright.errors import Error, human_bytes
+from fusewright.ir.dtypes import Array
+from fusewright.ir.spec import Attention
 
 PROMPT = 512
 SECONDS, FEWEST_RUNS, MOST_RUNS = 1.0, 3, 200
 """A plan runs again and again for about so long."""
+MOST_TRIES, SAMPLED_ROWS = 32, 256
+"""Of the search for made-up inputs that a mask lets through."""
+_RANDOM_TOKENS = "The tokens were made up at random."
+_COUNTED = "Bytes and FLOPs count only the keys, experts and rows that these inputs reach."
+_UNCOUNTED = (
+    "A saved executable does not hold what it takes to count hidden keys and unused experts, so "
+    "kernels that skip them have no bound."
+)
+_SKIPPING = "skips", "chosen weight"
+"""Words in the notes of such kernels."""
 
 
 class Row(NamedTuple):
-    """Equal launches. The figures are for one of them."""
+    """Equal launches. The figures are the mean for one of them."""
 
     kind: str
     line: str
@@ -39,6 +54,7 @@ class Row(NamedTuple):
     products: str
     bound: float
     bound_by: str
+    """Empty, with a bound of 0, if the work that they skip could not be counted."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +63,8 @@ class Profile:
     read_rate: float
     peaks: dict[str, float]
     plans: dict[str, list[Row]]
+    notes: list[str]
+    """Which inputs were made up, and what else the figures rest on."""
 
     def as_dict(self) -> dict[str, Any]:
         plans = {name: [row._asdict() for row in rows] for name, rows in self.plans.items()}
@@ -55,29 +73,30 @@ class Profile:
     def __str__(self) -> str:
         peaks = "".join(f", {rate / 1e9:.0f} GFLOP/s in {x}" for x, rate in self.peaks.items())
         heading = f"{self.device}: reads {self.read_rate / 1e9:.1f} GB/s{peaks}"
-        masked = any(x.kind == "attention" for rows in self.plans.values() for x in rows)
-        note = ["Attention's bound also counts the keys that a mask hides."] * masked
-        return "\n\n".join([heading, *(_table(*plan) for plan in self.plans.items()), *note])
+        notes = "\n".join(textwrap.fill(x, WIDTH) for x in self.notes)
+        return "\n\n".join([heading, *(_table(*plan) for plan in self.plans.items()), notes])
 
 
 def _table(title: str, rows: Sequence[Row]) -> str:
     total, bound = sum(x.runs * x.seconds for x in rows), sum(x.runs * x.bound for x in rows)
+    width = max((len(x.line) for x in rows), default=4) + 1
     lines = [
         f"{title}: {total * 1e3:.3f} ms, with a bound of {bound * 1e3:.3f}",
-        f"{'runs':>5}  {'kernel':<18}{'line':<18}{'share':>6}{'bytes':>11}{'MFLOP':>9}"
+        f"{'runs':>5}  {'kernel':<18}{'line':<{width}}{'share':>6}{'bytes':>11}{'MFLOP':>9}"
         f"{'us each':>10}{'bound':>10}{'reached':>9}",
     ]
     lines += (
-        f"{x.runs:>5}  {x.kind:<18}{x.line[-17:]:<18}{x.runs * x.seconds / total:6.1%}"
+        f"{x.runs:>5}  {x.kind:<18}{x.line:<{width}}{x.runs * x.seconds / total:6.1%}"
         f"{human_bytes(x.bytes):>11}{x.flops / 1e6:9.1f}{x.seconds * 1e6:10.1f}"
-        f"{x.bound * 1e6:10.1f}{x.bound / x.seconds:9.0%} of {x.bound_by}"
+        + (f"{x.bound * 1e6:10.1f}{x.bound / x.seconds:9.0%} of {x.bound_by}" if x.bound_by else "")
         for x in rows
     )
     return "\n".join(lines)
 
 
 def of_program(executable: Executable, args: Sequence[Any]) -> Profile:
-    return _profile(executable, {executable._plan.signature.name: args})
+    """On arguments that were all made up."""
+    return summary(*of_launches(executable, args, given=()))
 
 
 def of_model(model: Model, tokens: int | None, lanes: int) -> Profile:
@@ -86,7 +105,6 @@ def of_model(model: Model, tokens: int | None, lanes: int) -> Profile:
     require("tokens", tokens, Integral, 1, model.max_seq_len - 1)
     require("batch", lanes, Integral, 1, MOST_LANES)
     executable = model._executable
-    # Attention's bytes count every slot, so there are no spare ones.
     state = Batch(executable, lanes, tokens + 1)
     ids = np.random.default_rng(0).integers(model._vocabulary, size=(lanes, tokens + 1)).tolist()
     for lane, each in enumerate(ids):
@@ -98,7 +116,9 @@ def of_model(model: Model, tokens: int | None, lanes: int) -> Profile:
         f"prefill, {len(piece)} tokens after {tokens - len(piece)}": state.arguments({0: piece}),
         f"decode, {lanes} x 1 token after {tokens}": decode,
     }
-    return _profile(executable, plans)
+    measured = _measured(executable, [*plans.values()], [_RANDOM_TOKENS])
+    rows = {name: _rows(*x) for name, x in zip(plans, measured, strict=True)}
+    return replace(summary(*measured[0]), plans=rows)
 
 
 def last_step(model: Model, tokens: int, context: int | None) -> list[Any]:
@@ -115,55 +135,144 @@ def last_step(model: Model, tokens: int, context: int | None) -> list[Any]:
     return state.arguments({0: ids[-count:]})
 
 
-def of_launches(executable: Executable, args: Sequence[Any]) -> tuple[Report, Timings]:
-    report, medians = executable.explain(*args), _medians(executable, args)
-    return report, Timings(*_ceilings(executable, report.kernels), medians)
+def of_step(model: Model, tokens: int, context: int | None) -> tuple[Report, Timings]:
+    args = last_step(model, tokens, context)
+    ((report, timings),) = _measured(model._executable, [args], [_RANDOM_TOKENS])
+    return replace(report, name=model._title), timings
+
+
+def of_launches(
+    executable: Executable, args: Sequence[Any], given: Collection[str] | None = None
+) -> tuple[Report, Timings]:
+    """If `given` names the arguments that are the user's, the rest were made up."""
+    parameters = executable._plan.signature.parameters
+    made_up = [
+        i
+        for i, x in enumerate(parameters)
+        if given is not None and x.name not in given and x.size is None
+    ]
+    executable._timer(*args)  # If it cannot, say so before the search.
+    masks = _least_hiding(executable, args, made_up)
+    notes = []
+    if random := [parameters[i].name for i in made_up if i not in masks]:
+        notes.append(f"These inputs were made up at random: {', '.join(random)}.")
+    if masks:
+        values = ", ".join(f"{parameters[i].name} = {x.flat[0]}" for i, x in masks.items())
+        notes.append(f"These were made up so that the mask hides as few keys as it can: {values}.")
+    return _measured(executable, [[masks.get(i, x) for i, x in enumerate(args)]], notes)[0]
+
+
+def _least_hiding(
+    executable: Executable, args: Sequence[Any], made_up: Collection[int]
+) -> dict[int, Array]:
+    """Random lengths and positions hide nearly every key, and then the time tells nothing.
+
+    Whether a mask wants such an argument low or high is found by trying both ends of its range.
+    """
+    parts = (x for spec in executable._built.specs() for x in spec.parts)
+    keys = [x.key.extent for x in parts if isinstance(x, Attention)]
+    if not keys or not made_up or not executable._source:
+        return {}
+    signature = executable._plan.signature
+    sizes = signature.sizes(signature.measure(signature.accept(args)))
+    longest = max(int(x.evaluate(sizes)) for x in keys)
+    tops = samples.compared(executable._source.program, sizes, longest)
+    ends = {i: (top, 0) for i, top in tops.items() if i in made_up and np.size(args[i])}
+
+    def filled(values: Sequence[int]) -> dict[int, Array]:
+        return {i: np.full_like(args[i], x) for i, x in zip(ends, values, strict=True)}
+
+    def flops(chosen: Mapping[int, Array]) -> int:
+        tried = [chosen.get(i, x) for i, x in enumerate(args)]
+        try:
+            return sum(x.flops for x in work.counted(executable, tried, SAMPLED_ROWS))
+        except Error:  # An index that is computed from several of them is out of range.
+            return -1
+
+    best, most = dict[int, Array](), flops({})
+    everything = sum(x.flops for x in executable.explain(*args).kernels)
+    for chosen in map(filled, islice(product(*ends.values()), MOST_TRIES if ends else 0)):
+        if most < everything and (count := flops(chosen)) > most:
+            best, most = chosen, count
+    return best
 
 
 def summary(report: Report, timings: Timings) -> Profile:
-    device, read, peaks, medians = timings
-    return Profile(device, read, peaks, {report.name: _rows(report, medians, read, peaks)})
+    rows = {report.name: _rows(report, timings)}
+    return Profile(timings.device, timings.read_rate, timings.peaks, rows, timings.notes)
 
 
-def _profile(executable: Executable, plans: Mapping[str, Sequence[Any]]) -> Profile:
-    timed = {name: (executable.explain(*x), _medians(executable, x)) for name, x in plans.items()}
-    kernels = [kernel for report, _ in timed.values() for kernel in report.kernels]
-    device, read, peaks = _ceilings(executable, kernels)
-    return Profile(device, read, peaks, {name: _rows(*x, read, peaks) for name, x in timed.items()})
+def _measured(
+    executable: Executable, calls: Sequence[Sequence[Any]], notes: Sequence[str]
+) -> list[tuple[Report, Timings]]:
+    """All under the same ceilings."""
+    reports = [executable.explain(*args) for args in calls]
+    medians = [_medians(executable, args) for args in calls]
+    counts = [work.counted(executable, args) for args in calls]
+    kernels = [kernel for report in reports for kernel in report.kernels]
+    held = min(sum(size for _, size in _costs(*x)) for x in zip(reports, counts, strict=True))
+    device, read, peaks, is_cached = _ceilings(executable, kernels, held)
+    notes = [*notes, _COUNTED if all(counts) or not kernels else _UNCOUNTED]
+    if is_cached:
+        size = human_bytes(held)
+        notes.append(
+            f"A call moves only {size}, so the read rate is that of so much data in cache."
+        )
+    return [
+        (report, Timings(device, read, peaks, seconds, counted, _unbounded(report, counted), notes))
+        for report, seconds, counted in zip(reports, medians, counts, strict=True)
+    ]
+
+
+def _unbounded(report: Report, counted: Sequence[Work]) -> list[int]:
+    notes = enumerate(" ".join(x.notes) for x in report.kernels)
+    return [i for i, text in notes if not counted and any(x in text for x in _SKIPPING)]
 
 
 def _ceilings(
-    executable: Executable, kernels: Sequence[KernelReport]
-) -> tuple[str, float, dict[str, float]]:
+    executable: Executable, kernels: Sequence[KernelReport], held: int
+) -> tuple[str, float, dict[str, float], bool]:
+    """Last comes whether `held` bytes are read faster than memory, and that rate is given."""
     backend = executable._backend
     kinds = sorted({kernel.products for kernel in kernels})
     if isinstance(backend, OpenClBackend):
         device = backend.name
-        measures = [opencl.read_rate(backend), *[opencl.peak(backend)] * len(kinds)]
+        reads, peaks = [opencl.read_rate(backend)], [opencl.peak(backend)] * len(kinds)
     else:
         assert isinstance(backend, CpuBackend)
         device = f"{backend.name}, {backend.threads} threads"
         # A saved executable's back end compiles nothing.
         host = CpuBackend(backend.name.removeprefix("cpu:"), backend.threads)
-        measures = [ceilings.read_rate(host), *(ceilings.peak(host, x) for x in kinds)]
-    read, *rates = in_turn(3, *measures)
-    return device, read, dict(zip(kinds, rates, strict=True))
+        reads, peaks = [ceilings.read_rate(host)], [ceilings.peak(host, x) for x in kinds]
+        if held < ceilings.UNCACHED_BYTES // 2:
+            reads.append(ceilings.cached_read_rate(host, held))
+    rates = in_turn(3, *reads, *peaks)
+    read = max(rates[: len(reads)])
+    return device, read, dict(zip(kinds, rates[len(reads) :], strict=True)), read > rates[0]
 
 
-def _rows(
-    report: Report, medians: Sequence[float], read: float, peaks: Mapping[str, float]
-) -> list[Row]:
-    def row(kernel: KernelReport, times: list[float]) -> Row:
-        size, kind = kernel.bytes_read + kernel.bytes_written, kernel.products
-        bound = max((size / read, "memory"), (kernel.flops / peaks[kind], kind))
+def _costs(report: Report, counts: Sequence[Work]) -> Iterator[tuple[int, int]]:
+    """Each launch's FLOPs and bytes."""
+    if counts:
+        return ((x.flops, sum(map(sum, x.traffic))) for x in counts)
+    return ((x.flops, x.bytes_read + x.bytes_written) for x in report.kernels)
+
+
+def _rows(report: Report, timings: Timings) -> list[Row]:
+    names, unbounded = report._file_names, {report.kernels[i] for i in timings.unbounded}
+
+    def row(kernel: KernelReport, runs: list[tuple[float, int, int]]) -> Row:
+        time, flops, size = (sum(x) / len(runs) for x in zip(*runs, strict=True))
+        flops, size, kind = round(flops), round(size), kernel.products
+        bound = max((size / timings.read_rate, "memory"), (flops / timings.peaks[kind], kind))
+        bound = (0.0, "") if kernel in unbounded else bound
         line = kernel.lines[-1] if kernel.lines else None
-        place = f"{line.file.rpartition('/')[2]}:{line.line}" if line else ""
-        mean = max(sum(times) / len(times), 1e-9)
-        return Row(kernel.kind, place, len(times), mean, size, kernel.flops, kind, *bound)
+        place = f"{names[line.file]}:{line.line}" if line else ""
+        return Row(kernel.kind, place, len(runs), max(time, 1e-9), size, flops, kind, *bound)
 
-    folded = defaultdict(list)
-    for kernel, median in zip(report.kernels, medians, strict=True):
-        folded[kernel].append(median)
+    folded, costs = defaultdict(list), _costs(report, timings.work)
+    for kernel, time, cost in zip(report.kernels, timings.seconds, costs, strict=True):
+        folded[kernel].append((time, *cost))
     return [row(*x) for x in folded.items()]
 
 

@@ -79,7 +79,9 @@ def explain(
                 program, target=target, strict=strict, threads=threads, activations=activations
             )
         if profile:
-            args = completed(program, given, sizes)
+            with progress.stage("Profiling"):
+                args = completed(program, given, sizes)
+                report, timings = profiles.of_launches(executable, args, given)
         else:
             args = [samples.placeholder(x, sizes) for x in program.parameters]
             report = executable.explain(*args)
@@ -89,12 +91,10 @@ def explain(
         loaded = loaded_model(None, model, *options)
         tokens = 1 if tokens is None else tokens
         if profile:
-            executable, args = loaded._executable, profiles.last_step(loaded, tokens, max_seq_len)
+            with progress.stage("Profiling"):
+                report, timings = profiles.of_step(loaded, tokens, max_seq_len)
         else:
             report = loaded.explain(tokens)
-    if profile:
-        with progress.stage("Profiling"):
-            report, timings = profiles.of_launches(executable, args)
     summary = timings and profiles.summary(report, timings)
     if as_json:
         measured = {"profile": summary.as_dict()} if summary else {}

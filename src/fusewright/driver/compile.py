@@ -13,6 +13,7 @@ from fusewright.driver.absent import Absent
 from fusewright.driver.executable import Built, Executable, breach
 from fusewright.driver.schedule import padded
 from fusewright.driver.sources import checksums
+from fusewright.driver.specs import Specs
 from fusewright.driver.targets import backend_for
 from fusewright.driver.verify.source import Source, originals
 from fusewright.errors import Error, unknown
@@ -115,8 +116,8 @@ def _planned(
     for each in lowered.breaches:
         breach(strict, *each, depth=4)
     kernels = tuple(_generated(backend, lowered.specs))
-    sources = checksums(lowered.plan)
-    built = Built(lowered.plan, kernels, frozenset(map(free.index, donated)), strict, sources)
+    plan, given_away = lowered.plan, frozenset(map(free.index, donated))
+    built = Built(plan, kernels, given_away, strict, checksums(plan), Specs(lowered.specs))
     return built, lowered, given
 
 

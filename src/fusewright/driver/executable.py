@@ -12,6 +12,7 @@ from typing import Any
 from fusewright.backends.interface import Asynchronous, Backend, Fault, Kernel, Memory, TimedQueue
 from fusewright.driver.report import Planned, Report, report
 from fusewright.driver.schedule import Schedule, padded, schedule
+from fusewright.driver.specs import Specs
 from fusewright.driver.verify.source import Source
 from fusewright.errors import Error, FusionError, FusionWarning, Location, human_bytes
 from fusewright.ir.arrays import (
@@ -40,6 +41,7 @@ class Built:
     strict: bool
     sources: dict[str, int] = field(default_factory=dict)
     """For each traced file, a checksum of the lines that the plan cites."""
+    specs: Specs = field(default_factory=Specs, compare=False)
 
 
 def breach(strict: bool, message: str, at: Location | None, hint: str, depth: int) -> None:

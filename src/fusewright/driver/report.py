@@ -10,6 +10,8 @@ from dataclasses import InitVar, asdict, dataclass, field
 from typing import Any
 
 from fusewright.backends.interface import Kernel
+from fusewright.driver.citations import CALL, Citations, short_names
+from fusewright.driver.excerpts import trimmed
 from fusewright.driver.schedule import Schedule
 from fusewright.errors import Location, human_bytes
 from fusewright.ir.plan import Launch, Plan
@@ -69,7 +71,20 @@ class Report:
         return len(self.kernels)
 
     def as_dict(self) -> dict[str, Any]:
-        return {**asdict(self), "launches": self.launches}
+        """Plain data to pass on. Like the page, it holds no absolute path and no long constant."""
+        names, data = self._file_names, asdict(self)
+
+        def shareable(at: Location) -> Location:
+            file = names[at.file] if os.path.isabs(at.file) else at.file
+            return trimmed(at)._replace(file=file)
+
+        for kernel in data["kernels"]:
+            kernel["lines"] = tuple(map(shareable, kernel["lines"]))
+        return {**data, "launches": self.launches}
+
+    @property
+    def _file_names(self) -> dict[str, str]:
+        return short_names(at.file for kernel in self.kernels for at in kernel.lines)
 
     def to_html(self) -> str:
         """One self-contained page, with the source beside the kernels."""
@@ -97,17 +112,18 @@ class Report:
             "",
             f"{'runs':>5}  {'kernel':<20}{'reads':>12}{'writes':>12}{'FLOPs':>16}",
         ]
+        names = self._file_names
         for kernel, runs in Counter(self.kernels).items():
             traffic = (f"{human_bytes(x):>12}" for x in (kernel.bytes_read, kernel.bytes_written))
             rows.append(f"{runs:>5}  {kernel.kind:<20}{''.join(traffic)}{kernel.flops:>16,}")
-            rows += _details(kernel)
+            rows += _details(kernel, names)
         return "\n".join(rows)
 
 
-def _details(kernel: KernelReport) -> list[str]:
+def _details(kernel: KernelReport, names: Mapping[str, str]) -> list[str]:
     files: dict[str, list[str]] = {}
     for file, line in sorted({(at.file, at.line) for at in kernel.lines}):
-        files.setdefault(os.path.basename(file), []).append(str(line))
+        files.setdefault(names[file], []).append(str(line))
     details = {
         "fuses": ", ".join(kernel.ops),
         "lines": "; ".join(f"{file}:{','.join(lines)}" for file, lines in files.items()),
@@ -128,26 +144,36 @@ def report(
     kernels: Sequence[Kernel],
     planned: Planned,
 ) -> Report:
+    launches, citations = schedule.launches, Citations(schedule.launches)
+    origins = (origin for x in launches for origin in x.description.origins)
+    names = short_names(x.at.file for x in origins if x.at and x.op != CALL)
+
+    def launch(i: int, x: Launch) -> KernelReport:
+        pieces = citations.pieces(x.description.reason, i)
+        reason = "".join(x if isinstance(x, str) else f"{names[x.file]}:{x.line}" for x in pieces)
+        return _launch(x, kernels[x.kernel].form_at(schedule.sizes), planned, reason)
+
     return Report(
         name,
         target,
         {symbol.name: value * symbol.step for symbol, value in schedule.sizes.items()},
         schedule.arena_bytes + schedule.queue.scratch_bytes,
-        [_launch(x, kernels[x.kernel].form_at(schedule.sizes), planned) for x in schedule.launches],
+        [launch(*x) for x in enumerate(launches)],
     )
 
 
-def _launch(launch: Launch, kernel: Kernel, planned: Planned) -> KernelReport:
+def _launch(launch: Launch, kernel: Kernel, planned: Planned, reason: str) -> KernelReport:
     about, sizes = launch.description, planned.sizes
+    origins = [x for x in about.origins if x.op != CALL]
     return KernelReport(
         about.kind,
-        tuple(dict.fromkeys(origin.op for origin in about.origins)),
-        tuple(dict.fromkeys(origin.at for origin in about.origins if origin.at)),
+        tuple(dict.fromkeys(origin.op for origin in origins)),
+        tuple(dict.fromkeys(origin.at for origin in origins if origin.at)),
         int(about.bytes_read.evaluate(sizes)),
         int(about.bytes_written.evaluate(sizes)),
         int(about.flops.evaluate(sizes)),
         kernel.products,
-        about.reason,
+        reason,
         about.notes,
         kernel.spec,
         kernel.source,

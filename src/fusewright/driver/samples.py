@@ -12,17 +12,19 @@ import numpy as np
 
 from fusewright.errors import Error, unknown
 from fusewright.ir import build
-from fusewright.ir.dtypes import Array
-from fusewright.ir.expr import find, loaded_atoms, walk
+from fusewright.ir.dtypes import Array, is_integer, limits
+from fusewright.ir.expr import Expr, find, loaded_atoms, postorder, walk
 from fusewright.ir.graph import Input, Program, is_map
 from fusewright.ir.index import Loaded, var
 from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.scalar_ops import COMPARISONS
 from fusewright.ir.signature import Parameter, Sizes, solve, symbols_in
 from fusewright.passes.simplify import equal_sizes
 from fusewright.passes.structure import sources, upstream
 
 SPREAD = 0.1
 """Of random floats. Sums of a few thousand products then stay inside float16."""
+_LINEAR = "cast", "index", "add", "sub", "min", "max"
 _DEFAULTS = [1 << power for power in range(11)]
 
 
@@ -124,6 +126,29 @@ def random_argument(program: Program, position: int, sizes: Sizes, seed: int) ->
     return np.asarray(bits).astype(like.dtype)
 
 
+def compared(program: Program, sizes: Sizes, top: int) -> dict[int, int]:
+    """The integer arguments that serve as lengths, positions or ids in a comparison.
+
+    For each, by position: `top`, or the most that it may hold if that is less.
+    """
+    exprs = walk(*(e for node in program.nodes for e in node.exprs))
+    sides = [x for e in exprs if e.op in COMPARISONS for x in e.args if is_integer(x.dtype)]
+
+    def terms(e: Expr) -> Sequence[Expr]:
+        if e.op == "load":
+            return e.attr.exprs if is_map(e.attr) else ()
+        return e.children if e.op in _LINEAR else ()
+
+    found = {}
+    for e in postorder(sides, terms):
+        if e.op == "load" and isinstance(e.attr, Input) and is_integer(e.dtype):
+            limit = _least_limit(program, e.attr.position, sizes)
+            found[e.attr.position] = min(
+                top, limits(e.dtype)[1], top if limit is None else limit - 1
+            )
+    return dict(sorted(found.items()))
+
+
 def _checked_positions(program: Program) -> list[Loaded]:
     exprs = (e for node in program.nodes for e in walk(*node.exprs))
     indices = [x for e in exprs for x in e.indices]
@@ -132,13 +157,13 @@ def _checked_positions(program: Program) -> list[Loaded]:
 
 
 def _least_limit(program: Program, position: int, sizes: Sizes) -> int | None:
-    limits = (
+    found = (
         _limit(atom, node, sizes)
         for atom in _checked_positions(program)
         for node in upstream(sources(atom.value))
         if isinstance(node, Input) and node.position == position
     )
-    return min(limits, default=None)
+    return min(found, default=None)
 
 
 def _limit(atom: Loaded, argument: Input, sizes: Sizes) -> int:

@@ -1,4 +1,4 @@
-"""The text of the files that a plan cites, as long as it is still what was compiled."""
+"""The text of the functions that a plan cites, as long as it is still what was compiled."""
 
 from __future__ import annotations
 
@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from fusewright.driver import excerpts
 from fusewright.errors import Location
 from fusewright.ir.plan import Plan
 
@@ -19,7 +20,7 @@ _PACKAGE = Path(__file__).parents[1]
 class Source(NamedTuple):
     state: Literal["same", "unchecked", "changed", "gone"]
     lines: dict[int, str]
-    """If it changed or is gone, only the cited ones, with as much text as the plan holds."""
+    """The cited functions. If it changed or is gone, the cited lines that the plan has."""
 
 
 def by_file(places: Iterable[Location | None]) -> dict[str, list[Location]]:
@@ -43,18 +44,25 @@ def checksums(plan: Plan) -> dict[str, int]:
     return found
 
 
-def read(file: str, places: Collection[Location], checksum: int | None) -> Source:
+def read(
+    file: str, places: Collection[Location], checksum: int | None, shown: Collection[Location]
+) -> Source:
+    """The checksum covers `places`, of which the report cites those `shown`."""
     is_mlir = any(at.excerpt for at in places)
     lines = _mlir(file) if is_mlir else linecache.getlines(file) or _in_this_package(file)
     if is_mlir:
         same = all(_agrees(lines, at) for at in places)
     else:
         same = checksum in (None, _checksum(lines, places))
-    if lines and same and all(at.line <= len(lines) for at in places):
-        text = {i: line.rstrip("\r\n") for i, line in enumerate(lines, 1)}
-        return Source("same" if is_mlir or checksum is not None else "unchecked", text)
-    excerpts = {at.line: "".join(at.excerpt or ()) for at in sorted(places, reverse=True)}
-    return Source("changed" if lines else "gone", dict(sorted(excerpts.items())))
+    if lines and same and max(at.line for at in (*shown, *places)) <= len(lines):
+        lines = [line.rstrip("\r\n") for line in lines]
+        if is_mlir:
+            return Source("same", excerpts.without_data(excerpts.of_mlir(lines, shown)))
+        functions = excerpts.of_python(lines, {at.line for at in shown})
+        return Source("unchecked" if checksum is None else "same", functions)
+    last_first = map(excerpts.trimmed, sorted(shown, reverse=True))
+    text = {at.line: "".join(at.excerpt or ()) for at in last_first}
+    return Source("changed" if lines else "gone", text)
 
 
 def _checksum(lines: Sequence[str], places: Iterable[Location]) -> int:
@@ -63,7 +71,7 @@ def _checksum(lines: Sequence[str], places: Iterable[Location]) -> int:
 
 
 def _agrees(lines: Sequence[str], at: Location) -> bool:
-    after = at.excerpt[1] if at.excerpt else ""
+    after = at.excerpt[1].partition("…")[0] if at.excerpt else ""
     return at.line <= len(lines) and lines[at.line - 1].startswith(after, max(at.column - 1, 0))
 
 

@@ -18,6 +18,7 @@ from fusewright.driver.saved.forms import require_form
 from fusewright.engine.model import Model
 from fusewright.engine.recipe import Options, Recipe
 from fusewright.engine.text import serialized
+from fusewright.engine.title import title
 from fusewright.errors import Error, SourceWarning, warn
 from fusewright.ir.index import LARGEST_SIZE
 from fusewright.paths import protect
@@ -46,6 +47,7 @@ def describe(place: Path, recipe: Recipe, compiler: Compiler) -> Json:
         warn(SourceWarning(problem))
     is_int8 = recipe.is_int8(compiler) and compiler.multiplies_bytes
     return {
+        "title": recipe.title,
         "vocabulary": recipe.network.vocabulary,
         "max_seq_len": recipe.length,
         "end_tokens": sorted(ends),
@@ -82,7 +84,8 @@ def open_model(model: object, options: Options, target: str, threads: int | None
         hint = "leave that option out, or build it again"
         raise Error(f"{path} was built with {setting}", hint=hint)
     executable, length = file.opened(contents, target, threads), about["max_seq_len"]
-    return Model(executable, _Kept(path, about), about["vocabulary"], options.max_seq_len or length)
+    name, slots = str(about.get("title") or title(path, about["formats"])), options.max_seq_len
+    return Model(executable, _Kept(path, about), about["vocabulary"], slots or length, name)
 
 
 def _conflict(about: Json, options: Options) -> str | None:

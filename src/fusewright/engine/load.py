@@ -69,7 +69,11 @@ def model_for(
         backend = backend_for(target, threads)
         recipe = Recipe.of(model, options, needs)
         return Model(
-            recipe.executable(backend), recipe.checkpoint, recipe.network.vocabulary, recipe.length
+            recipe.executable(backend),
+            recipe.checkpoint,
+            recipe.network.vocabulary,
+            recipe.length,
+            recipe.title,
         )
 
 

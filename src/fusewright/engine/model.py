@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from itertools import takewhile
 from numbers import Integral
 from operator import eq
@@ -53,9 +54,11 @@ def _request(limit: int, stop: Any, *sampling: Any) -> _Request:
 class Model:
     """A compiled language model. Calls may overlap: each gets a KV cache of its own."""
 
-    def __init__(self, runner: batch.Runner, checkpoint: Checkpoint, vocabulary: int, slots: int):
+    def __init__(
+        self, runner: batch.Runner, checkpoint: Checkpoint, vocabulary: int, slots: int, title: str
+    ):
         self._runner, self._checkpoint = runner, checkpoint
-        self._vocabulary, self._slots = vocabulary, slots
+        self._vocabulary, self._slots, self._title = vocabulary, slots, title
         self._idle: list[batch.Batch] = []
         self._lock = Lock()
 
@@ -159,7 +162,7 @@ class Model:
     def explain(self, tokens: int = 1) -> Report:
         """The plan of one step over so many tokens: 1 is a decode step."""
         require("tokens", tokens, Integral, 1, self._slots)
-        return batch.explain(self._runner, self._slots, tokens)
+        return replace(batch.explain(self._runner, self._slots, tokens), name=self._title)
 
     def __repr__(self) -> str:
         return f"<Model {self._checkpoint.path} on {self.target}>"

@@ -16,6 +16,7 @@ from fusewright.driver.compile import build, check_activations
 from fusewright.driver.executable import Built, Executable
 from fusewright.driver.store import cached
 from fusewright.engine.program import Tracer
+from fusewright.engine.title import formats_of, title
 from fusewright.errors import Error
 from fusewright.formats import BUILT_IN
 from fusewright.formats.define import Format, format_named
@@ -81,6 +82,10 @@ class Recipe(NamedTuple):
             raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
         length = max_seq_len or min(network.longest, DEFAULT_SEQ_LEN)
         return cls(checkpoint, network, format, activations, length)
+
+    @property
+    def title(self) -> str:
+        return title(self.checkpoint.path, formats_of(self.checkpoint, self.format))
 
     def is_int8(self, compiler: Compiler) -> bool:
         if self.activations:

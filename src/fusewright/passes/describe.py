@@ -81,12 +81,23 @@ class Describer:
         for part in (x for x in kernel.parts if isinstance(x, Attention)):
             anchor = next(filter(is_anchor, kernel.computed))
             shape = part.batch.extent, part.row.extent, part.key.extent
-            origin = Origin("attention scores", anchor.origin.at)
+            # They come from the first product, and the anchor stands for the second.
+            first = next((x for x in anchor.origins if x.op == anchor.origin.op), anchor.origin)
+            origin = Origin("attention scores", first.at)
             yield (anchor, "scores"), Value(origin, Allocation(shape, part.operands))
         for node, why in kernel.stored.items():
             if (home := self._homes.get(node, node)) in operands:
                 array = Allocation(node.shape, node.dtype)
-                yield node, Value(node.origin, array, operands.index(home), why)
+                yield node, Value(_stored_as(node, kernel), array, operands.index(home), why)
+
+
+def _stored_as(node: Node, kernel: Fused) -> Origin:
+    """A node with no formula is made for a matmul, and may only have borrowed that one's line."""
+    if node.exprs or any(x.exprs and x.origins == node.origins for x in kernel.computed):
+        return node.origin
+    return Origin(
+        f"{'row order' if node in kernel.computed else 'input'} of {node.origin.op}", None
+    )
 
 
 def _never_stored(kernel: Fused) -> list[Node]:

@@ -4,7 +4,7 @@ const byId = (id) => document.getElementById(id);
 const sum = (items, of) => items.reduce((total, x) => total + of(x), 0);
 const greatest = (items, least = -Infinity) => items.reduce((a, b) => Math.max(a, b), least);
 const unique = (items) => [...new Set(items)];
-const present = (children) => children.flat(3).filter((x) => x || x === 0);
+const present = (children) => children.flat(Infinity).filter((x) => x || x === 0);
 
 function filled(element, attributes, children) {
   for (const [name, value] of Object.entries(attributes)) {

@@ -6,21 +6,31 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import fields
-from pathlib import PurePath
+from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from fusewright.driver import sources
+from fusewright.driver.citations import CALL, Citations, short_names
 from fusewright.driver.page.folding import runs
 from fusewright.driver.report import KernelReport, Planned, Report
 from fusewright.errors import Location
+from fusewright.ir.index import as_index
 from fusewright.ir.plan import Launch, Storage, Value
 from fusewright.ir.signature import format_type
 
 LONGEST_LINE = 400
 WHOLE_FILE, CONTEXT = 2000, 12
-"""Of a file with more lines than the first, only so many around each cited one are shown."""
+"""Cited functions of more lines than the first show only so many around each cited line."""
 
 T = TypeVar("T", bound=Hashable)
+
+
+class Work(NamedTuple):
+    """What a launch did on the data of one call."""
+
+    flops: int
+    traffic: list[tuple[int, int]]
+    """For each operand, the bytes read and written."""
 
 
 class Timings(NamedTuple):
@@ -29,6 +39,19 @@ class Timings(NamedTuple):
     peaks: dict[str, float]
     seconds: list[float]
     """Of each launch."""
+    work: list[Work]
+    """Likewise, if it could be counted."""
+    unbounded: list[int]
+    """The launches that skip work which could not be counted."""
+    notes: list[str]
+    """Which inputs were made up, and what else the figures rest on."""
+
+
+class _Shown(NamedTuple):
+    value: Value
+    reason: tuple[str | Location, ...]
+    is_stored: bool
+    """By any launch of the call."""
 
 
 class _Table(dict[T, int]):
@@ -37,29 +60,50 @@ class _Table(dict[T, int]):
 
 
 def contents(report: Report, timings: Timings | None) -> dict[str, Any]:
-    places = sources.by_file(at for kernel in report.kernels for at in kernel.lines)
+    calls, savings = _calls(report), Counter[Location | None]()
+    callers = {i: _callers(x) for chosen in calls.values() for i, x in chosen.items()}
+    own = (at for kernel in report.kernels for at in kernel.lines)
+    places = sources.by_file(chain(own, *callers.values()))
     files = {file: i for i, file in enumerate(places)}
     texts, kernels = _Table[str](), _Table[KernelReport]()
-    lists = _Table[tuple[Planned, tuple[Value, ...]]]()
+    lists, stacks = _Table[tuple[Planned, tuple[_Shown, ...]]](), _Table[tuple[Location, ...]]()
     launches: list[dict[str, Any]] = [
-        {"kernel": kernels.number(x), "reads": []} for x in report.kernels
+        {"kernel": kernels.number(x), "reads": [], "calls": stacks.number(callers.get(i, ()))}
+        for i, x in enumerate(report.kernels)
     ]
-    calls, savings = _calls(report), Counter[Location | None]()
-    for planned, chosen in calls.items():
-        savings.update(_savings(planned, chosen.values()))
-        for (i, launch), reads in zip(chosen.items(), _reads(planned, chosen), strict=True):
-            about = launch.description
-            values = lists.number((planned, about.values)) if about.traffic else None
-            launches[i] |= {"reads": reads, "writes": _writes(planned, launch), "values": values}
 
     def place(at: Location | None) -> tuple[int, int] | None:
         return (files[at.file], at.line) if at and at.file in files else None
 
-    def value(x: Value, planned: Planned) -> dict[str, Any]:
+    def linked(reason: Iterable[str | Location]) -> list[Any]:
+        return [x if isinstance(x, str) else place(x) for x in reason]
+
+    for planned, chosen in calls.items():
+        if timings and timings.work:
+            chosen = {i: _as_counted(x, timings.work[i]) for i, x in chosen.items()}
+        savings.update(_savings(planned, chosen.values()))
+        citations, stored = Citations([*chosen.values()]), _stored(chosen.values())
+        for number, ((i, launch), reads) in enumerate(
+            zip(chosen.items(), _reads(planned, chosen), strict=True)
+        ):
+            about = launch.description
+            launches[i] |= {"reads": reads, "writes": _writes(planned, launch), "values": None}
+            if about.traffic:
+                shown = (
+                    _Shown(x, citations.pieces(x.reason, number), identity in stored)
+                    for x, identity in zip(about.values, about.identities, strict=True)
+                )
+                launches[i]["values"] = lists.number((planned, tuple(shown)))
+            else:
+                launches[i]["why"] = linked(citations.pieces(about.reason, number))
+
+    def value(shown: _Shown, planned: Planned) -> dict[str, Any]:
+        x, reason, is_stored = shown
         kind = format_type(x.array.shape_at(planned.sizes), x.array.dtype)
-        stored = {"operand": x.operand, "reason": x.reason}
-        saved = {"saved": _saved(x, planned)} if x.operand is None else stored
-        return {"op": x.origin.op, "at": place(x.origin.at), "type": kind, **saved}
+        found = {"op": x.origin.op, "at": place(x.origin.at), "type": kind}
+        if x.operand is not None:
+            return found | {"operand": x.operand, "reason": linked(reason)}
+        return found | ({"again": True} if is_stored else {"saved": _saved(x, planned)})
 
     def kernel(x: KernelReport) -> dict[str, Any]:
         return {field.name: getattr(x, field.name) for field in fields(x)} | {
@@ -78,6 +122,7 @@ def contents(report: Report, timings: Timings | None) -> dict[str, Any]:
         "launches": launches,
         "kernels": [kernel(x) for x in kernels],
         "values": [[value(x, planned) for x in each] for planned, each in lists],
+        "calls": [list(dict.fromkeys(map(place, x))) for x in stacks],
         "texts": list(texts),
         "savings": [[place(at), count] for at, count in savings.items()],
         "runs": list(runs([*map(_Table[Hashable]().number, keys)])),
@@ -94,18 +139,34 @@ def _calls(report: Report) -> dict[Planned, dict[int, Launch]]:
     return calls
 
 
+def _callers(launch: Launch) -> tuple[Location, ...]:
+    return tuple(x.at for x in launch.description.origins if x.op == CALL and x.at)
+
+
+def _as_counted(launch: Launch, work: Work) -> Launch:
+    traffic = tuple((as_index(read), as_index(written)) for read, written in work.traffic)
+    return launch._replace(description=launch.description._replace(traffic=traffic))
+
+
+def _identified(launches: Iterable[Launch]) -> Iterator[tuple[int, Value]]:
+    for launch in launches:
+        yield from zip(launch.description.identities, launch.description.values, strict=True)
+
+
+def _stored(launches: Iterable[Launch]) -> set[int]:
+    return {identity for identity, x in _identified(launches) if x.operand is not None}
+
+
 def _saved(value: Value, planned: Planned) -> int:
     """Unfused, it would be written once and read once."""
     return 2 * math.prod(value.array.shape_at(planned.sizes)) * value.array.dtype.itemsize
 
 
-def _savings(planned: Planned, launches: Iterable[Launch]) -> dict[Location | None, int]:
+def _savings(planned: Planned, launches: Collection[Launch]) -> dict[Location | None, int]:
     """By line. A value counts once however many launches compute it, and not if one stores it."""
-    described = (x.description for x in launches)
-    values = [pair for x in described for pair in zip(x.identities, x.values, strict=True)]
-    stored = {identity for identity, x in values if x.operand is not None}
+    stored = _stored(launches)
     saved: dict[Location | None, int] = defaultdict(int)
-    for identity, value in dict(values).items():
+    for identity, value in dict(_identified(launches)).items():
         if identity not in stored:
             saved[value.origin.at] += _saved(value, planned)
     return saved
@@ -175,14 +236,16 @@ def _files(
         for call in calls
         for file, every in sources.cited(call.plan).items()
     }
+    names = short_names(places)
     for file, cited in places.items():
-        state, lines = sources.read(file, *checks.get(file, (cited, None)))
-        lines = dict(sorted(({at.line: "" for at in cited} | lines).items()))
+        numbers = {at.line for at in cited}
+        state, lines = sources.read(file, *checks.get(file, (cited, None)), cited)
+        lines = dict(sorted((dict.fromkeys(numbers, "") | lines).items()))
         if len(lines) > WHOLE_FILE:
-            near = {at.line + step for at in cited for step in range(-CONTEXT, CONTEXT + 1)}
+            near = {number + step for number in numbers for step in range(-CONTEXT, CONTEXT + 1)}
             lines = {number: text for number, text in lines.items() if number in near}
         yield {
-            "name": _short_name(file, places),
+            "name": names[file],
             "state": state,
             "language": "mlir" if cited[0].excerpt else "python",
             "lines": [(number, _clipped(text)) for number, text in lines.items()],
@@ -191,11 +254,3 @@ def _files(
 
 def _clipped(text: str) -> str:
     return text if len(text) <= LONGEST_LINE else f"{text[:LONGEST_LINE]}…"
-
-
-def _short_name(file: str, files: Collection[str]) -> str:
-    """As few folders as tell it from the others, because pages get passed around."""
-    parts = PurePath(file).parts
-    others = [PurePath(x).parts for x in files if x != file]
-    unique = (n for n in range(1, len(parts)) if all(x[-n:] != parts[-n:] for x in others))
-    return str(PurePath(*parts[-next(unique, len(parts)) :]))

@@ -5,10 +5,13 @@ const heading = (text) => el("h3", {}, text);
 const row = (...cells) => el("tr", {}, cells.map((x) => el("td", {}, x)));
 const table = (rows) => el("table", {}, rows);
 const prose = (text) => text.split("`").map((x, i) => (i % 2 ? el("code", {}, x) : x));
+// A reason is words, and the lines that it cites.
+const linked = (reason) =>
+  reason.map((x) => (typeof x === "string" ? span("", prose(x)) : lineLink(lineAt(x))));
 const typed = (value) => [el("code", {}, value.op), " ", el("code", { class: "muted" }, value.type)];
 
 function lineLink(line) {
-  return line && link(placeOf(line), () => choose(chosen.launch, line));
+  return line && link(placeOf(line), () => chooseLine(line));
 }
 
 function launchLink(launch) {
@@ -45,7 +48,7 @@ function title({ node, repeat, index }) {
 }
 
 function figures(launch) {
-  const counted = el(
+  const totals = el(
     "dl",
     { id: "figures" },
     figure("reads", bytes(launch.bytes_read)),
@@ -53,24 +56,25 @@ function figures(launch) {
     launch.values && figure("saves", bytes(sum(kept(launch), (x) => x.saved)), "saved", SAVED),
     figure(`FLOPs, ${launch.products}`, metric(launch.flops)),
   );
-  if (!timings) return counted;
+  if (!timings) return totals;
   const [least, by] = bound(launch);
   const took = el("b", {}, duration(launch.seconds));
-  return [counted, el("p", {}, "It takes ", took, `, and its ${by} bound is ${duration(least)}.`)];
+  const limit = launch.isBounded && `, and its ${by} bound is ${duration(least)}`;
+  return [totals, el("p", {}, "It takes ", took, limit, ".")];
 }
 
 function boundaries(launch) {
-  if (!launch.values) return el("p", {}, prose(launch.reason));
+  if (!launch.values) return el("p", {}, launch.why ? linked(launch.why) : prose(launch.reason));
   const boundary = (value) => {
     const [name, size] = launch.writes[value.operand];
     const where = [typed(value), name && ` in ${name}`, " ", lineLink(lineAt(value.at))];
-    return row([where, el("p", {}, "because ", prose(value.reason))], span("stored", bytes(size)));
+    return row([where, el("p", {}, "because ", linked(value.reason))], span("stored", bytes(size)));
   };
   const readers = unique(launch.readers);
   const links = readers.slice(0, LARGEST).map((x, i) => [i ? ", " : "", launchLink(x)]);
   const more = readers.length > LARGEST && ` and ${readers.length - LARGEST} more`;
   return [
-    table(stores(launch).map(boundary)),
+    el("table", { id: "stores" }, stores(launch).map(boundary)),
     readers.length > 0 && el("p", { id: "readers" }, "Read by ", links, more, "."),
   ];
 }
@@ -81,21 +85,49 @@ function inputs(launch) {
   return table(launch.inputs.map(input));
 }
 
+function valueList(id, title, values) {
+  const saved = (x) => "saved" in x && span("saved", bytes(x.saved));
+  const rows = values.map((x) => row([typed(x), " ", lineLink(lineAt(x.at))], saved(x)));
+  const rest = rows.splice(LARGEST);
+  const more = rest.length > 0 && el("details", {}, el("summary", {}, `${rest.length} more`), table(rest));
+  return rows.length > 0 && [heading(title), el("div", { id, class: "values" }, table(rows), more)];
+}
+
+// A line such as `tanh(x @ w)` is written, though its product is not.
 function savings(launch) {
   const values = kept(launch).sort((a, b) => b.saved - a.saved);
-  const rows = values.map((x) =>
-    row([typed(x), " ", lineLink(lineAt(x.at))], span("saved", bytes(x.saved))),
-  );
-  const rest = rows.splice(LARGEST);
-  const more = el("details", {}, el("summary", {}, `${rest.length} more`), table(rest));
-  return rows.length > 0 && [heading("Never written to memory"), table(rows), rest.length > 0 && more];
+  const isWritten = (x) => lineAt(x.at)?.writers.length > 0;
+  return [
+    valueList("unwritten", "Never written to memory", values.filter((x) => !isWritten(x))),
+    valueList("steps", "Fused steps of lines that are written", values.filter(isWritten)),
+    valueList("again", "Computed here too, and stored by another launch", (launch.values ?? []).filter((x) => x.again)),
+  ];
 }
 
 function listing(launch) {
   const code = report.texts[launch.code];
   if (!code) return el("p", { class: "muted" }, "This step runs no generated code.");
   const language = /^def /m.test(code) ? "python" : "c";
-  return el("pre", { id: "code" }, highlighted(code, language));
+  return codePane("code", code, language);
+}
+
+function codePane(id, text, language) {
+  const attributes = { id, class: chosen.wraps && "wrapped", tabindex: 0, "aria-label": id };
+  const pre = el("pre", attributes, highlighted(text, language));
+  const wrap = filled(toggle("Wrap", chosen.wraps, switchWrapping), { id: "wrap" }, []);
+  const button = el("button", { id: "copy", onclick: () => copy(text, button) }, "Copy");
+  return [el("div", { class: "tools" }, wrap, button), pre];
+}
+
+// A notebook's sandbox and a page over plain HTTP have no navigator.clipboard to write to.
+function copy(text, button) {
+  const supply = (event) => {
+    event.clipboardData.setData("text/plain", text);
+    event.preventDefault();
+  };
+  document.addEventListener("copy", supply);
+  button.textContent = document.execCommand("copy") ? "Copied" : "Not copied";
+  document.removeEventListener("copy", supply);
 }
 
 function overview(launch) {
@@ -104,7 +136,7 @@ function overview(launch) {
   const notes = [...launch.notes, ...(launch.ops.length ? [`fuses ${launch.ops.join(", ")}`] : [])];
   return [
     figures(launch),
-    launch.kind === "attention" && el("p", { class: "muted" }, masked),
+    launch.kind === "attention" && !launch.isCounted && el("p", { class: "muted" }, masked),
     launch.isOld && el("p", { class: "muted" }, old),
     heading("Why it ends here: what it stores"),
     boundaries(launch),
@@ -120,7 +152,7 @@ function overview(launch) {
 const VIEWS = {
   Kernel: overview,
   Code: listing,
-  Spec: (launch) => el("pre", { id: "spec" }, highlighted(report.texts[launch.spec], "c")),
+  Spec: (launch) => codePane("spec", report.texts[launch.spec], "c"),
   ...(timings && { Roofline: roofline }),
 };
 

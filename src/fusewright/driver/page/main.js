@@ -1,6 +1,6 @@
 // What is chosen, and the keys that change it.
 
-const chosen = { launch: null, line: null, view: timings ? "Roofline" : "Kernel" };
+const chosen = { launch: null, line: null, view: timings ? "Roofline" : "Kernel", wraps: true };
 
 function choose(launch, line = null) {
   Object.assign(chosen, { launch, line });
@@ -14,9 +14,11 @@ function choose(launch, line = null) {
   byId("status").textContent = present([line && placeOf(line), kernel]).join(", ");
 }
 
-// Among equals, it stays with the kernel and the repeat that were chosen.
+// A line that is written opens a kernel that stores it. Among equals, it stays with the kernel and
+// the repeat that were chosen.
 function chooseLine(line, node = null) {
-  const options = line.launches.filter((x) => !node || x.node === node);
+  const own = line.writers.length ? line.writers : line.launches;
+  const options = node ? line.launches.filter((x) => x.node === node) : own;
   const same = options.find((x) => x === chosen.launch);
   const near = options.find((x) => x.node.run === chosen.launch?.node.run && x.repeat === chosen.launch.repeat);
   if (chosen.view === "Roofline") chosen.view = "Kernel";
@@ -32,6 +34,12 @@ function chooseView(view) {
   drawDetail();
 }
 
+function switchWrapping() {
+  chosen.wraps = !chosen.wraps;
+  for (const x of document.querySelectorAll("#detail pre")) x.classList.toggle("wrapped", chosen.wraps);
+  byId("wrap")?.setAttribute("aria-pressed", chosen.wraps);
+}
+
 function stepNode(by) {
   const index = (chosen.launch?.node.index ?? -1) + by;
   if (nodes.length) chooseNode(nodes[Math.min(Math.max(index, 0), nodes.length - 1)]);
@@ -39,7 +47,7 @@ function stepNode(by) {
 
 function stepRepeat(by) {
   const next = chosen.launch?.node.launches[chosen.launch.repeat + by];
-  if (next) choose(next, next.lines.includes(chosen.line) ? chosen.line : null);
+  if (next) choose(next, next.cited.includes(chosen.line) ? chosen.line : null);
 }
 
 function stepLine(by) {
@@ -102,9 +110,12 @@ listen(document, {
   n: () => stepNode(1),
   p: () => stepNode(-1),
   t: switchTheme,
+  w: switchWrapping,
   ...Object.fromEntries(Object.keys(VIEWS).map((view, i) => [i + 1, () => chooseView(view)])),
 });
 byId("page").hidden = false;
+byId("inputs").textContent = timings?.notes.join(" ") ?? "";
+byId("inputs").hidden = !timings;
 drawHeader();
 drawGraph();
 choose(nodes.toSorted((a, b) => b.share - a.share)[0]?.launches[0]);

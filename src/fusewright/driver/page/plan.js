@@ -4,12 +4,24 @@ const report = JSON.parse(byId("data").textContent);
 const { timings } = report;
 const SAVED = "What fusion keeps out of memory: unfused, each value would be written and read once";
 
+const counted = (work) =>
+  work && {
+    flops: work[0],
+    bytes_read: sum(work[1], (x) => x[0]),
+    bytes_written: sum(work[1], (x) => x[1]),
+  };
+
 const launches = report.launches.map((x, index) => ({
   ...report.kernels[x.kernel],
+  ...counted(timings?.work[index]),
   index,
   inputs: x.reads.map(([from, name, size]) => ({ from, name, size })),
   writes: x.writes,
   values: report.values[x.values],
+  why: x.why,
+  calls: report.calls[x.calls],
+  isCounted: !!timings?.work[index],
+  isBounded: !timings?.unbounded.includes(index),
   isOld: x.values === null,
   seconds: timings?.seconds[index],
   readers: [],
@@ -39,7 +51,7 @@ const runs = report.runs.map(([start, period, repeats]) => {
 });
 
 const files = report.files.map((file) => {
-  const lines = file.lines.map(([number, text]) => ({ number, text, launches: [], saved: 0 }));
+  const lines = file.lines.map(([number, text]) => ({ number, text, launches: [], writers: [], saved: 0 }));
   const joined = { ...file, lines, byNumber: new Map(lines.map((x) => [x.number, x])) };
   for (const line of lines) line.file = joined;
   return joined;
@@ -49,8 +61,11 @@ const placeOf = (line) => `${line.file.name}:${line.number}`;
 
 for (const launch of launches) {
   launch.lines = launch.lines.map(lineAt);
-  for (const line of launch.lines) line.launches.push(launch);
-  for (const line of stores(launch).map((x) => lineAt(x.at))) if (line) line.stores = true;
+  const written = unique(present(stores(launch).map((x) => lineAt(x.at))));
+  // Its own lines, and those of the calls that lead to them.
+  launch.cited = unique([...launch.lines, ...written, ...launch.calls.map(lineAt)]);
+  for (const line of launch.cited) line.launches.push(launch);
+  for (const line of written) line.writers.push(launch);
   for (const { from } of launch.inputs) launches[from]?.readers.push(launch);
 }
 for (const [at, count] of report.savings) if (lineAt(at)) lineAt(at).saved += count;

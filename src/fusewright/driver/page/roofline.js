@@ -2,23 +2,26 @@
 
 function roofline(launch) {
   const points = nodes.map((node) => {
+    // Repeats may do different work, as when they choose different experts.
+    const mean = (of) => sum(node.launches, of) / node.launches.length;
     const [first] = node.launches;
-    const seconds = Math.max(sum(node.launches, cost) / node.launches.length, 1e-9);
-    return { node, first, seconds, x: first.flops / moved(first), y: first.flops / seconds };
+    const each = { ...first, flops: mean((x) => x.flops), bytes_read: mean(moved), bytes_written: 0 };
+    const seconds = Math.max(mean(cost), 1e-9);
+    return { node, each, seconds, x: each.flops / moved(each), y: each.flops / seconds };
   });
-  const drawn = points.filter(({ x }) => x > 0 && x < Infinity);
-  const ranked = points.sort((a, b) => b.node.share - a.node.share).map(({ node, first, seconds }) => {
-    const [least, by] = bound(first);
+  const drawn = points.filter(({ x, each }) => x > 0 && x < Infinity && each.isBounded);
+  const ranked = points.sort((a, b) => b.node.share - a.node.share).map(({ node, each, seconds }) => {
+    const [least, by] = bound(each);
     return row(
       link([tag(node), " ", node.kind], () => chooseNode(node)),
       `${node.launches.length} × ${duration(seconds)}`,
       percent(node.share),
-      `${percent(least / seconds)} of ${by}`,
+      each.isBounded ? `${percent(least / seconds)} of ${by}` : "no bound",
     );
   });
   const note =
-    "A dot's area grows with its share of the time. Data in cache, keys that a mask hides " +
-    "or a busy machine can lift it over the roof. Kernels with no FLOPs are only in the table.";
+    "A dot's area grows with its share of the time. Data in a nearer cache, or a machine that was " +
+    "busy while the roof was measured, can lift it over. Kernels with no FLOPs are only in the table.";
   return [
     figures(launch),
     heading(timings.device),

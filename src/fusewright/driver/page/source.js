@@ -12,6 +12,7 @@ let shownFile = null;
 function lineElement(line) {
   const owners = nodesOf(line);
   const names = owners.map((x) => x.name);
+  const isWritten = line.writers.length > 0;
   const ops = () => unique(line.launches.flatMap(opsAt(line))).join(", ");
   const text = line.text || !owners.length ? null : span("comment", ops() || "…");
   return el(
@@ -30,7 +31,7 @@ function lineElement(line) {
         { class: "owners", title: names.join(" ") },
         names.join(" ").length > 8 ? `${names[0]} +${names.length - 1}` : names.join(" "),
       ),
-      el("span", { class: "stored", title: !!line.stores && "Written to memory" }, line.stores && "▸"),
+      el("span", { class: "stored", title: isWritten && "Written to memory" }, isWritten && "▸"),
     ),
     el("code", {}, text ?? highlighted(line.text, line.file.language)),
   );
@@ -75,7 +76,7 @@ function showFile(file) {
     revealLine(first ?? file.lines.find((x) => x.launches.length));
   }
   const tab = (x) => {
-    const count = chosen.launch?.lines.filter((line) => line.file === x).length;
+    const count = chosen.launch?.cited.filter((line) => line.file === x).length;
     const button = toggle(x.name, x === file, () => showFile(x));
     if (count) button.dataset.lines = count;
     return button;
@@ -90,7 +91,7 @@ function revealLine(line) {
 }
 
 function markLines() {
-  const lit = (chosen.launch?.lines ?? []).filter((x) => x.file === shownFile);
+  const lit = (chosen.launch?.cited ?? []).filter((x) => x.file === shownFile);
   const line = chosen.line?.file === shownFile ? chosen.line : null;
   mark(byId("lines"), lit.map((x) => x.element), line?.element);
 }

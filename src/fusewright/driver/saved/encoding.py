@@ -8,9 +8,12 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from functools import cache
 from typing import Any
 
 from fusewright.backends.interface import Kernel
+from fusewright.driver.citations import with_home, without_home
+from fusewright.driver.excerpts import trimmed
 from fusewright.driver.executable import Built
 from fusewright.driver.saved.container import Json
 from fusewright.errors import Location
@@ -63,8 +66,9 @@ def encode(built: Built) -> Json:
     size, sizes = table.number, table.numbers
     lists: dict[tuple[Value, ...], int] = {}
 
+    @cache
     def location(at: Location | None) -> Any:
-        return at and [at.file, at.line, at.column, at.excerpt]
+        return at and [without_home(at.file), at.line, at.column, trimmed(at).excerpt]
 
     def when(x: When) -> Json:
         return {"rows": size(x.rows), "low": x.low, "high": None if x.high == math.inf else x.high}
@@ -133,7 +137,7 @@ def encode(built: Built) -> Json:
         "launches": [*map(launch, plan.launches)],
         "kernels": [*map(kernel, built.kernels)],
         "values": [[*map(value, each)] for each in lists],
-        "sources": built.sources,
+        "sources": {without_home(file): x for file, x in built.sources.items()},
         "sizes": table.rows,
     }
 
@@ -160,7 +164,7 @@ def decode(data: Json) -> Built:
         return tuple(size[i] for i in numbers)
 
     def location(x: Any) -> Location | None:
-        return Location(x[0], x[1], x[2], x[3] and tuple(x[3])) if x else None
+        return Location(with_home(x[0]), x[1], x[2], x[3] and tuple(x[3])) if x else None
 
     def when(x: Json) -> When:
         return When(size[x["rows"]], x["low"], math.inf if x["high"] is None else x["high"])
@@ -229,4 +233,5 @@ def decode(data: Json) -> Built:
         frozenset(data["weight_arguments"]),
     )
     kernels = tuple(map(kernel, data["kernels"]))
-    return Built(plan, kernels, frozenset(data["donated"]), data["strict"], data.get("sources", {}))
+    sources = {with_home(file): x for file, x in data.get("sources", {}).items()}
+    return Built(plan, kernels, frozenset(data["donated"]), data["strict"], sources)

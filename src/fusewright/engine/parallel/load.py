@@ -48,7 +48,7 @@ def load_share(find: Callable[[], Recipe], target: str, threads: int | None) -> 
         _require_alike(ranks, recipe, backend)
         executables = ranks.each(partial(_executables, recipe, backend, ranks))
     stages = Stages(ranks.link(backend), executables)
-    return Model(stages, recipe.checkpoint, recipe.network.vocabulary, recipe.length)
+    return Model(stages, recipe.checkpoint, recipe.network.vocabulary, recipe.length, recipe.title)
 
 
 def _require_alike(ranks: Ranks, recipe: Recipe, backend: Backend) -> None:
