@@ -38,7 +38,11 @@ def test_a_profile_accounts_for_every_launch_of_a_model(tmp_path):
     for rows, tokens in zip(result["plans"].values(), (20, 1), strict=True):
         kernels = model.explain(tokens).kernels
         assert len(rows) < sum(x["runs"] for x in rows) == len(kernels)
-        assert sum(x["runs"] * x["flops"] for x in rows) == sum(x.flops for x in kernels)
+        pairs = sum(range(1, 21)) if tokens == 20 else 21  # Those that a causal mask leaves.
+        done = (
+            x.flops * pairs // (tokens * 21) if x.kind == "attention" else x.flops for x in kernels
+        )
+        assert sum(x["runs"] * x["flops"] for x in rows) == sum(done)
         for x in rows:
             bounds = x["bytes"] / result["read_rate"], x["flops"] / result["peaks"][x["products"]]
             assert x["bound"] == max(bounds) and 0 < x["seconds"] < 60
