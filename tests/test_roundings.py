@@ -147,3 +147,16 @@ def test_a_constant_row_has_a_layer_norm_of_zero(rows, target):
 def test_torch_rounds_as_eager_does(fn, x, inference):
     fast = torch.compile(fn, backend="fusewright", fullgraph=True)
     torch.testing.assert_close(fast(x), fn(x), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "norm",
+    [
+        lambda x: torch.nn.functional.layer_norm(x, [768], eps=1e-12),
+        lambda x: torch.nn.functional.group_norm(x[None], 4, eps=1e-12),
+        lambda x: x - torch.var_mean(x, -1, keepdim=True)[1] + x.std(-1, keepdim=True),
+    ],
+)
+def test_torchs_norms_of_a_constant_row_are_zero(norm, inference):
+    x = torch.tensor([0.1, 3.7, 5.3, 1234.567])[:, None].repeat(1, 768)
+    assert not torch.compile(norm, backend="fusewright", fullgraph=True)(x).any()

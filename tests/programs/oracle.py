@@ -45,7 +45,8 @@ def _extreme(fold, sign):
 def _topk(x, k, axis):
     if k > x.shape[axis]:
         raise ValueError("too few values")
-    order = np.argsort(-x if x.dtype.kind == "f" else ~x, axis, kind="stable").take(range(k), axis)
+    keys = [-x, ~np.isnan(x)] if x.dtype.kind == "f" else [~x]  # A NaN is the largest.
+    order = np.lexsort(keys, axis).take(range(k), axis)
     return np.take_along_axis(x, order, axis), order
 
 

@@ -10,7 +10,7 @@ from fusewright.frontends.aten.table import Call, Unsupported, axes, lowers, wid
 from fusewright.ir import build, dtypes, scalar_ops
 from fusewright.ir.build import cast, const, index, op, select
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import Var, ceil_div
+from fusewright.ir.index import Var, ceil_div, clamp, product
 from fusewright.ir.signature import Shape
 from fusewright.tensor import arrange, pointwise, ranking, reductions
 from fusewright.tensor.core import Tensor
@@ -57,8 +57,21 @@ def variance(
     over, less = axes(x, dim), 1 if correction is None else correction
     if not isinstance(less, int | float) or less % 1:
         raise Unsupported("its correction is no whole constant")
-    spread = reductions.var(x, over, correction=int(less), keepdims=keepdim)
-    return spread if call.name == "var" else (spread, x.mean(over, keepdims=keepdim))
+    centered, mean = _centered(wide(x), over)
+    count = clamp(product(x.node.shape[axis] for axis in over) - int(less))
+    spread = pointwise.square(centered).sum(over, keepdims=keepdim) / count
+    return spread if call.name == "var" else (spread, mean.reshape(spread.shape))
+
+
+def _centered(x: Tensor, over: Sequence[int]) -> tuple[Tensor, Tensor]:
+    """`x` less its mean, and the mean. A constant row gives exactly zero, as Welford's method does.
+
+    A sum of 768 times 0.1 rounds, and a norm would blow that error up to 1. What is left after the
+    first mean has so few bits that its own mean is exact.
+    """
+    rough = x.mean(over, keepdims=True)
+    rest = (x - rough).mean(over, keepdims=True)
+    return x - rough - rest, pointwise.where(pointwise.isfinite(rest), rough + rest, rough)
 
 
 @lowers("_softmax")
@@ -80,9 +93,9 @@ def layer_norm(
     call: Call, x: Tensor, shape: Sequence[Any], weight: Any, bias: Any, eps: Any
 ) -> tuple[Tensor, ...]:
     over = range(-len(shape), 0)
-    mean = (x := wide(x)).mean(over, keepdims=True)
-    scale = pointwise.rsqrt(pointwise.square(x - mean).mean(over, keepdims=True) + eps)
-    result = (x - mean) * scale
+    centered, mean = _centered(wide(x), over)
+    scale = pointwise.rsqrt(pointwise.square(centered).mean(over, keepdims=True) + eps)
+    result = centered * scale
     result = result if weight is None else result * weight
     return result if bias is None else result + bias, mean, scale
 
