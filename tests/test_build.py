@@ -371,7 +371,8 @@ def test_a_build_replaces_only_a_build(negate, tmp_path, monkeypatch):
     before = contents(tmp_path)
     refusals = {
         "is no earlier build": [tmp_path, tmp_path / "manifest.jso", tmp_path / "weights.f"],
-        "is a file": [negate],
+        "is an input": [negate],
+        "is a file": [next(tmp_path.glob("*/manifest.json"))],
         "cannot write": [negate / "out"],
     }
     for message, places in refusals.items():

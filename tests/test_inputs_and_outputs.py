@@ -131,6 +131,18 @@ def test_a_result_may_lie_beside_the_model_and_be_written_again(here):
     assert command(f"generate model Go: -o {os.devnull}") == ""
 
 
+def test_a_build_keeps_an_input_inside_it_and_replaces_none_that_is_linked(here, tmp_path):
+    out = shutil.copytree(Path(__file__).parent / "stored/1/model", tmp_path / "out")
+    shutil.copytree("model", out / "model")
+    (out / "model/tokenizer.json").unlink()
+    (out / "model/tokenizer.json").symlink_to(out / "tokenizer.json")
+    with unchanged(out), pytest.raises(fw.Error, match="the input"):
+        command(f"build {out}/model -o {out}")
+    shutil.copy("double.mlir", out / "model")
+    command(f"build {out}/model/double.mlir -o {out}")
+    assert fw.load(out)(W).tolist() == [2, 4] and (out / "model/double.mlir").read_text() == DOUBLE
+
+
 def test_an_output_keeps_its_link_and_its_mode(here, tmp_path):
     (tmp_path / "real.npy").touch(0o600)
     (tmp_path / "link.npy").symlink_to("real.npy")

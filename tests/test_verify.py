@@ -549,6 +549,16 @@ def test_the_command(plant, tmp_path):
     assert (tmp_path / "reproduce.py").exists()
 
 
+def test_a_reproducer_replaces_only_a_reproducer(plant, tmp_path):
+    plant("cpu", lambda x: isinstance(x, Contraction) and x.owner == "row", short_depth)
+    command = ["run", str(WORKLOADS["experts"].path), "--target=cpu", "--size=3", "--verify"]
+    (mine := tmp_path / "report.txt").write_text("mine")
+    folders = tmp_path, tmp_path / "new", tmp_path / "new"
+    errors = [CliRunner().invoke(app, [*command, f"--reproducer={x}"]).exception for x in folders]
+    assert [x.reproducer for x in errors] == [None, *folders[1:]]
+    assert mine.read_text() == "mine" and "report.txt is there already" in str(errors[0])
+
+
 def test_bounds_that_say_little_are_noted():
     total = fw.jit(lambda x: x.sum(), target="cpu")
     terms = random((500_000,))

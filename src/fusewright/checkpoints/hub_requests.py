@@ -66,7 +66,9 @@ def _may_pass(error: Exception) -> bool:
     """A busy hub and a dropped connection may. With no network, waiting would be in vain."""
     if status := _answer(error)[0]:
         return status in (408, 429) or status >= 500
-    lasting = socket.gaierror, ssl.SSLCertVerificationError, ValueError
+    if isinstance(error, ValueError) and not isinstance(error, OSError):  # A bad name or setting.
+        return False
+    lasting = socket.gaierror, ssl.SSLCertVerificationError
     return not _disk_fault(error) and not any(
         isinstance(x, lasting) or getattr(x, "errno", None) in _NO_ROUTE for x in _causes(error)
     )
@@ -96,6 +98,7 @@ def _explained(name: HubName, error: Exception) -> HubError:
     if fault := _disk_fault(error):
         problem = f"cannot download {repository} to {constants.HF_HUB_CACHE}: {fault.strerror}"
         return HubError(problem, hint="set HF_HUB_CACHE to a folder of your own that has room")
-    cause = str(error).strip().partition("\n")[0][:160] or type(error).__name__
+    *_, root = _causes(error)
+    cause = str(root).strip().partition("\n")[0][:160] or type(root).__name__
     problem = f"{repository} is no folder, and the hub at {constants.ENDPOINT} did not give it"
     return HubError(f"{problem}: {cause}", hint="check the name and the network")

@@ -120,7 +120,7 @@ def writing(folder: Path) -> Iterator[Path]:
         if folder.is_dir() and (folder.samefile(".") or folder.resolve().is_mount()):
             problem = f"{folder} is the current folder or a mount point, which cannot be replaced"
             raise Error(problem, hint="name a folder inside it")
-        if Path.cwd().is_relative_to(folder.resolve()):
+        if folder.is_dir() and Path.cwd().is_relative_to(folder.resolve()):
             raise Error(f"{folder} holds the current folder", hint="build from outside it")
         if folder.is_dir() and any(folder.iterdir()) and not _has_manifest(folder):
             problem = f"{folder} holds other files, and is no earlier build"
