@@ -105,8 +105,8 @@ def _with_copies(
                 shape = tuple(loop.extent for loop in loops)
                 body = substitute(load, dict(zip(loops, axes_of(shape), strict=True)))
                 origins = node.origins[-1:]
-                copy = Compute(shape=shape, dtype=load.dtype, body=body, origins=origins)
-                copies[context.old, source].append(copy := context.shared(copy))
+                made = Compute(shape=shape, dtype=load.dtype, body=body, origins=origins)
+                copies[context.old, source].append(copy := context.shared(made))
                 through[load] = copy[loops]
         if through:
             node = rewritten_node(node, Rewriter(exact=through))

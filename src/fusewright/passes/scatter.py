@@ -130,7 +130,7 @@ def _is_last(update: Update, rivals: tuple[Var, ...], key: Expr, positions: Inde
     entries = few + positions * many
 
     def key_of(tables: Sequence[Var], point: Var) -> Expr:
-        values = *tables, *delinearize(point, extents)
+        values = *map(as_index, tables), *delinearize(point, extents)
         return substitute(key, dict(zip((*outer, *rivals), values, strict=True)))
 
     def entry(point: Index, its_key: Expr) -> Index:
@@ -146,8 +146,8 @@ def _is_last(update: Update, rivals: tuple[Var, ...], key: Expr, positions: Inde
             other = Var("other", few)
             same = op("eq", key_of(tables, other), own)
             last = build.fold("max", other, select(same, cast(index(other), I32), index(0, I32)))
-            kind = {"shape": (*shape, points), "dtype": I32, "origins": update.origins[-1:]}
-            body = Compute(body=last, **kind)[axes]
+            origins = update.origins[-1:]
+            body = Compute(shape=(*shape, points), dtype=I32, body=last, origins=origins)[axes]
         return Update(
             shape=base.shape,
             dtype=I32,

@@ -101,7 +101,7 @@ class Op:
     def size(self, value: Any) -> Index:
         if not isinstance(value, Arithmetic | int | np.integer):
             raise self.error(f"a size must be an integer or a dimension, but got {value!r}")
-        return as_index(value)
+        return as_index(int(value) if isinstance(value, np.integer) else value)
 
     def shape(self, value: Any) -> Shape:
         shape = tuple(map(self.size, value if isinstance(value, Iterable) else [value]))

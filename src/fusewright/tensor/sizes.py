@@ -72,11 +72,11 @@ def _comparison(symbol: str, holds: Callable[[Any, Any], bool]) -> Any:
         if isinstance(other, Arithmetic) or hasattr(type(other), "denominator"):
             signs = _signs(self.index - as_index(other))
         elif isinstance(other, Real):
-            ends = self.index.low, self.index.high
-            if math.isnan(other):
-                return holds(0, other)
-            low, high = (int(end > other) - int(end < other) for end in ends)
-            signs = {x for x in range(low, high + 1) if x or float(other).is_integer()}
+            ends, number = (self.index.low, self.index.high), float(other)
+            if math.isnan(number):
+                return holds(0, number)
+            low, high = (int(end > number) - int(end < number) for end in ends)
+            signs = {x for x in range(low, high + 1) if x or number.is_integer()}
         else:
             return NotImplemented
         if len(answers := {holds(sign, 0) for sign in signs}) == 1:
