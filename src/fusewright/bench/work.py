@@ -129,15 +129,15 @@ class _Counter:
             at = {part.batch: batch[:, None], part.row: piece[:, None] % rows, part.key: key}
             visible = (self._value(part.start, at) <= key) & (key < self._value(part.stop, at))
             visible = np.broadcast_to(visible, (piece.size, keys))
-            in_range += np.count_nonzero(visible)
+            in_range += int(np.count_nonzero(visible))
             for test in tests if part.gaps else ():
                 visible = visible & self._value(test, at)
-            pairs += np.count_nonzero(visible)
+            pairs += int(np.count_nonzero(visible))
             for each in np.unique(batch):
                 seen[each] |= visible[batch == each].any(axis=0)
         judged = max(chosen.size * keys, 1)
-        hidden = (chosen.size * keys - int(pairs)) * batches * rows * keys // judged
-        return _Live((part.batch, part.key), seen), hidden, float(in_range / judged)
+        hidden = (chosen.size * keys - pairs) * batches * rows * keys // judged
+        return _Live((part.batch, part.key), seen), hidden, in_range / judged
 
     def _touched(self, accesses: Sequence[Expr], live: _Live | None) -> float:
         """How many elements of one buffer they reach.
@@ -166,10 +166,10 @@ class _Counter:
         if not loops or not 0 < points <= MOST_POINTS or not _is_in_memory(build.index(base)):
             return points
         at = self._grid(loops)
-        bases, reached = self._index(base, at), np.True_
+        bases, reached = self._index(base, at), np.array(True)
         if live and (own := [x for x in live.loops if x in loops]):
             others = tuple(i for i, x in enumerate(live.loops) if x not in own)
-            reached = live.points.any(axis=others)[tuple(at[x] for x in own)]
+            reached = np.asarray(live.points.any(axis=others))[tuple(at[x] for x in own)]
         bases, reached = np.broadcast_arrays(bases, reached)
         return np.unique(bases[reached]).size
 

@@ -71,7 +71,8 @@ class Citations:
         if len(places) == 1:
             return next(iter(places))
         own = self._launches[writer]
-        stored = {own.operands[x.operand].storage for x in own.description.values if x.reason}
+        written = (x.operand for x in own.description.values if x.operand is not None)
+        stored = {own.operands[i].storage for i in written}
 
         def distance(i: int) -> tuple[bool, bool, int]:
             touched = (x.storage for x in self._launches[i].operands)

@@ -78,7 +78,7 @@ def _columns(node: ast.expr, number: int, line: str) -> tuple[int, int]:
 
 def _only(line: str, parts: Iterable[tuple[int, int]]) -> str:
     """With an ellipsis for whatever lies outside these columns."""
-    pieces, done = [], 0
+    pieces, done = list[str](), 0
     for start, end in [*sorted(parts), (len(line), len(line))]:
         pieces += " … " if line[done:start].strip() else line[done:start], line[start:end]
         done = end

@@ -239,7 +239,8 @@ def _files(
     names = short_names(places)
     for file, cited in places.items():
         numbers = {at.line for at in cited}
-        state, lines = sources.read(file, *checks.get(file, (cited, None)), cited)
+        every, checksum = checks.get(file) or (cited, None)
+        state, lines = sources.read(file, every, checksum, cited)
         lines = dict(sorted((dict.fromkeys(numbers, "") | lines).items()))
         if len(lines) > WHOLE_FILE:
             near = {number + step for number in numbers for step in range(-CONTEXT, CONTEXT + 1)}
