@@ -176,6 +176,9 @@ def test_reports_leave_a_notebook_and_each_other_alone(show, browser, tmp_path):
         "Kernel",
     ]
     assert notebook.evaluate("scrollY") == 0
+    x, y = first.place("#copy")
+    browser.click_at(left + x, top + y)
+    assert first.text("#copy") == "Copied"
 
 
 def test_a_saved_executable_shows_only_the_source_that_it_was_compiled_from(show, tmp_path):
