@@ -234,6 +234,20 @@ def test_a_reason_links_to_the_line_of_its_file(show, tmp_path):
     assert page.text(f"{CHOSEN_NODE} .tag") == "K2"
 
 
+def test_a_calls_line_leads_to_its_kernels(show, tmp_path):
+    two_files(tmp_path).save(tmp_path / "saved.fw")
+    page = show(report := fw.load(tmp_path / "saved.fw").explain())
+    page.click(".node", "K2")
+    page.click(".line", "h = first(x, w)")
+    assert page.text(f"{CHOSEN_NODE} .tag") == "K1"
+    assert report.kernels[0].ops == ("matmul", "tanh") and len(report.kernels[0].lines) == 2
+
+    explain(EXPERTS, "--target=android-cpu", "-o", tmp_path / "a.html")
+    page = show(tmp_path / "a.html")
+    calls = [x for x in page.texts(".line code") if "call @" in x]
+    assert calls and set(calls) <= set(page.texts(".line.cited code"))
+
+
 AUDIT = """{
   const found = {written: 0, links: 0, wrong: []};
   const texts = (selector) => [...document.querySelectorAll(selector)].map(x => x.textContent);
@@ -381,6 +395,7 @@ def test_a_models_layers_fold(show, tmp_path):
     page = show(tmp_path / "model.html")
     assert page.text(".run")[2:] == "4" and len(page.texts(".node")) == len(kernels) - 3 * 5
     assert page.evaluate("document.title") == "model (float16) on android-cpu"
+    assert "llama.py" in page.texts("#files button") and "test_page.py" not in page.text("#files")
     totals = page.figures("#totals")
     assert totals["launches"] == str(len(kernels))
     assert totals["moved"] == human_bytes(sum(x.bytes_read + x.bytes_written for x in kernels))

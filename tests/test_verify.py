@@ -3,6 +3,7 @@
 import gc
 import importlib
 import os
+import runpy
 import subprocess
 import sys
 import weakref
@@ -284,6 +285,19 @@ def test_the_reproducer_runs_by_itself(plant, tmp_path):
     assert f"element {3 * 72 - 1}: got" in run.stdout and "1 of 1 recorded" in run.stdout
     assert sum(map(os.path.getsize, moved.iterdir())) < 200_000
     assert "void kernel(" in (moved / "report.txt").read_text()
+
+
+def test_the_reproducer_holds_no_home_folder_and_no_other_source(plant, monkeypatch, tmp_path):
+    (home := tmp_path / "alice").mkdir()
+    monkeypatch.setenv("HOME", str(home))
+    (home / "net.py").write_text('key = "SECRET"; f = lambda x: x * 2 + 1')
+    x = random((37,))
+    program = fw.trace(runpy.run_path(str(home / "net.py"))["f"], x)
+    plant("cpu", of_kind(Loop), wrong_tail)
+    fault(fw.compile(program, target="cpu"), x, folder=tmp_path / "out")
+    held = b"".join(path.read_bytes() for path in (tmp_path / "out").iterdir())
+    assert b"~/net.py:1" in held and b"x * 2 + 1" in held
+    assert b"SECRET" not in held and b"alice" not in held
 
 
 @pytest.mark.parametrize("name", ["few rows", "router", "sorted experts"])

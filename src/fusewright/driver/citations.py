@@ -11,8 +11,6 @@ from pathlib import PurePath
 from fusewright.errors import Location
 from fusewright.ir.plan import Launch
 
-CALL = "call"
-"""The `op` of an origin that is only a call on the way to an operation."""
 _START, _END = re.compile(r"`([^`]*)` at "), re.compile(r"[: ]\d+")
 
 

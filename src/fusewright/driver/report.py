@@ -10,10 +10,11 @@ from dataclasses import InitVar, asdict, dataclass, field
 from typing import Any
 
 from fusewright.backends.interface import Kernel
-from fusewright.driver.citations import CALL, Citations, short_names
+from fusewright.driver.citations import Citations, short_names
 from fusewright.driver.excerpts import trimmed
 from fusewright.driver.schedule import Schedule
 from fusewright.errors import Location, human_bytes
+from fusewright.ir.graph import CALL
 from fusewright.ir.plan import Launch, Plan
 from fusewright.ir.signature import Sizes
 

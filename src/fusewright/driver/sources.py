@@ -6,11 +6,12 @@ import linecache
 import os
 import zlib
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from fusewright.driver import excerpts
+from fusewright.driver.citations import without_home
 from fusewright.errors import Location
 from fusewright.ir.plan import Plan
 
@@ -63,6 +64,14 @@ def read(
     last_first = map(excerpts.trimmed, sorted(shown, reverse=True))
     text = {at.line: "".join(at.excerpt or ()) for at in last_first}
     return Source("changed" if lines else "gone", text)
+
+
+def quoted(places: Iterable[Location]) -> Iterator[tuple[str, str]]:
+    """Each line's place and text, for a message that will be passed on."""
+    for file, own in sorted(by_file(places).items()):
+        lines = read(file, own, None, own).lines
+        for number in sorted({at.line for at in own}):
+            yield f"{without_home(file)}:{number}", lines.get(number, "").strip()
 
 
 def _checksum(lines: Sequence[str], places: Iterable[Location]) -> int:

@@ -24,6 +24,7 @@ from fusewright.models.ranges import Ranges
 from fusewright.models.step import Step
 from fusewright.models.transformer import Transformer
 from fusewright.tensor.core import Tensor
+from fusewright.tensor.nodes import traced
 from fusewright.tensor.trace import Spec, dim, spec, spec_of
 
 INPUTS = 4
@@ -57,7 +58,7 @@ class Tracer:
         checkpoint, self._multiplies_halves = self._checkpoint, multiplies_halves
         facts = checkpoint.holds, checkpoint.stacks, Ranges(self._measures)
         step = Step(self._weight, *facts, self._cache, multiplies_halves, *inputs)
-        logits = self._logits(network, step)
+        logits = traced(self._logits, network, step)
         self._checkpoint.finish()
         results = tuple(x.node for x in (logits, logits.argmax(axis=-1), *step.filled))
         return Program(type(network).__name__, tuple(self._parameters), results, True)

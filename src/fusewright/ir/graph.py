@@ -34,6 +34,11 @@ class Origin(NamedTuple):
     at: Location | None
     gathers: bool = False
     """It takes positions from data, so it may be to blame for one that is out of range."""
+    calls: tuple[Location, ...] = ()
+    """The calls that led to it, innermost first. A plan lists each as an origin named `CALL`."""
+
+
+CALL = "call"
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)

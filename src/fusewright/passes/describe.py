@@ -8,7 +8,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, S
 from fusewright.ir import dtypes
 from fusewright.ir.access import period
 from fusewright.ir.expr import Expr, find, postorder
-from fusewright.ir.graph import Node, Origin
+from fusewright.ir.graph import CALL, Node, Origin
 from fusewright.ir.index import ZERO, Index, ceil_div, clamp, product, total
 from fusewright.ir.plan import Allocation, Description, Value
 from fusewright.ir.spec import (
@@ -41,7 +41,9 @@ class Describer:
         """Layers are alike, and a cached plan loads sooner if they share their lists."""
 
     def describe(self, kernel: Fused, spec: KernelSpec, operands: Sequence[Node]) -> Description:
-        origins = dict.fromkeys(origin for node in kernel.computed for origin in node.origins)
+        written = [origin for node in kernel.computed for origin in node.origins]
+        calls = dict.fromkeys(at for x in written for at in x.calls)
+        origins = [*dict.fromkeys(map(_alone, written)), *(Origin(CALL, at) for at in calls)]
         reasons = dict.fromkeys(f"`{x.origin.op}`: {why}" for x, why in kernel.stored.items())
         loads = loads_in(kernel.parts)
         notes = dict.fromkeys(note for part in spec.parts for note in _notes(part))
@@ -77,7 +79,7 @@ class Describer:
 
     def _values(self, kernel: Fused, operands: Sequence[Node]) -> Iterator[tuple[Hashable, Value]]:
         for node in _never_stored(kernel):
-            yield node, Value(node.origin, Allocation(node.shape, node.dtype))
+            yield node, Value(_alone(node.origin), Allocation(node.shape, node.dtype))
         for part in (x for x in kernel.parts if isinstance(x, Attention)):
             anchor = next(filter(is_anchor, kernel.computed))
             shape = part.batch.extent, part.row.extent, part.key.extent
@@ -91,10 +93,14 @@ class Describer:
                 yield node, Value(_stored_as(node, kernel), array, operands.index(home), why)
 
 
+def _alone(origin: Origin) -> Origin:
+    return origin._replace(calls=())
+
+
 def _stored_as(node: Node, kernel: Fused) -> Origin:
     """A node with no formula is made for a matmul, and may only have borrowed that one's line."""
     if node.exprs or any(x.exprs and x.origins == node.origins for x in kernel.computed):
-        return node.origin
+        return _alone(node.origin)
     return Origin(
         f"{'row order' if node in kernel.computed else 'input'} of {node.origin.op}", None
     )

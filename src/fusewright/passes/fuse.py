@@ -195,7 +195,7 @@ class _Fuser:
         reader = next((x for x in self.readers[node] if x not in region), None)
         if reader is None:
             return None
-        op, at, _ = reader.origin
+        op, at = reader.origin.op, reader.origin.at
         name = f"`{op}`" + (f" at {os.path.basename(at.file)}:{at.line}" if at else "")
         if is_anchor(reader):
             return f"every tile of {name} reads it"

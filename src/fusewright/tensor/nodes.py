@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -22,33 +23,48 @@ from fusewright.ir.signature import Check, Shape
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _CALLED_BY_USERS = "tensor/", "formats/", "driver/jit.py", "driver/quantize.py"
 _LIBRARY = tuple(os.path.join(_PACKAGE, *name.split("/")) for name in _CALLED_BY_USERS)
-_quoted: ContextVar[tuple[Location | None, ...]] = ContextVar("quoted", default=())
+_quoted: ContextVar[tuple[Location, ...] | None] = ContextVar("quoted", default=None)
 
 
 @contextmanager
-def written_at(line: Location | None) -> Iterator[None]:
-    """For an importer, whose own lines are not the user's."""
-    token = _quoted.set((line,))
+def written_at(*lines: Location | None) -> Iterator[None]:
+    """For an importer, whose own lines are not the user's. The innermost comes first."""
+    token = _quoted.set(tuple(filter(None, lines)))
     try:
         yield
     finally:
         _quoted.reset(token)
 
 
+def traced(fn: Callable[..., Any], *args: Any) -> Any:
+    """Calls `fn`. Its operations cite their callers up to it, and none further out."""
+    return fn(*args)
+
+
+def user_lines() -> tuple[Location, ...]:
+    """The innermost line that is the user's, and then its callers inside the traced function."""
+    if (quoted := _quoted.get()) is not None:
+        return quoted
+    lines: list[Location] = []
+    for frame, number in traceback.walk_stack(sys._getframe(1)):
+        file = frame.f_code.co_filename
+        if lines and frame.f_code is traced.__code__:
+            return tuple(lines)
+        if not file.startswith(_LIBRARY):
+            lines.append(Location(file, number))
+    return tuple(lines[:1])
+
+
 def user_line() -> Location | None:
-    if quoted := _quoted.get():
-        return quoted[0]
-    frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARY):
-        frame = frame.f_back
-    return Location(frame.f_code.co_filename, frame.f_lineno)
+    return next(iter(user_lines()), None)
 
 
 class Op:
     """One operation being traced. It gathers the size checks that its node will carry."""
 
     def __init__(self, name: str, at: Location | None = None):
-        self.origin = Origin(name, at or user_line())
+        lines = (at,) if at else user_lines()
+        self.origin = Origin(name, lines[0] if lines else None, calls=lines[1:])
         self.checks: list[Check] = []
 
     def error(self, message: str, hint: str | None = None) -> Error:

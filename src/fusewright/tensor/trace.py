@@ -13,7 +13,7 @@ from fusewright.ir.index import LARGEST_SIZE, Symbol, as_index
 from fusewright.ir.signature import Parameter, Shape, format_type, symbols_in
 from fusewright.tensor.arrange import asarray
 from fusewright.tensor.core import Tensor
-from fusewright.tensor.nodes import Op
+from fusewright.tensor.nodes import Op, traced
 from fusewright.tensor.sizes import plain
 
 
@@ -72,7 +72,7 @@ def trace(fn: Callable[..., Any], *specs: Any) -> Program:
 def trace_parameters(name: str, fn: Callable[..., Any], given: Sequence[Parameter]) -> Program:
     parameters = _share_symbols(given)
     inputs = [Input(shape=p.shape, dtype=p.dtype, position=i) for i, p in enumerate(parameters)]
-    returned = fn(*map(Tensor, inputs))
+    returned = traced(fn, *map(Tensor, inputs))
     several = isinstance(returned, tuple | list)
     if returned is None or (several and not returned):
         raise Error(f"`{name}` returns nothing", hint="return a tensor or a tuple of tensors")

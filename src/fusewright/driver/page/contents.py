@@ -10,10 +10,11 @@ from itertools import chain
 from typing import Any, NamedTuple, TypeVar
 
 from fusewright.driver import sources
-from fusewright.driver.citations import CALL, Citations, short_names
+from fusewright.driver.citations import Citations, short_names
 from fusewright.driver.page.folding import runs
 from fusewright.driver.report import KernelReport, Planned, Report
 from fusewright.errors import Location
+from fusewright.ir.graph import CALL
 from fusewright.ir.index import as_index
 from fusewright.ir.plan import Launch, Storage, Value
 from fusewright.ir.signature import format_type

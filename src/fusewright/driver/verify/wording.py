@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from fusewright.driver import sources
 from fusewright.driver.report import Report
 from fusewright.driver.verify.cases import Finding
 
@@ -27,8 +28,8 @@ def describe(finding: Finding, report: Report, earlier: int) -> str:
         f"  {_evidence(finding)}",
         f"  it fuses {', '.join(kernel.ops)}",
     ]
-    lines = sorted({(at.file, at.line): at for at in kernel.lines}.items())
-    rows += (f"  {file}:{line}: {at.text[:WIDTH]}" for (file, line), at in lines[-MOST_LINES:])
+    lines = list(sources.quoted(kernel.lines))
+    rows += (f"  {place}: {text[:WIDTH]}" for place, text in lines[-MOST_LINES:])
     if len(lines) > MOST_LINES:
         rows.append(f"  and {len(lines) - MOST_LINES} earlier lines")
     return "\n".join(rows)

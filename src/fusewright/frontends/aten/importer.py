@@ -49,11 +49,15 @@ def is_write(node: Node) -> bool:
     return node.target is torch.ops.aten.copy_.default
 
 
-def line_of(node: Node) -> Location | None:
-    """The innermost line that is not torch's own."""
+def lines_of(node: Node) -> list[Location]:
+    """Those of its stack that are not torch's own, innermost first."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [x for x in frames if not x[0].startswith(_TORCH)] or frames
-    return Location(own[-1][0], int(own[-1][1])) if own else None
+    own = [x for x in frames if not x[0].startswith(_TORCH)] or frames[-1:]
+    return [Location(file, int(line)) for file, line in reversed(own)]
+
+
+def line_of(node: Node) -> Location | None:
+    return next(iter(lines_of(node)), None)
 
 
 class Importer:
@@ -95,7 +99,7 @@ class Importer:
         args, named = torch.fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
         if node.target is operator.getitem:
             return self._typed(args[0][args[1]], node)
-        with written_at(line_of(node)):
+        with written_at(*lines_of(node)):
             if node.op == "get_attr":
                 with torch.utils._python_dispatch._disable_current_modes():
                     return asarray(operator.attrgetter(str(node.target))(self.module))

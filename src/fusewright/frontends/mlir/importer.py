@@ -60,6 +60,8 @@ class Importer:
         """The position in each operation whose body is being run."""
         self.gathers: dict[Expr, Origin] = {}
         """Reads at positions from data. A node that holds one takes over its origin."""
+        self.calls: tuple[Location, ...] = ()
+        """Those under way, innermost first."""
         self.guard = build.TRUE
         """Both sides of a branch are computed. This says when the one at hand counts."""
 
@@ -78,13 +80,14 @@ class Importer:
         return results
 
     @contextmanager
-    def frame(self) -> Iterator[None]:
+    def frame(self, *calls: Location) -> Iterator[None]:
         """For a call. A function that calls itself still has its own values afterwards."""
-        outer, self._values = self._values, {}
+        outer = self._values, self.calls
+        self._values, self.calls = {}, (*calls, *self.calls)
         try:
             yield
         finally:
-            self._values = outer
+            self._values, self.calls = outer
 
     def values_of(self, operation: Operation) -> list[Datum]:
         return [self._values[value] for value in operation.operands]
@@ -136,6 +139,7 @@ class Step(Op):
 
     def __init__(self, importer: Importer, operation: Operation, operands: list[Datum]):
         super().__init__(operation.name, operation.at)
+        self.origin = self.origin._replace(calls=importer.calls)
         self.importer, self.operation, self.operands = importer, operation, operands
         self.types: list[Any] = [value.type for value in operation.operands]
         self.checks = importer.checks

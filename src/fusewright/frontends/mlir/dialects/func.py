@@ -138,5 +138,5 @@ def call(step: Step) -> list[Datum]:
     body, (inputs, results) = body_of(step, function)
     problem = f"@{name} has the type {listed(inputs)} -> {listed(results)}"
     step.require((step.types, step.operation.types) == (inputs, results), problem)
-    with step.importer.frame():
+    with step.importer.frame(step.operation.at):
         return step.run(body, step.operands, inputs)
