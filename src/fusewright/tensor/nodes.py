@@ -24,6 +24,7 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _CALLED_BY_USERS = "tensor/", "formats/", "driver/jit.py", "driver/quantize.py"
 _LIBRARY = tuple(os.path.join(_PACKAGE, *name.split("/")) for name in _CALLED_BY_USERS)
 _quoted: ContextVar[tuple[Location, ...] | None] = ContextVar("quoted", default=None)
+_is_tracing = ContextVar("is_tracing", default=False)
 
 
 @contextmanager
@@ -38,7 +39,11 @@ def written_at(*lines: Location | None) -> Iterator[None]:
 
 def traced(fn: Callable[..., Any], *args: Any) -> Any:
     """Calls `fn`. Its operations cite their callers up to it, and none further out."""
-    return fn(*args)
+    token = _is_tracing.set(True)
+    try:
+        return fn(*args)
+    finally:
+        _is_tracing.reset(token)
 
 
 def user_lines() -> tuple[Location, ...]:
@@ -48,7 +53,7 @@ def user_lines() -> tuple[Location, ...]:
     lines: list[Location] = []
     for frame, number in traceback.walk_stack(sys._getframe(1)):
         file = frame.f_code.co_filename
-        if lines and frame.f_code is traced.__code__:
+        if lines and (frame.f_code is traced.__code__ or not _is_tracing.get()):
             return tuple(lines)
         if not file.startswith(_LIBRARY):
             lines.append(Location(file, number))

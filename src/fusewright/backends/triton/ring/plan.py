@@ -195,7 +195,7 @@ def _stream(
         byte = substitute(load, {section.column: first, part.depth: start}).indices[0] * itemsize
         is_alike = at(first + column, start + usual) is at(first, start) + inside and not inside.low
         is_apart = (at(together, 0).constant or 0) > inside.high
-        is_aligned = all(as_index(x) % VECTOR_BYTES is ZERO for x in (*sizes, byte))
+        is_aligned = all(x % VECTOR_BYTES is ZERO for x in (*map(as_index, sizes), byte))
         if is_alike and is_apart and is_aligned and itemsize <= 4:
             # Neighbouring columns, which are read at once, start in different banks.
             quad = (at(0, QUAD * chunk).constant or 0) * itemsize
