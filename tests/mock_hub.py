@@ -51,6 +51,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_response(200)
             self.send_header("Content-Length", 1000)
             self.end_headers()
+        elif fault == "hang":
+            self.rfile.read()  # Until the client gives up.
         elif fault != "drop":
             self._answer(fault, {"Retry-After": "7"} if fault == 429 else {})
 
@@ -77,6 +79,6 @@ class Hub(ThreadingHTTPServer):
         self.revisions, self.is_gated = {"main": main}, False
         self.requests, self.downloads = [], []
         self.faults = {}
-        """By a pattern for requests, what befalls the next ones: a status, "drop" or "cut"."""
+        """By a pattern, what befalls the next requests: a status, "drop", "cut" or "hang"."""
         main.mkdir()
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()

@@ -133,6 +133,39 @@ def test_another_programs_snapshot_serves_offline_or_with_the_hub_down(hub):
         find(NAME)
 
 
+def downloaded_by_another(hub, without=""):
+    for file in tiny.save(hub.main, saying()).iterdir():
+        if file.name != without:
+            folder = Path(hf_hub_download(NAME, file.name, cache_dir=hub.cache)).parent
+    hub.requests.clear()
+    hub.downloads.clear()
+    return folder
+
+
+@pytest.mark.parametrize(("fault", "tries"), [(503, 3), (429, 1), ("hang", 1)])
+def test_a_model_that_seems_whole_does_not_wait_long_for_the_hub(hub, monkeypatch, fault, tries):
+    folder = downloaded_by_another(hub)
+    if fault == "hang":
+        monkeypatch.setattr("fusewright.checkpoints.hub.CHECK_SECONDS", 0.2)
+    hub.faults["."] = [fault] * 99
+    assert find(NAME).path == folder
+    assert len(hub.requests) <= tries
+
+
+def test_a_model_that_seems_whole_is_completed_at_its_own_commit(hub, tmp_path):
+    (hub.main / "generation_config.json").write_text('{"eos_token_id": 7}')
+    folder = downloaded_by_another(hub, without="generation_config.json")
+    hub.revisions = {"v1": hub.main, "main": tiny.save(tmp_path / "new", saying("no"))}
+    assert (find(NAME).path, find(NAME).end_tokens) == (folder, {7})
+    assert hub.downloads == ["generation_config.json"] and len(hub.waits) == 0
+
+
+def test_a_commit_that_the_hub_has_lost_gives_way_to_the_latest(hub, tmp_path):
+    downloaded_by_another(hub)
+    hub.revisions["main"] = new = tiny.save(tmp_path / "new", saying("no"))
+    assert find(NAME).path.name == commit_of(new)
+
+
 @pytest.mark.parametrize("name", [NAME, f"{NAME}:F32"])
 def test_one_gguf_file_among_its_companions_online_and_offline(hub, name):
     tiny.save_gguf(hub.main / "tiny-F32.gguf", saying())

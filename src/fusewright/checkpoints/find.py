@@ -70,11 +70,12 @@ def _from_hub(name: hub_names.HubName, vet: Vet) -> Checkpoint:
     from fusewright.checkpoints.hub_requests import HubError
 
     earlier = hub.downloaded(name)
-    if earlier and earlier.is_listed and (not name.revision or hub.COMMIT.fullmatch(name.revision)):
+    if earlier and earlier.is_listed and name.is_settled:
         with suppress(Error):
             return _completed(earlier, lambda _: None)
     try:
-        download = hub.latest(name)
+        is_whole = earlier and _seems_whole(earlier, vet)
+        download = hub.completing(earlier) if earlier and is_whole else hub.latest(name)
     except HubError as failure:
         if not earlier:
             raise
@@ -88,13 +89,23 @@ def _from_hub(name: hub_names.HubName, vet: Vet) -> Checkpoint:
             download.remember(is_whole=checkpoint is not None)
 
 
+def _seems_whole(snapshot: Snapshot, vet: Vet) -> bool:
+    with suppress(Error), held_warnings():
+        return not _is_doubtful(snapshot, _completed(snapshot, vet))
+    return False
+
+
+def _is_doubtful(snapshot: Snapshot, checkpoint: Checkpoint) -> bool:
+    is_folder = isinstance(checkpoint, Folder) and not snapshot.is_listed
+    return is_folder and not (checkpoint.path / "tokenizer_config.json").exists()
+
+
 def _as_it_is(snapshot: Snapshot, failure: Error) -> Checkpoint:
     try:
         checkpoint = _completed(snapshot, lambda _: None)
     except Error as error:
         raise Error(f"{error}\nand {failure}") from None
-    is_folder = isinstance(checkpoint, Folder) and not snapshot.is_listed
-    if is_folder and not (checkpoint.path / "tokenizer_config.json").exists():
+    if _is_doubtful(snapshot, checkpoint):
         problem = f"the download of {snapshot.name.repository} has no tokenizer_config.json"
         warn(SourceWarning(f"{problem}, and may be partial; {failure.problem}"))
     return checkpoint

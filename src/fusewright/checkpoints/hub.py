@@ -8,8 +8,8 @@ request whether it has all that it needs.
 from __future__ import annotations
 
 import json
+import math
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -19,22 +19,23 @@ from urllib.request import Request, urlopen
 
 from fusewright import progress
 from fusewright.checkpoints import gguf_file
-from fusewright.checkpoints.hub_names import HubName
-from fusewright.checkpoints.hub_requests import HubError, requested
+from fusewright.checkpoints.hub_names import COMMIT, HubName
+from fusewright.checkpoints.hub_requests import HubError, NoSuchRevision, requested
 from fusewright.concurrency import in_background
 from fusewright.errors import Error
 from fusewright.paths import anchored
 
-COMMIT = re.compile(r"[0-9a-f]{40}")
 AT_ONCE = 8
 FIRST_PIECE = 1 << 18
+CHECK_SECONDS, UPDATE_SECONDS = 3, 20
+"""How long a model that seems whole waits for its list of files, and for a branch's commit."""
 
 
 class Snapshot:
     """What is on this machine. `names` are the repository's files, or else those that are here."""
 
     def __init__(self, name: HubName, commit: str, names: Sequence[str] | None = None):
-        self.name, self._commit, self._home = name, commit, _home(name)
+        self.name, self.commit, self._home = name, commit, _home(name)
         self.folder = self._home / "snapshots" / commit
         self._list = self._home / "fusewright" / f"{commit}.json"
         if names is None:
@@ -65,7 +66,7 @@ class Download(Snapshot):
     def fetch(self, names: Sequence[str]) -> None:
         from huggingface_hub import hf_hub_download
 
-        get = partial(hf_hub_download, revision=self._commit, cache_dir=self._home.parent)
+        get = partial(hf_hub_download, revision=self.commit, cache_dir=self._home.parent)
         each = (partial(get, self.name.repository, x) for x in self.absent(names))
         if jobs := [partial(requested, self.name, x) for x in each]:
             with progress.stage(f"Downloading {len(jobs)} of {self.name.repository}'s files"):
@@ -93,7 +94,7 @@ class Download(Snapshot):
         from huggingface_hub import constants, hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-        url = hf_hub_url(self.name.repository, name, revision=self._commit)
+        url = hf_hub_url(self.name.repository, name, revision=self.commit)
         request = Request(url, headers={"Range": f"bytes=0-{2 * gguf_file.LONGEST_HEADER}"})
         for key, value in build_hf_headers().items():
             request.add_unredirected_header(key, value)  # The token is for the hub alone.
@@ -118,8 +119,8 @@ class Download(Snapshot):
         """A branch moves to this commit only once its model is whole, or if it is new here."""
         _write(self._list, json.dumps(self.names))
         ref = self._home / "refs" / (self.name.revision or "main")
-        if ref.name != self._commit and (is_whole or not os.path.exists(ref)):
-            _write(ref, self._commit)
+        if ref.name != self.commit and (is_whole or not os.path.exists(ref)):
+            _write(ref, self.commit)
 
 
 def downloaded(name: HubName) -> Snapshot | None:
@@ -132,16 +133,27 @@ def downloaded(name: HubName) -> Snapshot | None:
     return None
 
 
-def latest(name: HubName) -> Download:
+def completing(earlier: Snapshot) -> Download:
+    """For a snapshot that seems whole. It stays on its commit, unless a branch is asked for."""
+    name = earlier.name
+    if not name.is_settled:
+        return latest(name, UPDATE_SECONDS)
+    try:
+        return latest(name, CHECK_SECONDS, earlier.commit)
+    except NoSuchRevision:  # The history was rewritten.
+        return latest(name, CHECK_SECONDS)
+
+
+def latest(name: HubName, patience: float = math.inf, commit: str | None = None) -> Download:
     from huggingface_hub import constants, model_info
 
     if constants.HF_HUB_OFFLINE:
         what = name.repository + f" at {name.revision}" * bool(name.revision)
         problem = f"HF_HUB_OFFLINE is set, so {what} cannot be downloaded"
         raise HubError(problem, hint="check the name, or unset that")
-    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    ask = partial(model_info, name.repository, revision=name.revision, timeout=timeout)
-    info = requested(name, ask)
+    timeout = min(constants.HF_HUB_DOWNLOAD_TIMEOUT, patience)
+    ask = partial(model_info, name.repository, revision=commit or name.revision, timeout=timeout)
+    info = requested(name, ask, patience)
     if not COMMIT.fullmatch(info.sha or ""):
         raise HubError(f"the hub named no commit of {name.repository}")
     names = [file.rfilename for file in info.siblings or ()]

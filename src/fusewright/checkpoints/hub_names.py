@@ -8,6 +8,7 @@ from urllib.parse import unquote
 
 from fusewright.errors import Error, quoted
 
+COMMIT = re.compile(r"[0-9a-f]{40}")
 _NAME = re.compile(r"(\w[\w.-]{0,95}(?:/[\w.-]{1,96})?)(?:[:/]([\w./+-]+))?", re.ASCII)
 _ADDRESS = re.compile(r"[a-z][a-z0-9+]*://|(www\.)?(huggingface|hf)\.co/", re.I)
 _HUB = r"hf://(?:models/)?|(?:https?://)?(?:www\.)?(?:huggingface|hf)\.co/"
@@ -22,6 +23,11 @@ class HubName(NamedTuple):
     choice: str | None
     """What picks a GGUF file or a folder in it."""
     revision: str | None
+
+    @property
+    def is_settled(self) -> bool:
+        """Whether an earlier download will do. A branch or a tag may have moved."""
+        return not self.revision or bool(COMMIT.fullmatch(self.revision))
 
 
 def parsed(text: str, revision: str | None) -> HubName | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import math
 import socket
 import ssl
 import time
@@ -27,9 +28,15 @@ class HubError(Error):
     """The hub did not give what was asked for."""
 
 
-def requested(name: HubName, request: Callable[[], T]) -> T:
+class NoSuchRevision(HubError):
+    pass
+
+
+def requested(name: HubName, request: Callable[[], T], patience: float = math.inf) -> T:
+    """No try starts after `patience` seconds."""
     waits = iter(WAITS)
     while True:
+        start = time.monotonic()
         try:
             return request()
         except (Error, MemoryError):
@@ -38,7 +45,10 @@ def requested(name: HubName, request: Callable[[], T]) -> T:
             if not _may_pass(error) or (wait := next(waits, None)) is None:
                 raise _explained(name, error) from None
             asked = _answer(error)[1].get("Retry-After", "")
-            time.sleep(min(max(wait, int(asked) if asked.isdecimal() else 0), LONGEST_WAIT))
+            wait = min(max(wait, int(asked) if asked.isdecimal() else 0), LONGEST_WAIT)
+            if (patience := patience - wait - (time.monotonic() - start)) < 0:
+                raise _explained(name, error) from None
+            time.sleep(wait)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -85,7 +95,8 @@ def _explained(name: HubName, error: Exception) -> HubError:
         return HubError(f"{repository} is gated, and you have no access to it", hint=hint)
     if code == "RevisionNotFound":
         hint = f"name one of its branches, tags or commits, which {page} lists"
-        return HubError(f"{repository} has no revision {name.revision or 'main'!r}", hint=hint)
+        problem = f"{repository} has no revision {name.revision or 'main'!r}"
+        return NoSuchRevision(problem, hint=hint)
     if status == 401 and "credentials" in said.lower():
         return HubError(f"the hub refused your token for {repository}: {said}", hint=_LOG_IN)
     if code == "RepoNotFound" or (status in (401, 404) and not code):
