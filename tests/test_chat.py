@@ -7,6 +7,7 @@ from pathlib import Path
 import checkpoints
 import containers
 import pytest
+import tiny
 import transformers
 
 import fusewright as fw
@@ -60,6 +61,34 @@ def test_the_name_of_a_special_token_in_a_message_stays_text(smol):
     plain = chat.ids([{"role": "user", "content": "Hi"}])
     assert [x for x in ids if x < 3] == [x for x in plain if x < 3]
     assert forged in smol.tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("expression", "content", "want"),
+    [
+        ("c.split('</s>')[-1].lstrip()", "a</s> b<s>", ["b<s>"]),
+        ("c.split('</s>')[0]", "<s>a</s>b", ["<s>a"]),
+        ("c.replace('<|over|>', '')", "a<|over|>", ["a"]),
+        ("c | length", "<s><s>", ["6"]),
+        ("c[:7]", "<s></s>more", None),
+        ("c[:6]", "<s>more", ["<s>mor"]),
+        ("('</s>' if '<s>' in c else '') + c", "a<s>", [2, "a<s>"]),
+        ("c.endswith('<s>') ~ c", "a<s>", ["Truea<s>"]),
+        ("c | tojson(true)", "<s>", ['"<s>"']),
+        ("c", "<\U0010fffes><s>", ["<\U0010fffes><s>"]),
+        ("c", r"\udbff\udffe<s>", [r"\udbff\udffe<s>"]),
+        ("messages[0].role ~ (messages[0].role == 'user') ~ c", "user", [320, "Trueuser"]),
+    ],
+)
+def test_a_template_sees_a_message_as_it_is(expression, content, want):
+    source = f"{{% set c = messages[0].content %}}<|turn|>{{{{ {expression} }}}}<|over|>"
+    chat = Chat(Template(source, {}, Path("t")), tiny.byte_level(special=[*tiny.SPECIAL, "user"]))
+    ids, plain = chat.ids([{"role": "user", "content": content}]), tiny.byte_level(special=[])
+    if want is None:  # The labels push a name past the cut. It must still not be special.
+        assert [x for x in ids if x < len(tiny.SPECIAL)] == [3, 4]
+    else:
+        parts = ([x] if isinstance(x, int) else plain.encode(x).ids for x in want)
+        assert ids == [3, *(x for part in parts for x in part), 4]
 
 
 @pytest.mark.parametrize(

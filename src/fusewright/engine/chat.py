@@ -2,27 +2,33 @@
 
 A special token's name inside a message must stay text, and all else must be split as ever. Pieces
 cannot be encoded apart, as a tokenizer treats the start of a text and the spaces around a special
-token differently. So such names get a mark before the template runs: `<s>` becomes `<·s>`. In what
-it writes, the marks then change sides: the real special tokens get them, and the messages lose
-them. A copy of the tokenizer that knows only the marked names encodes the whole.
+token differently. So such names get a mark in what the template writes: `<s>` becomes `<·s>`. The
+marks then change sides: the real special tokens get them, and the messages lose them. A copy of
+the tokenizer that knows only the marked names encodes the whole.
+
+A template may search, split or measure a message, so its text comes from the messages as they are.
+A second run, with a label on each of their names as in `·1·<s>·`, only shows which of the names in
+that text are theirs. If the labels change which names it writes, it runs on marked messages.
 """
 
 from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from fusewright.checkpoints.text import Template, integers_in, tokenizing
-from fusewright.concurrency import cached_property
 from fusewright.engine.templates import render
 from fusewright.engine.text import BYTE_ORDER_MARK, checked, encoded, serialized
 
-_MARK = "\U0010fffe"
-"""A noncharacter."""
+_MARKS = range(0x10FFFE, 0xF0000, -1)
+"""A noncharacter, or else a private one that the text lacks."""
+_ROLES = "system", "developer", "user", "assistant", "tool"
+"""These are the template's own words, even if a tokenizer has made them special."""
 _REASONING = "reasoning_content", "thinking", "reasoning"
 """What a message may call its reasoning. Templates read one of the first two."""
 
@@ -32,35 +38,59 @@ class Chat:
         self._template, self._tokenizer = template, tokenizer
         added = tokenizer.get_added_tokens_decoder().items()
         self._special = {i: x.content for i, x in added if x.special and len(x.content) > 1}
-        names = "|".join(map(re.escape, self._special.values())) or "(?!)"
+        self._numbers = {name: i for i, name in self._special.items()}
+        names = "|".join(map(re.escape, sorted(self._numbers, key=len, reverse=True))) or "(?!)"
         # Most characters start no name, and the first test spares them a search of all.
         firsts = "|".join(sorted({re.escape(x[0]) for x in self._special.values()}))
-        self._starts = re.compile(f"(?={firsts})(?={names}).", re.DOTALL)
+        self._starts = re.compile(f"(?={firsts})(?=({names})).", re.DOTALL)
+        self._names = re.compile(f"(?={firsts})(?:{names})")
+        self._renamed = lru_cache(1)(partial(_renamed, tokenizer, self._special))
         ends = (template.variables.get("eos_token"), *template.stops)
         spelled = (checked(f"an end token in {template.origin}", x) for x in ends if x)
         self.end_tokens = integers_in([*map(tokenizer.token_to_id, spelled)])
         self.stops = template.stops
 
     def ids(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+        given = _changed([*map(_normalized, messages)], lambda x: x.removeprefix(BYTE_ORDER_MARK))
+        text = self._written(given)
+        used = {*map(ord, text)}
+        mark = chr(next((x for x in _MARKS if x not in used), _MARKS[0]))
+        if (marked := self._marked(given, text, mark)) is None:
+            return encoded(self._tokenizer, text, special=False)
+        (renamed, originals), swapped = self._renamed(mark), self._swapped(marked, mark)
+        return [originals.get(x, x) for x in encoded(renamed, swapped, special=False)]
+
+    def _written(self, messages: list[dict[str, Any]], mark: str = "") -> str:
         # Templates test these with `is none`, as transformers always defines them.
         variables = {"tools": None, "documents": None, **self._template.variables}
-        variables["messages"] = self._marked([*map(_normalized, messages)])
+        variables |= {"messages": messages, "add_generation_prompt": True}
         role = f"what the template in {self._template.origin} writes"
-        text = checked(role, render(self._template, variables | {"add_generation_prompt": True}))
-        text = text.replace(json.dumps(_MARK).strip('"'), _MARK)  # As `tojson` may spell it.
-        if _MARK not in text:
-            return encoded(self._tokenizer, text, special=False)
-        renamed, originals = self._renamed
-        return [originals.get(x, x) for x in encoded(renamed, self._swapped(text), special=False)]
+        text = checked(role, render(self._template, variables))
+        return text.replace(json.dumps(mark).strip('"'), mark)  # As `tojson` may spell it.
 
-    def _marked(self, value: Any) -> Any:
-        if isinstance(value, str):
-            return self._starts.sub(lambda x: x[0] + _MARK, value.removeprefix(BYTE_ORDER_MARK))
-        if isinstance(value, Mapping):
-            return {self._marked(key): self._marked(x) for key, x in value.items()}
-        return [*map(self._marked, value)] if isinstance(value, list | tuple) else value
+    def _marked(self, messages: list[dict[str, Any]], text: str, mark: str) -> str | None:
+        """`text` with a mark in each name that comes from a message, if they hold any."""
 
-    def _swapped(self, text: str) -> str:
+        def label(name: str) -> str:
+            return f"{mark}{self._numbers[name]}{mark}"
+
+        labelled = _changed(messages, partial(self._names.sub, lambda x: label(x[0]) + x[0] + mark))
+        if labelled == messages:
+            return None
+        traced = self._written(labelled, mark)
+        found = [*self._starts.finditer(traced)]
+        if [x[1] for x in found] != self._starts.findall(text):
+            marked = _changed(messages, partial(self._starts.sub, lambda x: x[0] + mark))
+            return self._written(marked, mark)
+        # A name may start inside another, whose label then covers both.
+        is_theirs, end = [], 0
+        for x in found:
+            end = max(end, x.end(1)) if traced.endswith(label(x[1]), 0, x.start()) else end
+            is_theirs.append(x.start() < end)
+        each = iter(is_theirs)
+        return self._starts.sub(lambda x: x[0] + mark * next(each), text)
+
+    def _swapped(self, text: str, mark: str) -> str:
         """With a mark in each special token that the tokenizer finds, and no other."""
         with tokenizing("the model's tokenizer cannot encode this text"):
             found = self._tokenizer.encode(text, add_special_tokens=False)
@@ -70,19 +100,34 @@ class Chat:
             if token in self._special and (at := text.find(self._special[token], start, end)) >= 0:
                 cuts.append(at + 1)
         parts = (text[a:b] for a, b in zip(cuts, [*cuts[1:], None], strict=True))
-        return _MARK.join(x.replace(_MARK, "") for x in parts)
+        return mark.join(x.replace(mark, "") for x in parts)
 
-    @cached_property
-    def _renamed(self) -> tuple[Tokenizer, dict[int | None, int]]:
-        """The copy with marked names, and the real id for each of its added tokens."""
-        whole, numbers = json.loads(serialized(self._tokenizer)), {}
-        for token in whole["added_tokens"]:
-            if name := self._special.get(token["id"]):
-                token["content"] = name[0] + _MARK + name[1:]
-            numbers[token["content"]] = token["id"]
-        with tokenizing("the model's tokenizer cannot be copied"):
-            renamed = Tokenizer.from_str(json.dumps(whole))
-        return renamed, {renamed.token_to_id(name): x for name, x in numbers.items()}
+
+def _renamed(
+    tokenizer: Tokenizer, special: Mapping[int, str], mark: str
+) -> tuple[Tokenizer, dict[int | None, int]]:
+    """The copy with marked names, and the real id for each of its added tokens."""
+    whole, numbers = json.loads(serialized(tokenizer)), {}
+    for token in whole["added_tokens"]:
+        if name := special.get(token["id"]):
+            token["content"] = name[0] + mark + name[1:]
+        numbers[token["content"]] = token["id"]
+    with tokenizing("the model's tokenizer cannot be copied"):
+        renamed = Tokenizer.from_str(json.dumps(whole))
+    return renamed, {renamed.token_to_id(name): x for name, x in numbers.items()}
+
+
+def _changed(messages: list[dict[str, Any]], change: Callable[[str], str]) -> list[dict[str, Any]]:
+    """With `change` applied to every string but the usual roles."""
+
+    def within(value: Any) -> Any:
+        if isinstance(value, str):
+            return change(value)
+        if isinstance(value, Mapping):
+            return {within(key): within(x) for key, x in value.items()}
+        return [*map(within, value)] if isinstance(value, list | tuple) else value
+
+    return [within(x) | ({"role": x["role"]} if x.get("role") in _ROLES else {}) for x in messages]
 
 
 def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
