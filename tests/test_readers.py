@@ -10,9 +10,13 @@ import torch
 from checkpoints import EXPERTS, GAINS, edit, error, network, traced
 from safetensors.torch import load_file, save_file
 from test_containers import AWQ, NEOX, compressed, gptq, quantized, small
+from typer.testing import CliRunner
 
 import fusewright as fw
 from fusewright.checkpoints.find import find
+from fusewright.cli import app
+from fusewright.engine.drawing import drawer
+from fusewright.engine.recipe import Options, Recipe
 from fusewright.models import architecture
 
 pytestmark = pytest.mark.filterwarnings("error::fusewright.SourceWarning")
@@ -333,3 +337,22 @@ def test_a_git_lfs_pointer_is_called_that(name, line_end, tmp_path):
     path = tmp_path / name if name.endswith(".gguf") else tmp_path
     with pytest.raises(fw.Error, match=f"{name} is a git-lfs pointer"):
         _ = traced(path), find(path).tokenizer
+
+
+def test_mlcs_padding_tokens_are_never_chosen(tmp_path):
+    net, folder = tiny.scripted(tokenizer := tiny.byte_level(), "Go:", "ok"), tmp_path / "mlc"
+    net.lm_head.weight[319] = 2 * net.lm_head.weight.sum(0)
+    folder.mkdir()
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = tiny.save_mlc(folder, net) / "mlc-chat-config.json"
+    index = folder / "ndarray-cache.json"
+    index.write_text(index.read_text().replace("c_attn", "qkv_proj"))
+    edit(config, active_vocab_size=300, eos_token_id=2)
+    line = ["build", str(folder), "-o", str(tmp_path / "built"), "--activations=float"]
+    CliRunner().invoke(app, line, catch_exceptions=False)
+    for model in map(tiny.load, (folder, tmp_path / "built")):
+        logits = model.logits(tokenizer.encode("Go:").ids)[-1:]
+        assert logits.argmax() == 319
+        assert model.generate("Go:") == model.generate("Go:", temperature=0.1, seed=0) == "ok"
+    draw, settings = drawer("cpu", 320, False, False, 20), np.array([0.1, 1, 1], np.float32)
+    assert draw(logits, settings, np.zeros((1, 2), np.uint32))[0] == tokenizer.token_to_id("o")

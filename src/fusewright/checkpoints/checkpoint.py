@@ -154,6 +154,8 @@ class Checkpoint:
     """Those that hold weights."""
     formats: Collection[str] = ()
     """The names of the formats that its weights have, where it says so in advance."""
+    active_vocabulary: int | None = None
+    """Only so many tokens may be chosen. The head's other rows are padding."""
 
     def weight(self, name: str, shape: Shape) -> Weight:
         raise NotImplementedError

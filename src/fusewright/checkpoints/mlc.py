@@ -40,7 +40,13 @@ _ZERO_IS_UNSET = (
     "num_key_value_heads",
     "head_dim",
 )
-_OVERRIDES = "vocab_size", "context_window_size", "sliding_window_size", "attention_sink_size"
+_OVERRIDES = (
+    "vocab_size",
+    "active_vocab_size",
+    "context_window_size",
+    "sliding_window_size",
+    "attention_sink_size",
+)
 """The top level of the file repeats these, and has the last word."""
 
 
@@ -53,6 +59,8 @@ class MlcFolder(Checkpoint):
         self._quantization = self._chat.choice("quantization", mlc.NAMES)
         self.formats = [self._quantization]
         self.config, self._read = self._translated(), set[str]()
+        if self.config.has("active_vocab_size"):
+            self.active_vocabulary = self.config.count("active_vocab_size")
 
     def _translated(self) -> Settings:
         """Some of MLC's models have names of their own for settings, and others transformers'."""

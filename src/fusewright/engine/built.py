@@ -49,6 +49,7 @@ def describe(place: Path, recipe: Recipe, compiler: Compiler) -> Json:
     return {
         "title": recipe.title,
         "vocabulary": recipe.network.vocabulary,
+        "active_vocabulary": checkpoint.active_vocabulary,
         "max_seq_len": recipe.length,
         "end_tokens": sorted(ends),
         "formats": [recipe.format.name] if recipe.format else sorted(checkpoint.formats),
@@ -62,6 +63,8 @@ class _Kept(Checkpoint):
     def __init__(self, path: Path, about: Json):
         self.path, self.end_tokens, self.template = path, frozenset(about["end_tokens"]), None
         self._splits_special = about.get("split_special_tokens") is True
+        if type(active := about.get("active_vocabulary")) is int and active > 0:
+            self.active_vocabulary = active
         if about["chat"]:
             source, variables, stops = about["chat"]
             self.template = Template(source, variables, path / folder.MANIFEST, stops)

@@ -51,18 +51,20 @@ def greedy(target: str, vocabulary: int) -> Executable:
 
 
 @cache
-def drawer(target: str, vocabulary: int, limits_count: bool, limits_share: bool) -> Executable:
+def drawer(
+    target: str, vocabulary: int, limits_count: bool, limits_share: bool, padding: int = 0
+) -> Executable:
     """Takes logits, [temperature, top_k, top_p] and two random words a row. Gives tokens.
 
     The greatest logit after Gumbel noise is a sample. A row that is not finite gives -1.
+    The last `padding` tokens are never drawn.
     """
-    length = -(-vocabulary // BLOCKS)
+    active = vocabulary - padding
+    length = -(-active // BLOCKS)
 
     def draw(logits: Tensor, settings: Tensor, seeds: Tensor) -> Tensor:
         tokens = arange(BLOCKS * length, dtype=I32).reshape(BLOCKS, length)
-        logits = fn.where(
-            tokens < vocabulary, logits[:, fn.minimum(tokens, vocabulary - 1)], -math.inf
-        )
+        logits = fn.where(tokens < active, logits[:, fn.minimum(tokens, active - 1)], -math.inf)
         top = materialize(materialize(logits.max(-1)).max(-1))
         scores = materialize((logits - top[:, None, None]) / settings[0])
         # No score is above zero, so their order is the reverse of their bits'.

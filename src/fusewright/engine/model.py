@@ -46,11 +46,6 @@ class _Request(NamedTuple):
     stops: list[str]
 
 
-def _request(limit: int, stop: Any, *sampling: Any) -> _Request:
-    require("max_tokens", limit, Integral, 0)
-    return _Request(limit, Sampler(*sampling), text.stop_strings(stop))
-
-
 class Model:
     """A compiled language model. Calls may overlap: each gets a KV cache of its own."""
 
@@ -104,13 +99,13 @@ class Model:
         `stop` string, after `max_tokens`, or when `max_seq_len` is reached.
         """
         options = max_tokens, stop, temperature, top_k, top_p, seed
-        request = _request(*options)
+        request = self._request(*options)
         if not isinstance(prompt, list | tuple):
             ends = self._checkpoint.end_tokens
             return "".join(self._continue(self._encode(prompt), request, ends))
         prompts = [self._encode(each, f"prompt {i}") for i, each in enumerate(prompt)]
         groups = (prompts[i : i + MOST_LANES] for i in range(0, len(prompts), MOST_LANES))
-        return [x for group in groups for x in self._together(group, _request(*options))]
+        return [x for group in groups for x in self._together(group, self._request(*options))]
 
     def stream(
         self,
@@ -124,7 +119,7 @@ class Model:
         stop: str | Iterable[str] | None = None,
     ) -> Iterator[str]:
         """What `generate` gives for one prompt, piece by piece."""
-        request = _request(max_tokens, stop, temperature, top_k, top_p, seed)
+        request = self._request(max_tokens, stop, temperature, top_k, top_p, seed)
         return self._continue(self._encode(prompt), request, self._checkpoint.end_tokens)
 
     def chat(
@@ -142,7 +137,7 @@ class Model:
 
         What the last conversation shares with this one's start is not computed again.
         """
-        request = _request(max_tokens, stop, temperature, top_k, top_p, seed)
+        request = self._request(max_tokens, stop, temperature, top_k, top_p, seed)
         return "".join(self._reply(messages, request))
 
     def stream_chat(
@@ -157,7 +152,9 @@ class Model:
         stop: str | Iterable[str] | None = None,
     ) -> Iterator[str]:
         """What `chat` gives, piece by piece."""
-        return self._reply(messages, _request(max_tokens, stop, temperature, top_k, top_p, seed))
+        return self._reply(
+            messages, self._request(max_tokens, stop, temperature, top_k, top_p, seed)
+        )
 
     def explain(self, tokens: int = 1) -> Report:
         """The plan of one step over so many tokens: 1 is a decode step."""
@@ -181,6 +178,11 @@ class Model:
             hint = "continue plain text with generate, or use an instruction-tuned model"
             raise Error(f"{self._checkpoint.path} has no chat template", hint=hint)
         return Chat(self._checkpoint.template, self.tokenizer)
+
+    def _request(self, limit: int, stop: Any, *sampling: Any) -> _Request:
+        require("max_tokens", limit, Integral, 0)
+        settings = *sampling, self._checkpoint.active_vocabulary
+        return _Request(limit, Sampler(*settings), text.stop_strings(stop))
 
     def _reply(self, messages: Messages, request: _Request) -> Iterator[str]:
         listed = isinstance(messages, list | tuple) and messages

@@ -60,7 +60,8 @@ class Tracer:
         step = Step(self._weight, *facts, self._cache, multiplies_halves, *inputs)
         logits = traced(self._logits, network, step)
         self._checkpoint.finish()
-        results = tuple(x.node for x in (logits, logits.argmax(axis=-1), *step.filled))
+        best = logits[:, : checkpoint.active_vocabulary].argmax(axis=-1)
+        results = tuple(x.node for x in (logits, best, *step.filled))
         return Program(type(network).__name__, tuple(self._parameters), results, True)
 
     def _logits(self, network: Transformer, step: Step) -> Tensor:

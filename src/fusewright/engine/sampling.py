@@ -42,8 +42,15 @@ def require_drawn(tokens: list[int]) -> list[int]:
 
 class Sampler:
     def __init__(
-        self, temperature: float, top_k: int | None, top_p: float | None, seed: int | None
+        self,
+        temperature: float,
+        top_k: int | None,
+        top_p: float | None,
+        seed: int | None,
+        active: int | None = None,
     ):
+        """Only the first `active` tokens are drawn. A prediction's best is among them already."""
+        self._active = active
         self.temperature, self.top_k = temperature, 0 if top_k is None else top_k
         self.top_p = 1 if top_p is None else top_p
         require("temperature", temperature, Real, 0)
@@ -60,7 +67,8 @@ class Sampler:
             if not all(np.isfinite(to_numpy(logits[i, x : x + 1])) for i, x in enumerate(best)):
                 raise _not_finite()
             return best
-        pairs = zip(lanes, map(self.candidates, to_numpy(prediction.logits)), strict=True)
+        rows = to_numpy(prediction.logits)[:, : self._active]
+        pairs = zip(lanes, map(self.candidates, rows), strict=True)
         return [
             int(x[_drawn(weights, self._random[lane].random())]) for lane, (x, weights) in pairs
         ]
@@ -70,7 +78,8 @@ class Sampler:
         size = prediction.logits.shape[1]
         if not self.temperature:
             return greedy(target, size)(*prediction)
-        draw = drawer(target, size, 0 < self.top_k < size, self.top_p < 1)
+        active = min(self._active or size, size)
+        draw = drawer(target, size, 0 < self.top_k < active, self.top_p < 1, size - active)
         settings = np.clip([self.temperature, min(self.top_k, size), self.top_p], 1e-30, 1e30)
         seeds = [self._random[lane].integers(1 << 32, size=2) for lane in lanes]
         return draw(prediction.logits, settings.astype(F32), np.array(seeds, U32))
