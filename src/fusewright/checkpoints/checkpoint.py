@@ -178,6 +178,10 @@ class Checkpoint:
     def is_quantized(self) -> bool:
         return bool(self.formats)
 
+    def is_in(self, format: Format) -> bool:
+        """Whether its name for itself is this format. Some matrices may still have another."""
+        return format.name in self.formats
+
     @property
     def identity(self) -> object:
         """Changes whenever the model does, without reading its weights."""

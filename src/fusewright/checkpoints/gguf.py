@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
@@ -28,7 +30,7 @@ from fusewright.checkpoints.gguf_text import GgufText
 from fusewright.checkpoints.tensor_files import unknown_type
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error, quoted
-from fusewright.formats.define import format_named
+from fusewright.formats.define import Format, format_named
 from fusewright.ir import dtypes
 
 _FLOATS = {0: dtypes.F32, 1: dtypes.F16, 30: dtypes.BF16}
@@ -183,6 +185,13 @@ class Gguf(Checkpoint):
         names |= zip(_ROPE_NAMES, 2 * keys, strict=True)
         names["rope_divisors"] = "rope_freqs.weight"
         return Settings(values, self.path, names=names)
+
+    def is_in(self, format: Format) -> bool:
+        """By most of the layers' weights. Nearly any file has some matrix in Q8_0."""
+        counts: Counter[int] = Counter()
+        for name, entry in self._entries.items():
+            counts[entry.type] += math.prod(entry.shape) * name.startswith("blk.")
+        return _FORMATS.get(max(counts, key=counts.__getitem__)) == format.name
 
     def lacks(self, name: str) -> Error:
         return missing_shard(self._missing[0], name) if self._missing else super().lacks(name)

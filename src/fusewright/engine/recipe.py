@@ -74,7 +74,7 @@ class Recipe(NamedTuple):
     @classmethod
     def _of(cls, checkpoint: Checkpoint, options: Options) -> Recipe:
         format, max_seq_len, activations, _ = options
-        if format and format.name in checkpoint.formats:
+        if format and checkpoint.is_in(format):
             format = None
         network = architecture(checkpoint.config)
         if max_seq_len and max_seq_len > network.longest:
