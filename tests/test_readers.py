@@ -364,3 +364,12 @@ def test_a_gguf_file_is_in_the_format_of_most_of_its_layers_weights(tmp_path):
     assert Recipe.of(path, Options.checked("Q4_0", None, None)).format is None
     with pytest.raises(fw.Error, match="is Q4_0 already"):
         tiny.load(path, quantization="Q8_0")
+
+
+@pytest.mark.parametrize("kind", ["Llama", "Mistral", "Qwen2", "Qwen3", "Mixtral", "GPTNeoX"])
+def test_a_config_with_no_length_gets_that_of_transformers(kind, tmp_path):
+    config = tiny.save(tmp_path, net := tiny.network(kind)) / "config.json"
+    values = json.loads(config.read_text())
+    del values["max_position_embeddings"]
+    config.write_text(json.dumps(values))
+    assert architecture(find(tmp_path).config).longest == type(net.config)().max_position_embeddings

@@ -73,7 +73,11 @@ class Llama(Transformer):
 
 
 class Mistral(Llama):
-    DEFAULTS: ClassVar[dict[str, Any]] = {"sliding_window": 4096, "num_key_value_heads": 8}
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "sliding_window": 4096,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 131072,
+    }
 
     def __init__(self, config: Settings):
         super().__init__(config)
@@ -84,7 +88,11 @@ class Mistral(Llama):
 
 
 class Qwen2(Llama):
-    DEFAULTS: ClassVar[dict[str, Any]] = {"sliding_window": 4096, "max_window_layers": 28}
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "sliding_window": 4096,
+        "max_window_layers": 28,
+        "max_position_embeddings": 32768,
+    }
     always_has_input_bias = True
 
     def __init__(self, config: Settings):
