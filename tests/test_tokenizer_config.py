@@ -26,7 +26,7 @@ CLASSES = {
     True: [None, "PreTrainedTokenizerFast", "GPT2Tokenizer", "GPTNeoXTokenizerFast"],
     False: ["PreTrainedTokenizerFast", "LlamaTokenizer", "LlamaTokenizerFast"],
 }
-CLASSES[True] += ["Qwen2Tokenizer", "LlamaTokenizerFast"]
+CLASSES[True] += ["Qwen2Tokenizer", "LlamaTokenizerFast", "CodeGenTokenizer"]
 CLASSES[False] += ["CodeLlamaTokenizer"]
 KINDS = {False: ["llama", "llama", "llama", "mistral", "mixtral", "granite"]}
 KINDS[True] = [*KINDS[False], "qwen2", "qwen3", "gpt_neox", "granitemoe"]
@@ -202,3 +202,9 @@ def test_bad_settings(name, value, message, tmp_path):
     files = {"tokenizer": json.loads(trained(True)), "config": {}, name: value}
     with pytest.raises(fw.Error, match=message):
         write(tmp_path, files).tokenizer.encode("a")
+
+
+def test_a_key_that_only_sounds_like_a_token_is_left_alone(tmp_path):
+    tiny.save(tmp_path, tiny.network(), cost_per_token={"input": 1})
+    ours = TextFiles(tmp_path, Settings({}, tmp_path)).tokenizer
+    assert ours.encode("a<s>b").ids == AutoTokenizer.from_pretrained(tmp_path)("a<s>b").input_ids

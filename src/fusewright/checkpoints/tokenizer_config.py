@@ -71,6 +71,7 @@ _CLASSES = {
     "LlamaTokenizer": _Class(_llama, False, _LLAMA),
     "CodeLlamaTokenizer": _Class(_code_llama, False, _LLAMA | _INFILL),
     "GPT2Tokenizer": _Class(_gpt_2, True, _GPT),
+    "CodeGenTokenizer": _Class(_gpt_2, True, _GPT),
     "GPTNeoXTokenizer": _Class(_neox, True, _GPT | {"pad_token": "<|padding|>"}),
     "Qwen2Tokenizer": _Class(_qwen_2, True, _QWEN),
 }
@@ -128,7 +129,10 @@ class TokenizerConfig:
         found: dict[str, AddedToken | None] = {}
         for file in self.settings, self._map:
             for key, value in file.values.items():
-                if key in _ROLES or (key.endswith("_token") and isinstance(value, str | dict)):
+                is_token = isinstance(value, str) or (
+                    isinstance(value, dict) and "content" in value
+                )
+                if key in _ROLES or (key.endswith("_token") and is_token):
                     if file is self._map and isinstance(value, dict):
                         value = value | {"special": True}
                     found[key] = _token(file, key, value) if value else None
