@@ -15,7 +15,6 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from tempfile import NamedTemporaryFile, TemporaryDirectory
-from urllib.request import Request, urlopen
 
 from fusewright import progress
 from fusewright.checkpoints import gguf_file
@@ -91,6 +90,8 @@ class Download(Snapshot):
 
     def _copy_header(self, name: str, path: Path) -> None:
         """Its length is not stated anywhere, so twice as much is read until it is whole."""
+        from urllib.request import Request, urlopen
+
         from huggingface_hub import constants, hf_hub_url
         from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 

@@ -1,15 +1,15 @@
-"""Requests to the hub: which failures are tried again, and what the others mean."""
+"""Requests to the hub: which failures are tried again, and what the others mean.
+
+A cached model makes none, so the network's modules are imported only when one fails.
+"""
 
 from __future__ import annotations
 
 import errno
 import math
-import socket
-import ssl
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import TypeVar
-from urllib.error import HTTPError
 
 from fusewright.checkpoints.hub_names import HubName
 from fusewright.errors import Error
@@ -59,6 +59,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _answer(error: Exception) -> tuple[int, Mapping[str, str]]:
     """The status and the headers of a refusal. The status is 0 if none came."""
+    from urllib.error import HTTPError
+
     for each in _causes(error):
         if isinstance(each, HTTPError):
             return each.code, dict(each.headers)
@@ -74,6 +76,9 @@ def _disk_fault(error: Exception) -> OSError | None:
 
 def _may_pass(error: Exception) -> bool:
     """A busy hub and a dropped connection may. With no network, waiting would be in vain."""
+    import socket
+    import ssl
+
     if status := _answer(error)[0]:
         return status in (408, 429) or status >= 500
     if isinstance(error, ValueError) and not isinstance(error, OSError):  # A bad name or setting.
