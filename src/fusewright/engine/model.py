@@ -181,7 +181,7 @@ class Model:
 
     def _request(self, limit: int, stop: Any, *sampling: Any) -> _Request:
         require("max_tokens", limit, Integral, 0)
-        settings = *sampling, self._checkpoint.active_vocabulary
+        settings: tuple[Any, ...] = *sampling, self._checkpoint.active_vocabulary
         return _Request(limit, Sampler(*settings), text.stop_strings(stop))
 
     def _reply(self, messages: Messages, request: _Request) -> Iterator[str]:
