@@ -352,3 +352,25 @@ def test_no_output_goes_into_the_hubs_cache(hub, tmp_path):
         with pytest.raises(fw.Error, match="cannot write"):
             command("generate", NAME, "Go:", "-o", output)
     assert file.read_bytes() == before
+
+
+def test_a_gguf_file_still_loads_offline_once_another_has_moved_the_branch(hub, tmp_path):
+    tiny.save_gguf(hub.main / "m-F32.gguf", saying())
+    first = find(f"{NAME}:F32").path
+    for name in "b", "c":
+        hub.revisions["main"] = shutil.copytree(hub.revisions["main"], tmp_path / name)
+        tiny.save_gguf(tmp_path / name / f"m-{name}.gguf", saying("no"))
+        assert find(f"{NAME}:{name}").path.parent.name == commit_of(tmp_path / name)
+    go_offline()
+    assert find(f"{NAME}:F32").path == first
+    with pytest.raises(fw.Error, match=r"lacks m-F32\.gguf"):
+        find(f"{NAME}:F32", commit_of(tmp_path / "c"))
+
+
+def test_weights_under_another_name_are_downloaded_only_if_they_would_be_read(hub):
+    (tiny.save(hub.main, saying()) / "model.safetensors").rename(hub.main / "other.safetensors")
+    with pytest.raises(fw.Error, match=r"has no model\.safetensors"):
+        find(NAME)
+    assert "other.safetensors" not in hub.downloads
+    (hub.main / "quantize_config.json").write_text('{"bits": 4}')
+    assert find(NAME).files[0].name == "other.safetensors"

@@ -104,6 +104,9 @@ def _as_it_is(snapshot: Snapshot, failure: Error) -> Checkpoint:
     try:
         checkpoint = _completed(snapshot, lambda _: None)
     except Error as error:
+        for former in snapshot.predecessors():
+            with suppress(Error):
+                return _completed(former, lambda _: None)
         raise Error(f"{error}\nand {failure}") from None
     if _is_doubtful(snapshot, checkpoint):
         problem = f"the download of {snapshot.name.repository} has no tokenizer_config.json"
@@ -132,8 +135,8 @@ def _fetch_folder(snapshot: Snapshot, prefix: str, names: list[str], vet: Vet) -
     folder, place = snapshot.folder / prefix, f"{snapshot.name.repository}/{prefix}".rstrip("/")
     adapter = [x for x in adapters.WEIGHTS if x in names and adapters.CONFIG in names][:1]
     snapshot.fetch([prefix + x for x in (*layout.SETTINGS, *adapter) if x in names])
-    vet(MlcPreview(folder) if mlc.CONFIG in names else FolderPreview(folder))
-    weights = [first := layout.first_weights(place, folder, names)]
+    vet(preview := MlcPreview(folder) if mlc.CONFIG in names else FolderPreview(folder))
+    weights = [first := layout.first_weights(place, folder, names, preview.is_quantized)]
     if first.startswith("pytorch_model") and not find_spec("torch"):
         raise Error(f"reading {place}'s {first} needs torch", hint="pip install torch")
     if first.endswith(".json"):

@@ -37,6 +37,7 @@ class Snapshot:
         self.name, self.commit, self._home = name, commit, _home(name)
         self.folder = self._home / "snapshots" / commit
         self._list = self._home / "fusewright" / f"{commit}.json"
+        self._former = self._list.with_name("former-main")
         if names is None:
             with suppress(OSError, ValueError, TypeError):
                 names = [*map(str, json.loads(self._list.read_bytes()))]
@@ -45,6 +46,16 @@ class Snapshot:
             here = filter(Path.is_file, self.folder.rglob("*"))
             names = [x.relative_to(self.folder).as_posix() for x in here]
         self.names = names
+
+    def predecessors(self) -> list[Snapshot]:
+        """Where `main` was before, latest first. One may have a GGUF file that this one lacks."""
+        commits = [] if self.name.revision else self._former_commits()
+        return [x for commit in commits if (x := Snapshot(self.name, commit)).is_listed]
+
+    def _former_commits(self) -> list[str]:
+        with suppress(OSError, ValueError, TypeError):
+            return [*filter(COMMIT.fullmatch, json.loads(self._former.read_bytes()))]
+        return []
 
     def absent(self, names: Sequence[str]) -> list[str]:
         return [x for x in names if not os.path.isfile(self.folder / x)]
@@ -121,6 +132,9 @@ class Download(Snapshot):
         _write(self._list, json.dumps(self.names))
         ref = self._home / "refs" / (self.name.revision or "main")
         if ref.name != self.commit and (is_whole or not os.path.exists(ref)):
+            left = downloaded(self.name) if self.name.revision in (None, "main") else None
+            if left and left.commit != self.commit:
+                _write(self._former, json.dumps([left.commit, *self._former_commits()]))
             _write(ref, self.commit)
 
 

@@ -59,7 +59,7 @@ def has_settings(names: Collection[str]) -> bool:
     return "config.json" in names and (has_weights or not _ggufs(names))
 
 
-def first_weights(place: str, folder: Path, names: Collection[str]) -> str:
+def first_weights(place: str, folder: Path, names: Collection[str], is_quantized: bool) -> str:
     """The one file of weights that the reader would take, or their index."""
     if mlc.CONFIG in names:
         wanted = [*mlc.INDICES]
@@ -69,7 +69,7 @@ def first_weights(place: str, folder: Path, names: Collection[str]) -> str:
         wanted = [x for name in WHOLE for x in (name, f"{name}.index.json")]
         others = [x for x in names if x.endswith(".safetensors") and x not in adapters.WEIGHTS]
         others = [x for x in others if "/" not in x]
-        wanted += others * (len(others) == 1)
+        wanted += others * (len(others) == 1 and is_quantized)
     if not (found := next((x for x in wanted if x in names), None)):
         raise Error(f"{place} has no {wanted[0][:200]}, nor other weights that can be read")
     return found
