@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support import BF16, CHOSEN_TARGETS, assert_close, packed, random, run, unpacked
+from support import BF16, CHOSEN_TARGETS, assert_close, packed, random, run, softmax, unpacked
 
 import fusewright as fw
 
@@ -160,3 +160,73 @@ def test_torch_rounds_as_eager_does(fn, x, inference):
 def test_torchs_norms_of_a_constant_row_are_zero(norm, inference):
     x = torch.tensor([0.1, 3.7, 5.3, 1234.567])[:, None].repeat(1, 768)
     assert not torch.compile(norm, backend="fusewright", fullgraph=True)(x).any()
+
+
+@pytest.mark.parametrize("rows", [1, 40])
+def test_a_matmul_takes_a_cast_as_its_other_readers_do(rows, target):
+    def split(x, w):
+        x_high, w_high = x.astype(BF16), w.astype(BF16).astype(F32)
+        return x @ w_high + x @ (w - w_high), x_high @ w + (x - x_high) @ w
+
+    x, w = random((rows, 64)), random((64, 64), seed=1)
+    assert_close(run(split, x, w, target=target), (x @ w, x @ w))
+
+
+def test_a_score_that_is_used_rounded_and_not(target):
+    def attend(xp, q, k, v):
+        scores = q @ k.T
+        low = (scores - scores.astype("float16").astype(F32)) * 8
+        return (fw.softmax if xp is fw else lambda x: softmax(x.astype(float)))(low) @ v
+
+    q, k = (np.rint(random((n, 32), seed=n) * 16) for n in (5, 40))  # Their sums are exact.
+    q, v = q / 16 + 2**-4, random((40, 8))
+    assert_close(run(lambda *x: attend(fw, *x), q, k, v, target=target), attend(np, q, k, v))
+
+
+@pytest.mark.parametrize(
+    "decode",
+    [
+        lambda codes: fw.take(F32([0, 0.5, 1, 1.5, 2, 3, 4, 6] * 2), codes).astype("float16"),
+        lambda codes: (codes.astype(F32) - 7.5).astype("float16"),
+        lambda codes: ((codes.astype(F32) - 8) * 0.1).astype("float16") * 0.5,
+    ],
+)
+def test_scaling_a_weight_after_its_cast_keeps_the_fast_path(decode):
+    def layer(x, codes, scales):
+        return x @ (decode(codes & 15) * fw.repeat(scales, 32, 0))
+
+    x, codes, scales = random((1, 64), "f2"), random((64, 16), "uint8"), random((2, 16), "f2")
+    program = fw.trace(layer, x, codes, scales)
+    exe = fw.compile(program, target="cpu", bind={1: codes, 2: scales})
+    assert "in groups of 32" in str(exe.explain(x))
+    assert_close(exe(x), fw.evaluate(program, x, codes, scales))
+
+
+def test_a_mask_of_integers_makes_no_operand_a_decoded_weight(target):
+    def scores(q, y, mean, scale, keep):
+        return q @ ((y * scale - mean * scale) * keep)
+
+    y, keep = np.full((32, 32), 5.3, F32), np.ones(32, "int32")
+    assert not run(scores, random((1, 32)), y, y[0], y[0] * 1e5, keep, target=target).any()
+
+
+def test_a_float64_rounds_to_float16_once(target):
+    ties = np.float64([1 + 2**-11, 1 + 3 * 2**-11, 65520, 2**-25, 1e300, np.inf, np.nan, 0])
+    x = np.concatenate([ties * by for by in (1, 1 + 2**-40, 1 - 2**-40, -1 - 2**-40)])
+    with np.errstate(over="ignore"):
+        want = x.astype("float16")
+    np.testing.assert_array_equal(run(lambda x: x.astype("float16"), x, target=target), want)
+
+
+def test_mlirs_fma_rounds_once(target):
+    program = fw.parse_mlir("""
+    func.func @error(%x: tensor<20xf32>) -> tensor<20xf32> {
+      %square = arith.mulf %x, %x : tensor<20xf32>
+      %less = arith.negf %square : tensor<20xf32>
+      %error = math.fma %x, %x, %less : tensor<20xf32>
+      return %error : tensor<20xf32>
+    }""")
+    x, exe = random((20,)), fw.compile(program, target=target)
+    want = x.astype(float) ** 2 - x * x
+    np.testing.assert_array_equal([exe(x), fw.evaluate(program, x)], [want, want])
+    fw.verify(exe, x)

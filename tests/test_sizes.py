@@ -33,7 +33,11 @@ def traced(fn, **limits):
         lambda n: len(range(n)),
         lambda n: int(n),
         lambda n: math.sqrt(n),
-        lambda n: np.sqrt(np.asarray(n)),
+        lambda n: 2 if np.array_equal((n, 8), (3, 8)) else 3,
+        lambda n: 2 if n == np.array(3) else 3,
+        lambda n: np.float32(0.5) * n,
+        lambda n: round(n),
+        lambda n: n & 5,
         lambda n: n**-0.5,
         lambda n: 1 / n,
         lambda n: n * 0.5,
@@ -62,7 +66,8 @@ def test_division_is_pythons_for_every_sign():
 
     def every(n, m):
         pairs = ((a(n, m), b(n, m)) for a, b in itertools.product(tops, bottoms))
-        return [x for a, b in pairs for x in (a // b, a % b)]
+        others = abs(n - 5), +n, n >> 1, n << 2, n & 3, np.prod((n, m, 2))
+        return [*(x for a, b in pairs for x in divmod(a, b)), *others]
 
     specs = fw.spec("n"), fw.spec([fw.dim("m", min=1)])
     program = fw.trace(lambda x, y: fw.stack([*map(fw.asarray, every(x.size, y.size))]), *specs)

@@ -161,6 +161,50 @@ def test_few_slots_of_a_donated_pool(step, target):
     assert target != "cpu" or np.array_equal(pool, want[0])
 
 
+def flattened(pool, at, new):
+    return pool.reshape(-1, 64).at[at * 5].set(new).reshape(pool.shape)
+
+
+def transposed(pool, at, new):
+    return pool.swapaxes(0, 1).at[3, at].set(new).at[at % 16, 9].set(new + 1).swapaxes(0, 1)
+
+
+def in_a_layer(pool, at, new):
+    layer = pool[3].at[at].set(new).at[at + 1].set(pool[3][at] * 2)
+    return pool.at[3].set(layer), layer.sum(-1)
+
+
+def exchanged(pool, at, new):
+    return pool.at[at].set(pool[at + 1]).at[at + 1].set(pool[at])
+
+
+@pytest.mark.parametrize("step", [flattened, transposed, in_a_layer, exchanged])
+@pytest.mark.parametrize("slots", [256, "slots"])
+def test_few_slots_through_a_view_at_any_size(step, slots):
+    pool, at, new = random((256, 16, 64)), np.int32([7, 0, 7]), random((3, 64))
+    program = fw.trace(step, fw.spec((slots, 16, 64)), fw.spec("n", "int32"), fw.spec(("n", 64)))
+    exe, want = fw.compile(program, target="cpu", donate=0), fw.evaluate(program, pool, at, new)
+    assert sum(x.bytes_written for x in exe.explain(pool, at, new).kernels) < pool.nbytes / 16
+    fw.verify(exe, pool, at, new)
+    assert_close(exe(pool, at, new), want)
+    np.testing.assert_array_equal(pool, want[0] if isinstance(want, tuple) else want)
+
+
+def test_torch_writes_a_paged_cache_in_place(inference):
+    def write(pool, at, new):
+        pool.view(-1, 64)[at] = new
+        pool[1][at % 16] = new * 2
+
+    ours, theirs = (
+        [torch.zeros(256, 16, 64), torch.tensor([70, 3]), torch.ones(2, 64)] for _ in "12"
+    )
+    plans = []
+    torch.compile(write, backend="fusewright", options={"explain": plans.append})(*ours)
+    write(*theirs)
+    torch.testing.assert_close(ours, theirs)
+    assert 0 < sum(x.bytes_written for plan in plans for x in plan.kernels) < 4096
+
+
 def test_two_pools_trade_slots():
     def trade(a, b, at):
         return a.at[at].set(b[at]), b.at[at].set(a[at])

@@ -33,6 +33,7 @@ MEANINGS: dict[str, Callable[..., Any]] = {
     "sub": np.subtract,
     "mul": np.multiply,
     "mul_rn": np.multiply,  # of floats, never contracted into a fused multiply-add
+    "fma": lambda a, b, c: a.astype(np.longdouble) * b + c,  # floats, with one rounding
     "div": np.divide,  # floats only
     "pow": np.power,  # floats only
     "quot": _quotient,  # integers, toward zero; never given a divisor that traps

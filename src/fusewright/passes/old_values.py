@@ -17,8 +17,9 @@ from dataclasses import replace
 
 from fusewright.ir.expr import Expr
 from fusewright.ir.graph import Compute, Node, Update, axes_of, ordered
-from fusewright.ir.index import Var, product
+from fusewright.ir.index import Index, Var, product
 from fusewright.ir.rewrite import Rewriter, substitute
+from fusewright.ir.signature import symbols_in
 from fusewright.passes import memory
 from fusewright.passes.fuse import Fused, fuse
 from fusewright.passes.rebuild import Context, Trail, rebuild, rewritten_node
@@ -74,12 +75,19 @@ def _narrowest_cut(kernel: Fused, base: Node, early: Collection[Node]) -> tuple[
         options = []
         for source in dict.fromkeys(x.attr for x in node.loads if x.attr in cuts):
             sizes = (product(x.extent for x in load.free) for load in _loads(node, source))
-            cost = sum(size.typical for size in sizes) * source.dtype.itemsize
+            cost = sum(_likely(size, base) for size in sizes) * source.dtype.itemsize
             can_store = source in early and cost <= cuts[source][0]
             options.append((cost, {(node, source)}) if can_store else cuts[source])
         if options and node is not base:
             cuts[node] = _joined(options)
     return _joined([cuts[node] for node in kernel.stored if node in cuts and node is not base])
+
+
+def _likely(count: Index, base: Node) -> int:
+    """A pool's own sizes are taken to be large, and others, such as a count of slots, small."""
+    large = symbols_in(*base.shape)
+    few = {x: max(x.low, min(x.high, 2)) for x in symbols_in(count) if x not in large}
+    return Rewriter(few).index(count).typical
 
 
 def _joined(cuts: Sequence[tuple[float, set[Read]]]) -> tuple[float, set[Read]]:

@@ -30,6 +30,7 @@ from fusewright.passes.simplify import simplify
 from fusewright.passes.sorted_depth import sort_depths
 from fusewright.passes.streams import Stream
 from fusewright.passes.trailing import attach_followers
+from fusewright.passes.update_views import update_through_views
 
 FEWEST_ARRAYS = 4
 """For each operand of a kernel. With fewer, one operation could not be computed."""
@@ -76,7 +77,7 @@ def lower(
         return node.held if isinstance(node, Constant) else bound[node.position]
 
     trail: Trail = []
-    results = simplify(program.results, signature, trail)
+    results = update_through_views(simplify(program.results, signature, trail), donated, trail)
     results = keep_roundings(recognize(results, is_bound, trail), trail)
     results = sort_depths(results, is_bound, data, trail)
     results = memory.distinct_results(order_writes(orient(results, trail), trail))

@@ -9,39 +9,43 @@ the order of operations is ours anyway: in sums, in scores, and in the decoding 
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from functools import partial
+
 from fusewright.ir import build, dtypes
 from fusewright.ir.expr import Expr, postorder
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Attention, Part, Weight, leaves, rewritten
+from fusewright.passes.decode import table_key
 
 
 def round_products(part: Part) -> Part:
     operands = [x.value for x in leaves(part, Weight)]
     operands += [part.keys, part.values] if isinstance(part, Attention) else []
-    decoded = {e: e for e in operands if _is_decoded(e)}
-    return rewritten(part, Rewriter(exact=decoded, operations=_apart))
+    in_weights = Rewriter(operations=partial(_apart, _decodes))
+    done = {e: in_weights(e) for e in operands}
+    return rewritten(part, Rewriter(exact=done, operations=partial(_apart, _scales_a_score)))
 
 
-def _is_decoded(e: Expr) -> bool:
-    values = postorder([e], lambda x: x.args)
-    return any(x.op == "load" and dtypes.is_integer(x.dtype) for x in values)
-
-
-def _apart(e: Expr) -> Expr:
-    if e.op in ("add", "sub") and dtypes.is_float(e.dtype):
-        return build.make(e.op, e.dtype, *map(_rounded, e.args))
-    return e
-
-
-def _rounded(term: Expr, depth: int = 8) -> Expr:
-    """Compilers see through signs, conversions that do nothing, and choices that they can make."""
-    if not dtypes.is_float(term.dtype):
+def _apart(may_fuse: Callable[[Expr], bool], e: Expr) -> Expr:
+    def rounded(term: Expr, depth: int = 8) -> Expr:
+        """Compilers see through signs, idle conversions, and choices that they can make."""
+        if not dtypes.is_float(term.dtype):
+            return term
+        if term.op == "mul" and not may_fuse(term):
+            return build.make("mul_rn", term.dtype, *term.args)
+        negates = term.op == "neg" or (term.op == "div" and term.args[1].value == -1)
+        if (negates or term.op in ("cast", "select")) and depth:
+            return build.make(term.op, term.dtype, *(rounded(x, depth - 1) for x in term.args))
         return term
-    if term.op == "mul" and not _scales_a_score(term):
-        return build.make("mul_rn", term.dtype, *term.args)
-    if term.op in ("neg", "cast", "select") and depth:
-        return build.make(term.op, term.dtype, *(_rounded(x, depth - 1) for x in term.args))
-    return term
+
+    is_sum = e.op in ("add", "sub") and dtypes.is_float(e.dtype)
+    return build.make(e.op, e.dtype, *map(rounded, e.args)) if is_sum else e
+
+
+def _decodes(product: Expr) -> bool:
+    loads = (x for x in postorder([product], lambda x: x.args) if x.op == "load")
+    return any(dtypes.is_integer(x.dtype) or table_key(x) for x in loads)
 
 
 def _scales_a_score(product: Expr) -> bool:

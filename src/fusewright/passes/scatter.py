@@ -72,6 +72,11 @@ def rival_axes(update: Update) -> tuple[Var, ...]:
     return tuple(axis for axis in update.axes if axis in unknown)
 
 
+def is_one_to_one(x: Index, axes: Sequence[Var]) -> bool:
+    unknown = {axis for axis in axes if axis.extent.high > 1}
+    return not unknown or (unknown <= x.free and _tells(x, unknown))
+
+
 def _tells(x: Index, unknown: set[Var]) -> bool:
     """Whether `x` has another value for each choice of those of its axes that are `unknown`."""
     if unknown.isdisjoint(x.free):

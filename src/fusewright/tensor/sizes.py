@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
 
 from fusewright.errors import Error
 from fusewright.ir.index import (
@@ -17,6 +19,7 @@ from fusewright.ir.index import (
     Wrapper,
     as_index,
     at_most,
+    clamp,
     product,
     total,
 )
@@ -55,13 +58,15 @@ def _divmod(x: Index, by: Index) -> tuple[Index, Index]:
     return (x + times * by) // by - times, (x + times * by) % by
 
 
+def _index(size: Arithmetic | Integral) -> Index:
+    return as_index(size if isinstance(size, Arithmetic) else int(size))
+
+
 def _arithmetic(apply: Callable[[Index, Index], Index]) -> tuple[Any, Any]:
     def method(self: Size, other: Any, reflected: bool = False) -> Any:
-        if isinstance(other, float):
-            self._no_value()
-        if not isinstance(other, Arithmetic) and not hasattr(type(other), "denominator"):
-            return NotImplemented
-        pair = self.index, as_index(other)
+        if not isinstance(other := self._operand(other), Arithmetic | Integral):
+            return self._no_value() if isinstance(other, Real) else NotImplemented
+        pair = self.index, _index(other)
         return plain(apply(*(pair[::-1] if reflected else pair)))
 
     return method, lambda self, other: method(self, other, reflected=True)
@@ -69,8 +74,8 @@ def _arithmetic(apply: Callable[[Index, Index], Index]) -> tuple[Any, Any]:
 
 def _comparison(symbol: str, holds: Callable[[Any, Any], bool]) -> Any:
     def method(self: Size, other: Any) -> Any:
-        if isinstance(other, Arithmetic) or hasattr(type(other), "denominator"):
-            signs = _signs(self.index - as_index(other))
+        if isinstance(other := self._operand(other), Arithmetic | Integral):
+            signs = _signs(self.index - _index(other))
         elif isinstance(other, Real):
             ends, number = (self.index.low, self.index.high), float(other)
             if math.isnan(number):
@@ -114,6 +119,31 @@ class Size(Wrapper):
     def __neg__(self) -> Any:
         return self * -1
 
+    def __pos__(self) -> Size:
+        return self
+
+    def __abs__(self) -> Any:
+        return plain(clamp(self.index) + clamp(-self.index))
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __lshift__(self, bits: Any) -> Any:
+        return self * (1 << bits) if isinstance(bits, int) else NotImplemented
+
+    def __rshift__(self, bits: Any) -> Any:
+        return self // (1 << bits) if isinstance(bits, int) else NotImplemented
+
+    def __and__(self, mask: Any) -> Any:
+        if not isinstance(mask, int):
+            return NotImplemented
+        return self._no_value() if mask < 0 or mask & (mask + 1) else self % (mask + 1)
+
+    def _operand(self, other: Any) -> Any:
+        if isinstance(other, np.ndarray):
+            return self._no_value() if other.ndim else other.item()
+        return other
+
     def __bool__(self) -> bool:
         return bool(self != 0)
 
@@ -125,7 +155,7 @@ class Size(Wrapper):
         raise Error(f"the size `{self}` has no value while it is traced", at=user_line(), hint=hint)
 
     # With a hash, a look-up in a set or a dictionary would miss in silence.
-    __index__ = __int__ = __float__ = __hash__ = __array__ = _no_value
+    __index__ = __int__ = __float__ = __hash__ = __round__ = _no_value
     __rtruediv__ = __rpow__ = __pow__ = _no_value
 
     def __repr__(self) -> str:

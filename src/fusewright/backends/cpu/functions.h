@@ -21,6 +21,12 @@ static inline vf64 pow_f64(vf64 x, vf64 y) {
 static inline vf64 rem_f64(vf64 x, vf64 y) {
     return EACH_LANE(f64, l, W, LIBRARY(fmod)(x[l], y[l]));
 }
+static inline vf64 fma_f64(vf64 x, vf64 y, vf64 z) {
+    return EACH_LANE(f64, l, W, __builtin_fma(x[l], y[l], z[l]));
+}
+static inline vf32 fma_f32(vf32 x, vf32 y, vf32 z) {
+    return EACH_LANE(f32, l, W, __builtin_fmaf(x[l], y[l], z[l]));
+}
 static inline vf32 pow_f32(vf32 x, vf32 y) {
     return EACH_LANE(f32, l, W, LIBRARY(powf)(x[l], y[l]));
 }

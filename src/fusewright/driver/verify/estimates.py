@@ -21,7 +21,7 @@ EXACT: Array = np.zeros(())
 NOWHERE: Array = np.zeros((), bool)
 
 ROUNDINGS = {
-    **dict.fromkeys(["add", "sub", "mul", "mul_rn", "cast"], (1, 0)),
+    **dict.fromkeys(["add", "sub", "mul", "mul_rn", "fma", "cast"], (1, 0)),
     **dict.fromkeys(["div", "sqrt"], (6, 0)),
     **dict.fromkeys(["log", "sin", "cos"], (8, 8)),
     **dict.fromkeys(["tanh", "erf"], (32, 8)),
@@ -213,6 +213,8 @@ def _carried(
         return _spread(function, value, operands)
     if e.op in ("mul", "mul_rn"):
         return _product_error(a, b)
+    if e.op == "fma":
+        return plus(_product_error(*operands[:2]), b.error)
     if e.op == "div":
         least = np.maximum(np.abs(b.value) - b.error, 0)
         return np.asarray((a.error + np.abs(value) * b.error) / least)

@@ -94,6 +94,8 @@ class _Accumulator:
         if e.op == "select" and not self._holes(e.args[0]):
             a, b = (self._term(arg, name, kind) for arg in e.args[1:])
             return a and b and select(e.args[0], a, b)
+        if e.op == "fma":  # In a sum, the order of roundings is ours anyway.
+            e = op("add", op("mul", *e.args[:2]), e.args[2])
         subtracts = name == "add" and e.op == "sub" and not self._holes(e.args[1])
         if e.op != name and not subtracts:
             return None

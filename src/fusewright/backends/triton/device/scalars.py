@@ -131,6 +131,17 @@ def div(a, b):
 
 
 @triton.jit
+def fma(a, b, c):
+    a, b = tl.broadcast(a, b)
+    a, c = tl.broadcast(a, c)
+    b, c = tl.broadcast(b, c)
+    if INTERPRETED:  # Its own rounds the product.
+        return (a.to(tl.float64) * b.to(tl.float64) + c.to(tl.float64)).to(a.dtype)
+    else:
+        return tl.fma(a, b, c)
+
+
+@triton.jit
 def sqrt(x):
     if x.dtype == tl.float32:
         return tl.sqrt_rn(x)

@@ -230,7 +230,9 @@ def masked_fill(call: Call, x: Tensor, mask: Tensor, fill: Any) -> Tensor:
 
 @lowers("_to_copy prims::convert_element_type")
 def convert(call: Call, x: Tensor, dtype: Any = None) -> Tensor:
-    return x.astype(call.dtype)
+    """torch takes a float64 to 16 bits by way of float32."""
+    is_twice = x.dtype == dtypes.F64 and dtypes.is_half(call.dtype)
+    return (x.astype(F32) if is_twice else x).astype(call.dtype)
 
 
 @lowers("copy.default fill")

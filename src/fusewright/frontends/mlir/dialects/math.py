@@ -38,7 +38,7 @@ _OTHERS: dict[str, tuple[str, Callable[..., Expr]]] = {
     "fpowi": ("% , % : T* =0", ELEMENTWISE["pow"].body),
     "copysign": (BINARY, formulas.copysign),
     "clampf": ("% to [ % , % ] : S =0", lambda x, low, high: op("max", op("min", x, high), low)),
-    "fma": ("% , % , % : S =0", lambda a, b, c: op("add", op("mul", a, b), c)),
+    "fma": ("% , % , % : S =0", partial(op, "fma")),
     **{name: ("% : S =i1", ELEMENTWISE[name].body) for name in ("isnan", "isinf", "isfinite")},
 }
 for _name, (_form, _formula) in (
