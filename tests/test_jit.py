@@ -1,10 +1,14 @@
 """A jitted function gives what the plain function would, whatever it reads beside its arguments."""
 
 import dataclasses
+import enum
 import functools
 import os
+import random
 import sys
+import threading
 import types
+import typing
 
 import numpy as np
 import pytest
@@ -134,9 +138,78 @@ def another_jitted_function(patch):
     return lambda x: inner(x) + 1, lambda: patch.setitem(globals(), "SCALE", 5.0)
 
 
+def getenv(patch):
+    return lambda x: x * int(os.getenv("GAIN", 2)), lambda: patch.setenv("GAIN", "3")
+
+
+def a_relative_import(patch):
+    patch.setitem(sys.modules, "package", package := types.ModuleType("package"))
+    patch.setitem(sys.modules, "package.config", config := types.ModuleType("package.config"))
+    package.__path__, config.factor, scope = [], 2, {"__package__": "package"}
+    exec("def scaled(x):\n    from .config import factor\n    return x * factor", scope)
+    return scope["scaled"], lambda: setattr(config, "factor", 3)
+
+
+def a_computed_name(patch):
+    layer = Layer()
+    layer.w0 = np.ones(3, "float32")
+    return lambda x: sum(x * getattr(layer, f"w{i}") for i in [0]), lambda: layer.w0.fill(2)
+
+
+def a_quantized_matrix(patch):
+    weight = fw.Quantized(fw.quantize(np.ones((32, 3), "float32"), "q4f32_1"), "q4f32_1")
+    scales = weight.parts["scales"]
+    return lambda x: x * fw.dequantize(weight.parts, weight.format)[0], lambda: scales.fill(2)
+
+
+def a_formats_table(patch):
+    levels = np.float32([1, 2, 3])
+
+    @fw.weight_format(name="levelled")
+    class Levelled:
+        codes = fw.u8["K", "N"]
+
+        def decode(self):
+            return fw.take(levels, self.codes)
+
+    codes = np.uint8([[0, 1, 2]])
+    return lambda x: x * fw.dequantize([codes], "levelled")[0], lambda: levels.fill(5)
+
+
+def an_array_that_was_read_only(patch):
+    (table := np.ones(3, "float32")).setflags(write=False)
+    return lambda x: x * table, lambda: table.setflags(write=True) or table.fill(2)
+
+
+def a_record(patch):
+    record = (records := np.ones(2, [("gain", "float32")]))[1]
+    return lambda x: x * float(record["gain"]), lambda: records.fill(2)
+
+
+def an_enums_method(patch):
+    class Mode(enum.Enum):
+        FAST = 1
+
+        def gain(self):
+            return SCALE
+
+    mode = Mode.FAST
+    return lambda x: x * mode.gain(), lambda: patch.setitem(globals(), "SCALE", 5.0)
+
+
+def a_constructor(patch):
+    class Gain:
+        def __init__(self):
+            self.factor = SCALE
+
+    return lambda x: x * Gain().factor, lambda: patch.setitem(globals(), "SCALE", 5.0)
+
+
 CHANGES = [a_global, a_helpers_global, another_helper, a_shadowed_builtin, a_cell, a_default]
 CHANGES += [an_array_in_place, the_base_of_a_read_only_view, a_torch_parameter, a_partial, a_slot]
 CHANGES += [a_class_attribute, a_methods_object, a_new_attribute, a_module, the_environment]
+CHANGES += [getenv, a_relative_import, a_computed_name, a_quantized_matrix, a_formats_table]
+CHANGES += [an_array_that_was_read_only, a_record, an_enums_method, a_constructor]
 
 
 @pytest.fixture
@@ -160,7 +233,7 @@ def test_a_change_is_followed_and_nothing_else_is_traced(case, monkeypatch, coun
     change()
     after = [fast(X), fast(X)]
     assert counts == {"trace": 2, "compile": 2}
-    np.testing.assert_array_equal(after, [fn(X)] * 2)
+    np.testing.assert_array_equal(after, [fw.evaluate(fw.trace(fn, X), X)] * 2)
     assert not np.array_equal(before[1], after[0])
 
 
@@ -175,6 +248,33 @@ def test_a_function_that_changes_its_own_state():
     assert [fast(X)[0] for _ in range(3)] == [1, 2, 3]
     fast = fw.jit(lambda x: x * rng.random(3, "float32"), target="cpu")
     np.testing.assert_array_equal([fast(X), fast(X)], twin.random((2, 3), "float32"))
+
+
+def test_a_list_that_is_read_back_and_pythons_generator():
+    history, generator, twin = [], random.Random(0), random.Random(0)
+    fast = fw.jit(lambda x: history.append(1) or x * len(history), target="cpu")
+    assert [fast(X)[0] for _ in range(3)] == [1, 2, 3]
+    fast = fw.jit(lambda x: x * generator.randrange(99), target="cpu")
+    assert [fast(X)[0] for _ in range(3)] == [twin.randrange(99) for _ in range(3)]
+
+
+def test_what_a_method_does_not_name_is_not_watched(counts):
+    class Config(typing.NamedTuple):
+        gain: float = 2.0
+
+    class Net:
+        def __init__(self):
+            self.rng, self.lock, self.config = np.random.default_rng(0), threading.Lock(), Config()
+            self.weight, self.steps, self.data = np.random.randn(3), 0, np.ones(9)
+
+        def forward(self, x):
+            return x * self.weight * self.config.gain
+
+    fast = fw.jit((net := Net()).forward, target="cpu")
+    for net.steps in range(3):
+        net.data += 1
+        np.testing.assert_array_equal(fast(X), net.forward(X))
+    assert counts["trace"] == 1
 
 
 def test_the_same_program_is_compiled_once(counts):

@@ -205,6 +205,17 @@ def test_torch_writes_a_paged_cache_in_place(inference):
     assert 0 < sum(x.bytes_written for plan in plans for x in plan.kernels) < 4096
 
 
+def test_no_other_result_takes_over_what_torch_updates(inference):
+    def twice(x, at, new):
+        first = x.index_put([at], new)
+        x.copy_(first.index_put([at + 1], new * 2))
+        return first
+
+    ours, theirs = ([torch.zeros(9), torch.tensor([3, 5]), torch.ones(2)] for _ in "12")
+    fast = torch.compile(twice, backend="fusewright")
+    torch.testing.assert_close((fast(*ours), ours), (twice(*theirs), theirs))
+
+
 def test_two_pools_trade_slots():
     def trade(a, b, at):
         return a.at[at].set(b[at]), b.at[at].set(a[at])

@@ -66,7 +66,6 @@ class Jitted:
                 self._captured, self._executables = Captured(self._fn), {}
             if specs not in self._executables:
                 program = trace(self._fn, *specs)
-                self._captured.accept_logs()
                 self._executables[specs] = self._compiled(specs, program)
             return self._executables[specs]
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from fusewright.driver.executable import Executable
 from fusewright.frontends.aten.importer import Importer, example, is_number, is_tensor
 from fusewright.ir import dtypes
 from fusewright.ir.arrays import is_torch, to_torch
-from fusewright.ir.graph import Input, Program, Update, ordered
+from fusewright.ir.graph import Input, Program, Update, is_map
 from fusewright.ir.index import Index, Symbol, as_index
 from fusewright.ir.signature import Parameter, symbols_in
 from fusewright.pytorch.options import Options
@@ -137,16 +138,23 @@ class Region:
         variable.sort(key=lambda i: not is_torch(args[i]) or args[i].device != self._device)
         program, donated = self._program(args, variable)
         options, target = self._options, str(self._options.target)
-        executable = compile(
+        build = partial(
+            compile,
             program,
             target=str(self._device) if target.strip().lower() == "auto" else target,
             bind={variable.index(i): weight for i, weight in bound.items()},
-            donate=donated,
             strict=options.strict,
             threads=options.threads or torch.get_num_threads(),
             activations=options.activations,
         )
-        return executable, [i for i in variable if i not in bound]
+        passed = [i for i in variable if i not in bound]
+        while True:
+            # Another result that took over an input's memory would be overwritten after the call.
+            executable = build(donate=list(donated))
+            taken = {variable.index(passed[x]): i for i, x in executable._plan.in_place.items()}
+            if not (stolen := [home for home, i in taken.items() if donated[home] != i]):
+                return executable, passed
+            donated = {home: i for home, i in donated.items() if home not in stolen}
 
     def _parameter(self, i: int) -> Parameter:
         if i >= len(self._stage.inputs):
@@ -157,7 +165,8 @@ class Region:
         held = self._layouts[i].shape(shape) if i in self._layouts else shape
         return Parameter(self._names.get(node, node.name), *spec(held, dtype))
 
-    def _program(self, args: Sequence[Any], variable: list[int]) -> tuple[Program, list[int]]:
+    def _program(self, args: Sequence[Any], variable: list[int]) -> tuple[Program, dict[int, int]]:
+        """With the number of the result that is the new value of each input that it updates."""
         importer, stage = self._importer, self._stage
         parameters = tuple(map(self._parameter, variable))
         values: dict[Node, Any] = {}
@@ -179,12 +188,12 @@ class Region:
                 values[x].node if layout.is_plain else values[x].transpose(layout.order).node
                 for x, layout in zip(stage.outputs, self._results, strict=True)
             ]
-        homes = {values[home].node: values[x].node for x, home in self._homes.items()}
-        donated = [
-            home.position
-            for home, result in homes.items()
-            if isinstance(home, Input) and _updates(results, home, result)
-        ]
+        homes = {values[home].node: stage.outputs.index(x) for x, home in self._homes.items()}
+        donated = {
+            home.position: i
+            for home, i in homes.items()
+            if isinstance(home, Input) and _is_updated(home, results[i])
+        }
         return Program("forward", parameters, tuple(results), True), donated
 
 
@@ -192,10 +201,10 @@ def _number(value: Any) -> Any:
     return value.item() if is_torch(value) else value
 
 
-def _updates(results: Sequence[Any], home: Input, result: Any) -> bool:
-    """Whether `result` is `home` after updates, and no other result could take its memory."""
-    chain = [result]
-    while isinstance(chain[-1], Update):
-        chain.append(chain[-1].base)
-    rivals = (x for x in ordered(results) if isinstance(x, Update) and x not in chain)
-    return len(chain) > 1 and chain[-1] is home and not any(x.base in chain for x in rivals)
+def _is_updated(home: Input, result: Any) -> bool:
+    """Whether `result` is `home` after updates, of itself or of views."""
+    updates = 0
+    while isinstance(result, Update) or (is_map(result) and result.body.op == "load"):
+        updates += isinstance(result, Update)
+        result = result.base if isinstance(result, Update) else result.body.attr
+    return result is home and updates > 0
