@@ -32,6 +32,9 @@ def generate(seed):
     extra = d.rng.sample(made, d.pick([0, 0, 0, 1, 1, 2]))
     case = d.case([]).only(made[-1], *extra)
     updated = {line.operands[0] for line in case.lines if ".at[" in line.text and d.chance(0.6)}
+    for line in reversed(case.lines):  # What is updated may be a view of an argument.
+        if line.name in updated and line.effect == "moves":
+            updated.update(line.operands[:1])
     arguments = (
         x._replace(role="donated") if x.name in updated and x.role == "given" else x
         for x in case.arguments

@@ -11,6 +11,7 @@ every call.
 
 from __future__ import annotations
 
+import builtins
 import datetime
 import logging
 import numbers
@@ -66,7 +67,8 @@ class Captured:
         self._unnamed: dict[str, list[Mapping[str, Any]]] = defaultdict(list)
         """By name, the tables with such a member, which no code has named yet."""
         self._classes: set[type] = set()
-        seen, self._pending = dict[int, Any](), [fn]
+        self._pending: list[Any] = [fn]
+        seen: dict[int, Any] = {}
         while self._pending and not self._is_opaque:
             value = self._pending.pop()
             if not isinstance(value, _CONSTANTS) and id(value) not in seen:
@@ -160,7 +162,7 @@ class Captured:
         if names & {"globals", "eval"}:
             names |= {x for x in scope if not x.startswith("__")}
         self._entries(scope, names)
-        self._entries(fn.__builtins__, (names - scope.keys()) & fn.__builtins__.keys())
+        self._entries(vars(builtins), (names - scope.keys()) & vars(builtins).keys())
         if reads.imports:
             wanted = reads.imports | {*str(scope.get("__package__")).split(".")}
             # A module that the first trace imports is found at the next call.

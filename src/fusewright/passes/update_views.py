@@ -82,7 +82,7 @@ def _viewed(view: Compute) -> Node | None:
     return read.attr if is_one_to_one(offset, view.axes) else None
 
 
-def _put_back_by(outer: Update) -> list[Node]:
+def _put_back_by(outer: Update) -> Sequence[Node]:
     """The updates of a part of `outer`'s base, if `outer` writes their result to that part."""
     chain, node = [], outer.body.attr
     if outer.body.op != "load" or outer.body is not node[axes_of(node.shape)]:
