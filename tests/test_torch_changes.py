@@ -1,9 +1,15 @@
 """A compiled module follows whatever changes between calls, or refuses. It is never stale."""
 
+import array
+import contextvars
 import dataclasses
+import itertools
+import operator
 import os
 import random
+import threading
 import warnings
+import weakref
 from functools import partial
 from types import ModuleType, SimpleNamespace
 
@@ -203,6 +209,48 @@ def test_an_export_follows_all_that_its_code_reaches(monkeypatch, request):
     assert len(seen) == 15
 
 
+def test_an_export_follows_values_that_libraries_hold(monkeypatch):
+    class Limits:
+        first, for_rows = 0, 0
+
+    def fn(x):
+        held = local.by + context.get() + event.is_set() + weak().by + proxy.by + numbers[0]
+        held += get("by") + sum(view) + objects[0].by + len(table) + first(Limits)
+        held += getattr(Limits, f"for_{axis}") + globals()["GAIN"] + module.weight.requires_grad
+        return nn.functional.softsign(x) + held
+
+    local, context, event = threading.local(), contextvars.ContextVar("by"), threading.Event()
+    local.by, owners, dicts = 0, [Config() for _ in range(3)], [{"by": 0}, {"by": 0}]
+    context.set(0)
+    for owner in owners:
+        owner.by = 0
+    weak, proxy, objects = weakref.ref(owners[0]), weakref.proxy(owners[1]), np.array(owners[2:])
+    numbers, get, view = array.array("i", [0]), dicts[0].get, dicts[1].values()
+    table, first, axis = np.zeros((2, 2)), operator.attrgetter("first.real"), "rows"
+    module, x = Wrapped(fn), torch.zeros(2)
+    module.weight = nn.Parameter(torch.ones(1), requires_grad=False)
+    ours = fw.from_torch(module, x)
+    changes = (
+        *(partial(setattr, each, "by", 1) for each in (local, *owners)),
+        *(partial(each.update, by=1) for each in dicts),
+        *(partial(setattr, Limits, name, 1) for name in ("first", "for_rows")),
+        lambda: context.set(1),
+        event.set,
+        lambda: numbers.insert(0, 1),
+        lambda: table.resize(4, refcheck=False),
+        lambda: monkeypatch.setitem(globals(), "GAIN", 3.0),
+        module.requires_grad_,
+        lambda: monkeypatch.setattr(nn.functional, "softsign", torch.cos),
+    )
+    for change in changes:
+        before = fn(x).tolist()
+        change()
+        assert ours(x).tolist() == fn(x).tolist() != before
+    trace = ours._traces[0]
+    ours(x)
+    assert ours._traces == [trace]
+
+
 def test_an_export_follows_hooks_and_what_they_hold():
     module, x, scale = nn.Sequential(nn.ReLU()), torch.ones(2), 2
     with module[0].register_forward_hook(lambda _, args, y: y * scale):
@@ -232,6 +280,8 @@ class Stateful(nn.Module):
     def __init__(self, step):
         super().__init__()
         self.step, self.count, self.rows, self.last, self.is_first = step, 0, [], None, True
+        self.tally, self.queue, self.turns = np.zeros(1), [1, 2, 3, 4], itertools.cycle([1, 2])
+        self.now, self.then, self.calls = torch.sin, torch.cos, 0
 
     def forward(self, x):
         return self.step(self, x)
@@ -257,7 +307,37 @@ def starts(self, x):
     return x * was_first
 
 
+def picks(self, x):
+    was_first, self.is_first = self.is_first, False
+    return (x + 1, x + 2)[was_first]
+
+
+def tallies(self, x):
+    self.tally[0] += 1
+    return x * float(self.tally[0])
+
+
+def pops(self, x):
+    return x * self.queue.pop()
+
+
+def cycles(self, x):
+    return x * next(self.turns)
+
+
+def swaps(self, x):
+    self.now, self.then = self.then, self.now
+    return self.now(x)
+
+
+def greets(self, x):
+    if self.is_first:
+        self.is_first = False
+    return x.relu() * len(x)
+
+
 def records(self, x):
+    self.calls += 1
     self.rows.append(1)
     self.last = x * 2
     return x + 1
@@ -271,7 +351,11 @@ def caches(self, x):
 
 @pytest.mark.parametrize(
     ("step", "name"),
-    [(counts, "count"), (grows, "rows"), (remembers, "last"), (starts, "is_first")],
+    [
+        *[(counts, "count"), (grows, "rows"), (remembers, "last"), (starts, "is_first")],
+        *[(picks, "is_first"), (tallies, "tally"), (pops, "queue"), (cycles, "turns")],
+        (swaps, "now"),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:The tensor attribute")
 def test_an_export_refuses_state_that_lives_in_python(step, name):
@@ -279,7 +363,7 @@ def test_an_export_refuses_state_that_lives_in_python(step, name):
         fw.from_torch(Stateful(step), torch.ones(2))
 
 
-@pytest.mark.parametrize("step", [records, caches])
+@pytest.mark.parametrize("step", [records, caches, greets])
 @pytest.mark.filterwarnings("ignore:The tensor attribute")
 def test_an_export_takes_records_and_caches(step):
     x = torch.randn(2)
@@ -316,6 +400,15 @@ def test_an_export_leaves_the_module_its_containers():
 def test_an_export_refuses_python_s_random_numbers(fn):
     with pytest.raises(fw.Error, match="draws from `random`"):
         fw.from_torch(Wrapped(fn), torch.ones(2))
+
+
+@pytest.mark.parametrize("make", [random.Random, np.random.default_rng, np.random.RandomState])
+def test_an_export_refuses_a_generator_that_it_draws_from(make):
+    idle, x = Wrapped(lambda x: x + 1), torch.ones(2)
+    idle.source = source = make(0)
+    assert fw.from_torch(idle, x)(x).tolist() == [2, 2]
+    with pytest.raises(fw.Error, match="draws from `random`"):
+        fw.from_torch(Wrapped(lambda x: x * source.uniform(0, 1)), x)
 
 
 def test_an_export_follows_storage_offsets():

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from enum import Enum
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree as pytree
 
 from fusewright.errors import Error
+from fusewright.pytorch.holders import generator_state
 from fusewright.pytorch.makeup import SCALARS, Makeup
 
 _READS = {
@@ -63,13 +65,13 @@ class Observer(TorchFunctionMode):  # type: ignore[misc]
 def around_forward(
     module: torch.nn.Module, before: Callable[..., None], after: Callable[..., None]
 ) -> Iterator[None]:
-    """Each gets the call's positional and keyword arguments."""
+    """Each gets the call's positional and keyword arguments, and `after` its result too."""
     with (
         module.register_forward_pre_hook(
             lambda _, args, named: before(args, named), with_kwargs=True, prepend=True
         ),
         module.register_forward_hook(
-            lambda _, args, named, result: after(args, named), with_kwargs=True
+            lambda _, args, named, result: after(args, named, result), with_kwargs=True
         ),
     ):
         yield
@@ -80,47 +82,103 @@ def no_python_draws(makeup: Makeup) -> Iterator[None]:
     """A random number from Python or NumPy would be a constant of the graph."""
 
     def generators() -> object:
-        return random.getstate(), repr(np.random.get_state())
+        # Another thread may draw from the shared ones.
+        shared = "random" in makeup.used and (random.getstate(), repr(np.random.get_state()))
+        return shared, [generator_state(x) for x in makeup.generators]
 
     before = generators()
     yield
-    # Another thread may draw too.
-    if "random" in makeup.names | makeup.variables and generators() != before:
+    if generators() != before:
         hint = "draw with torch, as in torch.rand"
         raise Error("cannot export a module that draws from `random` or `numpy.random`", hint=hint)
 
 
 def changes(before: Makeup, after: Makeup) -> list[str]:
-    """The paths of the numbers, strings and tensors that differ."""
+    """The paths of the numbers, strings, tensors and choices of a function that differ."""
+    choices = {id(x) for x in before.values.values() if callable(x)}
 
     def differs(old: Any, new: Any) -> bool:
         if isinstance(new, (torch.SymInt, torch.SymFloat, *SCALARS)):
             return type(old) is not type(new) or repr(old) != repr(new)
-        return torch.is_tensor(new) and new is not old
+        is_choice = isinstance(new, Enum) or (callable(old) and id(new) in choices)
+        return (is_choice or torch.is_tensor(new)) and new is not old
 
-    return [path for path, new in after.values.items() if differs(before.values.get(path), new)]
+    taken = (x for x, old in before.values.items() if x.endswith("]") and differs(None, old))
+    changed = [path for path, new in after.values.items() if differs(before.values.get(path), new)]
+    return changed + [path for path in taken if path not in after.values]
+
+
+def require_no_iterator(module: torch.nn.Module, makeup: Makeup) -> None:
+    """Nothing shows how far one has gone."""
+    for path in makeup.iterators if "next" in makeup.used else ():
+        if path.rpartition(".")[2] in makeup.used:
+            raise _stateful(module, path)
+
+
+def _stateful(module: torch.nn.Module, path: str) -> Error:
+    cause = f"each call changes `{path}` in Python, for the next call to read"
+    hint = 'keep it in a buffer, or use torch.compile(module, backend="fusewright")'
+    return Error(f"cannot export {type(module).__name__}: {cause}", hint=hint)
+
+
+class _Transcript(Observer):
+    """Two calls with equal `steps` compute the same from their arguments."""
+
+    def __init__(self, arguments: Any):
+        super().__init__()
+        self.steps: list[object] = []
+        self._made: list[object] = []
+        self._numbers: dict[int, int] = {}
+        self._number(arguments)
+
+    def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.note(fn, (args, kwargs))
+        self._number(result := super().__torch_function__(fn, types, args, kwargs))
+        return result
+
+    def note(self, step: object, operands: Any) -> None:
+        leaves, tree = pytree.tree_flatten(operands)
+        names = [self._numbers.get(id(x), id(x)) if torch.is_tensor(x) else repr(x) for x in leaves]
+        self.steps.append((step, tree, names))
+
+    def _number(self, values: Any) -> None:
+        for x in filter(torch.is_tensor, pytree.tree_leaves(values)):
+            self._numbers[id(x)] = len(self._made)
+            self._made.append(x)
 
 
 def require_stateless(module: torch.nn.Module, export: Callable[[], Any]) -> None:
     """Refuses a module whose calls pass Python values on to the next, which no export repeats.
 
-    It traces two calls in a row. What only the first changes is a cache, unless it is a flag. What
-    the second changes too is state, unless it is only a record, which is never read back.
+    It traces two calls in a row. What only the first changes is a cache, unless it is a flag that
+    makes them compute differently. What the second changes too is state, unless it is only a
+    record, which is never read back.
     """
-    seen, observer = [], Observer()
+    seen: list[Makeup] = []
+    calls: list[_Transcript] = []
 
-    def again(args: Any, named: Any) -> None:
+    def begin(args: Any, named: Any) -> None:
         seen.append(Makeup(module))
+        calls.append(_Transcript((args, named)))
+        observing.enter_context(calls[-1])
+
+    def end(result: Any) -> None:
+        observing.close()
+        calls[-1].note("return", result)
+
+    def again(args: Any, named: Any, result: Any) -> None:
+        end(result)
         args, named = pytree.tree_map_only(torch.Tensor, torch.clone, (args, named))
-        with observer:
-            module.forward(*args, **named)
+        begin(args, named)
+        end(module.forward(*args, **named))
         seen.append(Makeup(module))
 
-    with around_forward(module, lambda *_: seen.append(Makeup(module)), again):
+    with around_forward(module, begin, again), ExitStack() as observing:
         export()
-    start, first, second = seen[0], seen[-2], seen[-1]
+    start, first, second, observer = seen[0], seen[-2], seen[-1], calls[-1]
     filled = changes(start, first)
-    flags = filled if all(isinstance(first.values[path], bool) for path in filled) else []
+    only_flags = all(isinstance(first.values.get(path), bool) for path in filled)
+    flags = filled if only_flags and calls[0].steps != observer.steps else []
     moving = changes(first, second)
     for path in (*flags, *moving, *(x for x in filled if _has_a_sibling(x, moving))):
         value = first.values.get(path)
@@ -128,13 +186,11 @@ def require_stateless(module: torch.nn.Module, export: Callable[[], Any]) -> Non
             is_read = id(value) in observer.operands
         else:
             is_named = (
-                path.endswith("]") or path.rpartition(".")[2] in second.names | second.variables
+                path.endswith("]") or path.removesuffix("()").rpartition(".")[2] in second.used
             )
             is_read = value is not None and is_named and path in (*flags, *moving)
         if is_read:
-            cause = f"each call changes `{path}` in Python, for the next call to read"
-            hint = 'keep it in a buffer, or use torch.compile(module, backend="fusewright")'
-            raise Error(f"cannot export {type(module).__name__}: {cause}", hint=hint)
+            raise _stateful(module, path)
 
 
 def _has_a_sibling(path: str, others: Sequence[str]) -> bool:

@@ -92,7 +92,8 @@ class Exported:
 
 def _describe(value: Any) -> Any:
     if isinstance(value, torch.Tensor):
-        return value.dtype, value.device, value.ndim
+        is_trained = isinstance(value, torch.nn.Parameter) and value.requires_grad
+        return value.dtype, value.device, value.ndim, is_trained
     return type(value), repr(value)
 
 

@@ -39,6 +39,7 @@ def export(
 
     def start(*_: Any) -> None:
         states.append(Makeup(module))
+        assumptions.require_no_iterator(module, states[-1])
         observing.enter_context(assumptions.no_python_draws(states[-1]))
         observing.enter_context(observer)
 

@@ -15,12 +15,14 @@ import dis
 import operator
 import os
 import sys
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from enum import Enum
 from functools import lru_cache, partial
-from itertools import chain
-from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from io import IOBase
+from itertools import chain, pairwise
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, ModuleType
 from types import MappingProxyType as Proxy
 from typing import Any, NamedTuple
 
@@ -28,6 +30,7 @@ import numpy as np
 import torch
 
 from fusewright.errors import Error
+from fusewright.pytorch import holders
 
 SCALARS = int, float, complex, str, bytes, np.generic
 SEQUENCES = list, tuple, set, frozenset, deque
@@ -37,13 +40,8 @@ _RECORDS = {"types", "argparse", "collections", "configparser", "functools", "os
 _HOOKS = "_forward_hooks", "_forward_pre_hooks"
 TORCHS_OWN = frozenset(vars(torch.nn.Module()))
 _IGNORED = TORCHS_OWN - {"training", *_HOOKS}
-_PARTS = {
-    MethodType: ("__func__", "__self__"),
-    partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-}
+_PATCHED = torch, torch.nn.functional
+"""Users replace functions of these, as with another attention."""
 
 
 class _Names(NamedTuple):
@@ -53,6 +51,8 @@ class _Names(NamedTuple):
     globals: tuple[str, ...]
     cells: tuple[str, ...]
     imports: tuple[str, ...]
+    used: frozenset[str]
+    """The attributes that it reads for more than an update, such as `self.calls += 1`."""
 
 
 @lru_cache(4096)
@@ -65,7 +65,10 @@ def _names(code: CodeType) -> _Names:
         return tuple(dict.fromkeys(x for x in found if isinstance(x, str)))
 
     reads = "LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "LOAD_CONST", "IMPORT_FROM"
-    return _Names(operands(*reads), *map(operands, ("LOAD_GLOBAL", "LOAD_DEREF", "IMPORT_NAME")))
+    loads = (x.argval for last, x in pairwise(steps) if x.opname in reads and last.opname != "COPY")
+    used = frozenset(x for x in (*loads, *operands("LOAD_CONST")) if isinstance(x, str))
+    variables = operands("LOAD_GLOBAL"), operands("LOAD_DEREF")
+    return _Names(operands(*reads), *variables, operands("IMPORT_NAME"), used)
 
 
 def _with_inner(code: CodeType) -> Iterator[CodeType]:
@@ -101,8 +104,14 @@ class Makeup:
         """By the path that leads to each, without parameters and buffers."""
         self.names = {"forward"}
         """The attributes that the code reads."""
-        self.variables: set[str] = set()
-        """The globals and the closure cells that it reads."""
+        self.used: set[str] = set()
+        """Those whose values it uses, with the globals and the closure cells that it reads."""
+        self.generators: list[Any] = []
+        """Of random numbers."""
+        self.iterators: list[str] = []
+        """Their paths."""
+        self._computes_names = False
+        self._seen_in_torch: set[str] = set()
         self._numbers: dict[int, int] = {}
         self._alive: list[object] = []
         self._pending: deque[tuple[str, Any]] = deque()
@@ -114,7 +123,7 @@ class Makeup:
         self._model_files = {getattr(home, "__file__", None) for home in homes}
         self._add_module("", root)
         self._pending += global_hooks().items()
-        while self._pending:
+        while self._pending or self._add_late_members():
             self._add(*self._pending.popleft())
         self._held, self._bytes = self._current(), self._array_bytes()
         self.facts += self._bytes
@@ -129,7 +138,7 @@ class Makeup:
         return [*chain.from_iterable(self._containers), *map(operator.call, self._readers)]
 
     def _array_bytes(self) -> list[bytes]:
-        return [np.asarray(x).tobytes() for x in self._arrays]
+        return [holders.array_state(x) for x in self._arrays]
 
     def _is_new(self, value: object) -> bool:
         """Notes which are the same object, because tied weights are one input."""
@@ -163,14 +172,18 @@ class Makeup:
             self._add_module(f"{prefix}{name}.", child)
 
     def _add(self, path: str, value: Any) -> None:
+        if type(value) in weakref.ProxyTypes:
+            self._readers.append(partial(holders.behind_proxy, value))
+            value = holders.behind_proxy(value)
         self.values[path] = value
         self.facts.append(path)
         if value is None or isinstance(value, SCALARS):
             self.facts.append(repr(value))
             if isinstance(value, str):
                 self._add_names([value])
+                self.used.add(value)
             return
-        is_plain = isinstance(value, (dict, Proxy, *SEQUENCES, *_PARTS))
+        is_plain = isinstance(value, (dict, Proxy, *SEQUENCES, *holders.PARTS))
         is_known = not self._is_new(value)
         if torch.is_tensor(value) or not (is_plain or is_known):
             self.facts.append(id(value))
@@ -178,8 +191,18 @@ class Makeup:
             self._enter(path, value)
 
     def _enter(self, path: str, value: Any) -> None:
-        if isinstance(value, np.ndarray | bytearray):
+        self._add_names(holders.names_read_by(value))
+        if isinstance(value, holders.ARRAYS):
             self._arrays.append(value)
+            self.values[path] = holders.array_state(value)
+            if isinstance(value, np.ndarray) and value.dtype == object:
+                self._pending += ((f"{path}[{i}]", item) for i, item in enumerate(value.flat))
+        elif isinstance(value, holders.GENERATORS):
+            self.generators.append(value)
+        elif isinstance(value, Iterator) and not isinstance(value, IOBase):
+            self.iterators.append(path)
+        elif (read := holders.reader(value)) is not None:
+            self._watch(f"{path}()", read)
         elif isinstance(value, FunctionType):
             self._add_function(value)
         elif isinstance(value, type):
@@ -196,7 +219,7 @@ class Makeup:
         elif isinstance(value, SEQUENCES):
             self._containers.append(value)
             self._pending += ((f"{path}[{i}]", item) for i, item in enumerate(value))
-        for name in _PARTS.get(type(value), ()):
+        for name in holders.PARTS.get(type(value), ()):
             self._pending.append((f"{path}.{name}", getattr(value, name)))
         package = _package(type(value).__module__)
         is_open = package in _RECORDS or package not in _LIBRARIES
@@ -246,6 +269,22 @@ class Makeup:
             elif not name.startswith("__"):
                 self._unnamed[name].append((f"{owner}.{name}", value))
 
+    def _add_late_members(self) -> bool:
+        """Those that depend on all the code that was met. Whether there are any."""
+        for name in sorted(self.names - self._seen_in_torch):
+            self._seen_in_torch.add(name)
+            for own in (x for x in map(vars, _PATCHED) if callable(x.get(name))):
+                self._readers.append(partial(own.get, name))
+                self.facts += name, id(own[name])
+                self._alive.append(own[name])
+                home = getattr(own[name], "__globals__", {}).get("__name__", "torch")
+                if _package(home) not in _LIBRARIES:
+                    self._pending.append((f"{own['__name__']}.{name}", own[name]))
+        for members in self._unnamed.values() if self._computes_names else ():
+            self._pending += (x for x in members if issubclass(type(x[1]), SCALARS))
+            members[:] = [x for x in members if not issubclass(type(x[1]), SCALARS)]
+        return bool(self._pending)
+
     def _add_names(self, names: Iterable[str]) -> None:
         for name in sorted(set(names) - self.names):
             self.names.add(name)
@@ -258,7 +297,7 @@ class Makeup:
             return
         reads = _names(code)
         self._add_names(reads.attributes)
-        self.variables.update(reads.globals, reads.cells)
+        self.used.update(reads.used, reads.globals, reads.cells)
         for variable, cell in zip(code.co_freevars, fn.__closure__ or (), strict=True):
             self._watch(f"{name}.{variable}", partial(_contents, cell))
         if package in _LIBRARIES:
@@ -271,6 +310,10 @@ class Makeup:
                 self._watch(f"{scope.get('__name__')}.{variable}", partial(scope.get, variable))
         if is_own:
             self._add_object(name, fn)
+            self._computes_names |= not {"getattr", "vars"}.isdisjoint(reads.globals)
+            if "globals" in reads.globals:
+                self._containers.append(scope.values())
+                self._add_members(str(scope.get("__name__")), scope)
             for part in "__code__", "__defaults__", "__kwdefaults__":
                 self._watch(f"{name}.{part}", partial(getattr, fn, part))
             self._pending += ((x, sys.modules[x]) for x in reads.imports if x in sys.modules)
