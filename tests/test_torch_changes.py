@@ -411,6 +411,18 @@ def test_an_export_refuses_a_generator_that_it_draws_from(make):
         fw.from_torch(Wrapped(lambda x: x * source.uniform(0, 1)), x)
 
 
+def test_an_export_passes_keywords_that_forward_does_not_name():
+    class Open(nn.Module):
+        def forward(self, x, by=1, **more):
+            return x * by + more["bias"] * more.get("sign", 1)
+
+    module, x = Open(), torch.ones(2)
+    ours = fw.from_torch(module, x, example_kwargs={"bias": x + 1})
+    assert ours(torch.ones(3), bias=torch.arange(3.0)).tolist() == [1, 2, 3]
+    assert len(ours._traces) == 1 and "forward" not in vars(module)
+    assert ours(x, sign=-1, bias=x + 1, by=5).tolist() == [3, 3]
+
+
 def test_an_export_follows_storage_offsets():
     x = torch.arange(6.0)
     ours = fw.from_torch(Wrapped(lambda x: x + x[1:].storage_offset()), x[1:3])

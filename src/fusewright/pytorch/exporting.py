@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -34,7 +35,7 @@ def export(
         shapes = torch.export.ShapesCollection()
         for tensor in filter(torch.is_tensor, pytree.tree_leaves(given)):
             shapes[tensor] = {axis: Dim.AUTO for axis, n in enumerate(tensor.shape) if n > 1}
-        with _containers_kept(module):
+        with _containers_kept(module), _keywords_declared(module, named):
             return torch.export.export(module, *given, dynamic_shapes=shapes)
 
     def start(*_: Any) -> None:
@@ -131,6 +132,26 @@ def _containers_kept(root: torch.nn.Module) -> Iterator[None]:
             if type(each) in (list, deque, dict, OrderedDict, defaultdict):
                 each.clear()
                 (each.update if isinstance(each, dict) else each.extend)(before)
+
+
+@contextmanager
+def _keywords_declared(module: torch.nn.Module, named: Any) -> Iterator[None]:
+    """torch cannot leave sizes open in a call that passes anything to `**kwargs`."""
+    own, declared = vars(module), inspect.signature(module.forward).parameters.values()
+    fixed = {x.name: x for x in declared if x.kind != x.VAR_KEYWORD}
+    if len(fixed) == len(declared) or named.keys() <= fixed.keys():
+        yield
+        return
+    more = [inspect.Parameter(x, inspect.Parameter.KEYWORD_ONLY) for x in named if x not in fixed]
+    earlier, forward = own.get("forward"), partial(module.forward)
+    vars(forward)["__signature__"] = inspect.Signature([*fixed.values(), *more])
+    own["forward"] = forward
+    try:
+        yield
+    finally:
+        del own["forward"]
+        if earlier is not None:
+            own["forward"] = earlier
 
 
 def _stand_ins(given: Any, module: torch.nn.Module, keeps_offsets: bool) -> Any:
