@@ -6,7 +6,9 @@ import subprocess
 import sys
 
 import checkpoints
+import numpy as np
 import pytest
+import tokenizers
 
 import fusewright as fw
 from fusewright.backends.cpu import toolchain
@@ -15,12 +17,13 @@ LIMITED = """
 import resource, sys
 import fusewright as fw
 
-fw.load_model(sys.argv[1], target="cpu")
+first, second, Error = *sys.argv[2:], fw.Error
+exec(first)
 mapped = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_AS, (mapped + (2 << 20), -1))
 try:
-    fw.load_model(sys.argv[1], target="cpu")
-except fw.Error as error:
+    exec(second)
+except Error as error:
     print(isinstance(error, MemoryError), error)
 """
 
@@ -44,9 +47,26 @@ def test_too_little_memory_to_start_does_not_hang(line):
 
 def test_a_model_that_cannot_be_mapped_does_not_blame_the_cache(tmp_path):
     checkpoints.save(tmp_path, vocab_size=60_000)
-    done = python("-c", LIMITED, tmp_path, timeout=300)
+    load = "fw.load_model(sys.argv[1], target='cpu')"
+    done = python("-c", LIMITED, tmp_path, load, load, timeout=300)
     assert done.stdout.startswith("True out of memory"), done.stderr
     assert "cache" not in done.stdout + done.stderr
+
+
+def test_a_saved_file_that_cannot_be_mapped_is_not_blamed(tmp_path):
+    weight, path = np.ones((1024, 2048), "float32"), tmp_path / "layer.fw"
+    program = fw.trace(lambda x, w: x * w, fw.spec((2048,), "float32"), weight)
+    fw.compile(program, bind={1: weight}, target="cpu").save(path)
+    done = python("-c", LIMITED, path, "fw.load", "fw.load(sys.argv[1])", timeout=60)
+    assert done.stdout.startswith("True out of memory"), done.stderr
+
+
+def test_a_tokenizer_that_does_not_fit_does_not_end_the_process(tmp_path):
+    words = tokenizers.models.WordLevel({str(i): i for i in range(30_000)}, "0")
+    tokenizers.Tokenizer(words).save(str(tmp_path / "tokenizer.json"), pretty=False)
+    first = "from pathlib import Path; from fusewright.checkpoints.text import read_tokenizer"
+    done = python("-c", LIMITED, tmp_path, first, "read_tokenizer(Path(sys.argv[1]))", timeout=60)
+    assert done.stdout.startswith("True out of memory: the tokenizer takes"), done.stderr
 
 
 @pytest.mark.parametrize("ending", ["kill -9 $$", "echo 'virtual memory exhausted'; exit 1"])

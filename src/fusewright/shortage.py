@@ -22,6 +22,8 @@ _SIGNS = re.compile(
 
 TO_START, BLAS_BUFFER = 192 << 20, 40 << 20
 """What importing NumPy and the tokenizers maps, and more for each thread of NumPy's BLAS."""
+TOKENIZER_ENTRY = 400
+"""Bytes. Reading a tokenizer.json of 49,152 tokens takes 280 for each entry."""
 
 
 def require_room_to_start() -> None:
@@ -31,10 +33,19 @@ def require_room_to_start() -> None:
         size = TO_START + BLAS_BUFFER * min(
             int(threads) if threads.isdecimal() else os.cpu_count() or 1, 64
         )
-        try:
-            mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()
-        except OSError:
-            raise out_of_memory(f"starting takes {human_bytes(size)}") from None
+        _require_room(size, "starting")
+
+
+def require_room_for_tokenizer(entries: int) -> None:
+    """`tokenizers` ends the process if it gets no memory. Tokens and merges' halves each count."""
+    _require_room(TOKENIZER_ENTRY * entries + (8 << 20), "the tokenizer")
+
+
+def _require_room(size: int, what: str) -> None:
+    try:
+        mmap.mmap(-1, size, mmap.MAP_PRIVATE).close()
+    except OSError:
+        raise out_of_memory(f"{what} takes {human_bytes(size)}") from None
 
 
 def shows_shortage(output: str) -> bool:

@@ -12,6 +12,7 @@ from fusewright.checkpoints.gguf_roles import CONTROL, NORMAL, UNKNOWN, USER_DEF
 from fusewright.checkpoints.splitting import SPLITTINGS, Splitting, byte_fallback_decoder
 from fusewright.checkpoints.tokenizer_config import framing
 from fusewright.errors import SourceWarning, warn
+from fusewright.shortage import require_room_for_tokenizer
 
 LONGEST_TOKEN = 4096
 """In characters. Finding merges takes time with its square."""
@@ -71,6 +72,7 @@ def _by_merges(keys: Settings, roles: Roles, way: Splitting) -> Tokenizer:
     listed = dict.fromkeys(keys.listed("merges", str, []))
     merges = [(x[:cut], x[cut + 1 :]) for x in listed for cut in [x.find(" ", 1)]]
     options = {"ignore_merges": way.whole_words, "byte_fallback": not way.is_byte_level}
+    require_room_for_tokenizer(len(roles.numbers) + 2 * len(merges))
     try:
         tokenizer = Tokenizer(models.BPE(roles.numbers, merges, **options))
     except Exception as error:  # The library raises nothing narrower.
@@ -101,6 +103,7 @@ def _by_scores(keys: Settings, roles: Roles) -> Tokenizer:
     # Among equals it joins the leftmost pair, so a run of spaces grows from its start.
     merges.sort(key=lambda pair: (-scores[numbers["".join(pair)]], -len(pair[0])))
     unknown = roles.name("unknown")
+    require_room_for_tokenizer(len(numbers) + 2 * len(merges))
     model = models.BPE(numbers, merges, unk_token=unknown, byte_fallback=True, fuse_unk=True)
     tokenizer = Tokenizer(model)
     spaced = keys.flag("add_space_prefix", True)

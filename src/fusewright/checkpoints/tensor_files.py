@@ -12,10 +12,11 @@ from typing import Any, TypeAlias
 
 from fusewright.checkpoints.checkpoint import Stored, is_shape, mapped, require_room
 from fusewright.checkpoints.files import LONGEST_TABLE, as_object, opened
-from fusewright.errors import Error, human_bytes
+from fusewright.errors import Error, OutOfMemory, human_bytes
 from fusewright.ir import dtypes
 from fusewright.ir.arrays import dtype_name, is_torch, to_numpy
 from fusewright.ir.dtypes import Array
+from fusewright.shortage import shortage_reported
 
 Tensors: TypeAlias = dict[str, Stored | Error]
 """A tensor of an unknown type is an error only if the model asks for it."""
@@ -70,7 +71,10 @@ def _in_pickle(path: Path) -> Tensors:
 
     def load(maps: bool) -> Any:
         try:
-            return torch.load(path, "cpu", weights_only=True, mmap=maps)
+            with shortage_reported():
+                return torch.load(path, "cpu", weights_only=True, mmap=maps)
+        except OutOfMemory:
+            raise
         except Exception as error:  # Pickles fail in every way.
             refused = "GLOBAL" in str(error)  # The opcode that names a function.
             cause = "it holds code, which is never run" if refused else "it is cut short or damaged"

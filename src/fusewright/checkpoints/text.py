@@ -15,6 +15,7 @@ from fusewright.checkpoints.tokenizer_config import TokenizerConfig
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error
 from fusewright.ir.index import LARGEST_SIZE
+from fusewright.shortage import require_room_for_tokenizer
 
 
 @contextmanager
@@ -22,7 +23,7 @@ def tokenizing(problem: str) -> Iterator[None]:
     """Around calls into `tokenizers`, which raises `Exception` itself, or passes on a panic."""
     try:
         yield
-    except Error:
+    except (Error, MemoryError):
         raise
     except BaseException as error:
         if not isinstance(error, Exception) and type(error).__name__ != "PanicException":
@@ -83,6 +84,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
         hint = "save the model's tokenizer there; model.logits works without one"
         raise Error(f"{folder} has no tokenizer.json", hint=hint)
     text = read_text(path, LONGEST_TOKENIZER)
+    require_room_for_tokenizer(text.count(","))
     with tokenizing(f"cannot read {path}"):
         tokenizer = Tokenizer.from_str(text)
     tokenizer.no_truncation()

@@ -14,7 +14,7 @@ from fusewright.driver.executable import Executable
 from fusewright.driver.report import Report
 from fusewright.engine.parallel.stages import Stages
 from fusewright.engine.program import INPUTS
-from fusewright.errors import Error, human_bytes
+from fusewright.errors import OutOfMemory, human_bytes
 from fusewright.ir.arrays import to_numpy
 from fusewright.ir.dtypes import I32, Array, DType
 from fusewright.tensor.trace import spec
@@ -55,7 +55,7 @@ class Batch:
             )
             problem = f"a KV cache of {lanes * slots} tokens does not fit in memory"
             problem += f": it needs {needed} bytes ({human_bytes(needed)})"
-            raise Error(problem, hint="choose a smaller max_seq_len") from None
+            raise OutOfMemory(problem, hint="choose a smaller max_seq_len") from None
         self.tokens: list[list[int]] = [[] for _ in range(lanes)]
         """What each lane holds. Cutting a list short forgets the rest."""
         self._recorded: dict[int, tuple[Memory, Callable[[], None], Prediction]] = {}

@@ -24,6 +24,7 @@ from tokenizers import Tokenizer
 from fusewright.checkpoints.text import Template, integers_in, tokenizing
 from fusewright.engine.templates import render
 from fusewright.engine.text import BYTE_ORDER_MARK, checked, encoded, serialized
+from fusewright.shortage import require_room_for_tokenizer
 
 _MARKS = range(0x10FFFE, 0xF0000, -1)
 """A noncharacter, or else a private one that the text lacks."""
@@ -112,8 +113,9 @@ def _renamed(
         if name := special.get(token["id"]):
             token["content"] = name[0] + mark + name[1:]
         numbers[token["content"]] = token["id"]
+    require_room_for_tokenizer((text := json.dumps(whole)).count(","))
     with tokenizing("the model's tokenizer cannot be copied"):
-        renamed = Tokenizer.from_str(json.dumps(whole))
+        renamed = Tokenizer.from_str(text)
     return renamed, {renamed.token_to_id(name): x for name, x in numbers.items()}
 
 

@@ -21,6 +21,7 @@ from fusewright.driver.saved.toolchains import toolchain_for
 from fusewright.driver.targets import backend_for, check_threads
 from fusewright.errors import Error, OutOfMemory, quoted
 from fusewright.paths import require_no_pointer
+from fusewright.shortage import shortage_reported
 
 _KINDS = {
     "cpu": "cpu",
@@ -91,7 +92,9 @@ def load(
     The file holds code, so load only what you would run.
     """
     require_no_pointer(place := as_path(path))
-    return opened(folder.read(place)[1] if place.is_dir() else Container(place), target, threads)
+    with shortage_reported():
+        file = folder.read(place)[1] if place.is_dir() else Container(place)
+        return opened(file, target, threads)
 
 
 @collector_paused()
