@@ -10,7 +10,7 @@ import random
 import threading
 import warnings
 import weakref
-from functools import partial
+from functools import cache, lru_cache, partial
 from types import ModuleType, SimpleNamespace
 
 import numpy as np
@@ -330,6 +330,12 @@ def swaps(self, x):
     return self.now(x)
 
 
+def calibrates(self, x):
+    if self.last is None:
+        self.last = x.abs().max()
+    return x / self.last
+
+
 def greets(self, x):
     if self.is_first:
         self.is_first = False
@@ -345,7 +351,7 @@ def records(self, x):
 
 def caches(self, x):
     if self.last is None:
-        self.last, self.is_first = torch.arange(2.0), False
+        self.last, self.is_first = torch.arange(2.0).to(x) + x.new_ones(2), False
     return x + self.last
 
 
@@ -354,7 +360,7 @@ def caches(self, x):
     [
         *[(counts, "count"), (grows, "rows"), (remembers, "last"), (starts, "is_first")],
         *[(picks, "is_first"), (tallies, "tally"), (pops, "queue"), (cycles, "turns")],
-        (swaps, "now"),
+        *[(swaps, "now"), (calibrates, "last")],
     ],
 )
 @pytest.mark.filterwarnings("ignore:The tensor attribute")
@@ -421,6 +427,64 @@ def test_an_export_passes_keywords_that_forward_does_not_name():
     assert ours(torch.ones(3), bias=torch.arange(3.0)).tolist() == [1, 2, 3]
     assert len(ours._traces) == 1 and "forward" not in vars(module)
     assert ours(x, sign=-1, bias=x + 1, by=5).tolist() == [3, 3]
+
+
+def test_an_export_refuses_a_flag_in_a_nested_object():
+    def fn(x):
+        was_first, state.is_first = state.is_first, False
+        return x * was_first
+
+    state = SimpleNamespace(is_first=True)
+    with pytest.raises(fw.Error, match=r"each call changes `\S*is_first"):
+        fw.from_torch(Wrapped(fn), torch.ones(2))
+    assert state.is_first
+
+
+MASK = None
+
+
+def test_an_export_leaves_no_fake_tensor_in_a_cache(monkeypatch):
+    class Shared:
+        ramp = None
+
+    def fn(x):
+        global MASK
+        nonlocal held
+        if MASK is None:
+            MASK, held, Shared.ramp = (torch.arange(2.0) for _ in range(3))
+            state.ramp, table["ramp"] = torch.arange(2.0), torch.arange(2.0)
+            rows.append(torch.arange(2.0))
+        memoized = bounded(2) + unbounded(2)
+        return x + MASK + held + Shared.ramp + state.ramp + table["ramp"] + rows[0] + memoized
+
+    monkeypatch.setitem(globals(), "MASK", None)
+    held, state, table, rows, x = None, SimpleNamespace(), {}, [], torch.ones(2)
+    bounded, unbounded = (keep(lambda n: torch.arange(n)) for keep in (lru_cache, cache))
+    ours = fw.from_torch(Wrapped(fn), x)
+    assert ours(x).tolist() == fn(x).tolist() == ours(x).tolist() == [1, 9]
+
+
+@pytest.mark.parametrize(
+    "change", [lambda x, s: s["rows"].append(x), lambda x, s: s.update(n=s["n"] + 1)]
+)
+def test_an_export_changes_a_passed_container_only_by_returning_it(change):
+    x, state = torch.ones(2), {"rows": [], "n": 0}
+    with pytest.raises(fw.Error, match="changes the items of argument 2"):
+        fw.from_torch(Wrapped(lambda x, s: change(x, s) or x + 1), x, state)
+    ours = fw.from_torch(Wrapped(lambda x, s: change(x, s) or (x + 1, s)), x, state)
+    got = ours(x, state)[1]
+    change(x, state)
+    assert_matches(got, state)
+
+
+def test_an_export_refuses_an_assignment_to_data():
+    def fn(x):
+        module.total.data = module.total + x
+        return module.total * 1
+
+    (module := Wrapped(fn)).register_buffer("total", torch.zeros(2))
+    with pytest.raises(fw.Error, match="assigns to a tensor's"):
+        fw.from_torch(module, torch.ones(2))
 
 
 def test_an_export_follows_storage_offsets():

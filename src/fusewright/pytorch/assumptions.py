@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import operator
 import random
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from enum import Enum
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,6 +24,8 @@ _READS = {
     getattr(torch.Tensor, name)
     for name in ("item", "tolist", "__bool__", "__int__", "__index__", "__float__", "__complex__")
 }
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_USE_COMPILE = 'use torch.compile(module, backend="fusewright")'
 
 
 def surroundings() -> object:
@@ -48,6 +52,9 @@ class Observer(TorchFunctionMode):  # type: ignore[misc]
         self._read: list[tuple[torch.Tensor, str]] = []
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if fn == _SET_DATA:
+            hint = f"write `tensor.copy_(value)`, or {_USE_COMPILE}"
+            raise Error("cannot export a module that assigns to a tensor's `.data`", hint=hint)
         self.reads_offsets |= fn is torch.Tensor.storage_offset
         for x in filter(torch.is_tensor, pytree.tree_leaves((args, kwargs))):
             self.operands[id(x)] = x
@@ -75,6 +82,32 @@ def around_forward(
         ),
     ):
         yield
+
+
+class Passed(NamedTuple):
+    """An argument, and what it held as the call began."""
+
+    name: str
+    container: Any
+    leaves: list[Any]
+    tree: object
+
+
+def containers(args: Any, named: Any) -> list[Passed]:
+    given = {f"argument {i + 1}": x for i, x in enumerate(args)}
+    given |= {f"`{name}`": x for name, x in named.items()}
+    return [Passed(name, x, *pytree.tree_flatten(x)) for name, x in given.items()]
+
+
+def require_unchanged(passed: Sequence[Passed], result: Any) -> None:
+    """An export cannot change the caller's lists and dicts. It can return new ones."""
+    for name, container, before, tree in passed:
+        leaves, now = pytree.tree_flatten(container)
+        if now != tree or not all(map(operator.is_, leaves, before)):
+            parts = pytree.tree_leaves(result, is_leaf=partial(operator.is_, container))
+            if not any(x is container for x in parts):
+                hint = f"return it too, or {_USE_COMPILE}"
+                raise Error(f"cannot export a module that changes the items of {name}", hint=hint)
 
 
 @contextmanager
@@ -117,7 +150,7 @@ def require_no_iterator(module: torch.nn.Module, makeup: Makeup) -> None:
 
 def _stateful(module: torch.nn.Module, path: str) -> Error:
     cause = f"each call changes `{path}` in Python, for the next call to read"
-    hint = 'keep it in a buffer, or use torch.compile(module, backend="fusewright")'
+    hint = f"keep it in a buffer, or {_USE_COMPILE}"
     return Error(f"cannot export {type(module).__name__}: {cause}", hint=hint)
 
 
@@ -130,15 +163,26 @@ class _Transcript(Observer):
         self._made: list[object] = []
         self._numbers: dict[int, int] = {}
         self._number(arguments)
+        self.from_arguments = set(self._numbers)
+        """The identities of the tensors that depend on their values."""
 
     def __torch_function__(self, fn: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         self.note(fn, (args, kwargs))
         self._number(result := super().__torch_function__(fn, types, args, kwargs))
+        name = getattr(fn, "__name__", "")
+        sources = args[:1] if name == "to" or name.endswith("_as") else (args, kwargs)
+        reads_values = not (name.startswith("new_") or name.endswith("_like"))
+        if reads_values and not self.from_arguments.isdisjoint(
+            map(id, pytree.tree_leaves(sources))
+        ):
+            made = filter(torch.is_tensor, pytree.tree_leaves(result))
+            self.from_arguments.update(map(id, made))
         return result
 
     def note(self, step: object, operands: Any) -> None:
         leaves, tree = pytree.tree_flatten(operands)
         names = [self._numbers.get(id(x), id(x)) if torch.is_tensor(x) else repr(x) for x in leaves]
+        self.operands |= {id(x): x for x in leaves if torch.is_tensor(x)}
         self.steps.append((step, tree, names))
 
     def _number(self, values: Any) -> None:
@@ -150,9 +194,9 @@ class _Transcript(Observer):
 def require_stateless(module: torch.nn.Module, export: Callable[[], Any]) -> None:
     """Refuses a module whose calls pass Python values on to the next, which no export repeats.
 
-    It traces two calls in a row. What only the first changes is a cache, unless it is a flag that
-    makes them compute differently. What the second changes too is state, unless it is only a
-    record, which is never read back.
+    It traces two calls in a row. What only the first changes is a cache, unless it comes from the
+    arguments' values, or is a flag that makes them compute differently. What the second changes too
+    is state, unless it is only a record, which is never read back.
     """
     seen: list[Makeup] = []
     calls: list[_Transcript] = []
@@ -180,7 +224,8 @@ def require_stateless(module: torch.nn.Module, export: Callable[[], Any]) -> Non
     only_flags = all(isinstance(first.values.get(path), bool) for path in filled)
     flags = filled if only_flags and calls[0].steps != observer.steps else []
     moving = changes(first, second)
-    for path in (*flags, *moving, *(x for x in filled if _has_a_sibling(x, moving))):
+    kept = (x for x in filled if id(first.values.get(x)) in calls[0].from_arguments)
+    for path in (*flags, *moving, *kept, *(x for x in filled if _has_a_sibling(x, moving))):
         value = first.values.get(path)
         if torch.is_tensor(value):
             is_read = id(value) in observer.operands

@@ -20,6 +20,7 @@ from fusewright.frontends.aten.decompositions import decompositions
 from fusewright.frontends.aten.importer import example, is_tensor
 from fusewright.frontends.aten.tracing import like_eager
 from fusewright.pytorch import assumptions
+from fusewright.pytorch.leftovers import taken_back
 from fusewright.pytorch.makeup import TORCHS_OWN, Makeup, global_hooks
 from fusewright.pytorch.partition import is_view
 
@@ -29,23 +30,26 @@ def export(
 ) -> tuple[Any, list[bool]]:
     """The pure program, and whether each result lies in an input's memory."""
     states: list[Makeup] = []
+    passed: list[assumptions.Passed] = []
 
     def trace() -> Any:
         given = _stand_ins((args, named), module, observer.reads_offsets)
         shapes = torch.export.ShapesCollection()
         for tensor in filter(torch.is_tensor, pytree.tree_leaves(given)):
             shapes[tensor] = {axis: Dim.AUTO for axis, n in enumerate(tensor.shape) if n > 1}
-        with _containers_kept(module), _keywords_declared(module, named):
+        with taken_back(module), _containers_kept(module), _keywords_declared(module, named):
             return torch.export.export(module, *given, dynamic_shapes=shapes)
 
-    def start(*_: Any) -> None:
+    def start(*given: Any) -> None:
+        passed[:] = assumptions.containers(*given)
         states.append(Makeup(module))
         assumptions.require_no_iterator(module, states[-1])
         observing.enter_context(assumptions.no_python_draws(states[-1]))
         observing.enter_context(observer)
 
-    def stop(*_: Any) -> None:
+    def stop(_args: Any, _named: Any, result: Any) -> None:
         observing.close()
+        assumptions.require_unchanged(passed, result)
         states.append(Makeup(module))
 
     try:

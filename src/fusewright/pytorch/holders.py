@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-PARTS = {
+PARTS: dict[type, tuple[str, ...]] = {
     MethodType: ("__func__", "__self__"),
     BuiltinMethodType: ("__self__", "__name__"),
     MethodWrapperType: ("__self__", "__name__"),
@@ -23,7 +23,7 @@ PARTS = {
     property: ("fget",),
     staticmethod: ("__func__",),
     classmethod: ("__func__",),
-    **{type(view): ("mapping",) for view in ({}.keys(), {}.values(), {}.items())},
+    **dict.fromkeys(map(type, ({}.keys(), {}.values(), {}.items())), ("mapping",)),
 }
 """These never come to hold other objects."""
 ARRAYS = np.ndarray, bytearray, array.array, memoryview
@@ -55,8 +55,8 @@ def names_read_by(value: Any) -> list[str]:
 
 
 def array_state(value: Any) -> bytes:
-    value = np.asarray(value)
-    return f"{value.shape}{value.dtype.str}".encode() + value.tobytes()
+    data = np.asarray(value)
+    return f"{data.shape}{data.dtype.str}".encode() + data.tobytes()
 
 
 def generator_state(generator: Any) -> object:

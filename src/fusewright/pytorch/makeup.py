@@ -87,6 +87,19 @@ def _package(name: object) -> str:
     return str(name).partition(".")[0]
 
 
+def is_library(module: object) -> bool:
+    return _package(module) in _LIBRARIES
+
+
+def is_open(value: object) -> bool:
+    """Whether the walk takes its attributes."""
+    package = _package(type(value).__module__)
+    is_users = package in _RECORDS or package not in _LIBRARIES
+    return isinstance(value, torch.nn.Module) or (
+        is_users and not isinstance(value, type | ModuleType | Enum | torch.Tensor)
+    )
+
+
 def _contents(cell: CellType) -> object:
     try:
         return cell.cell_contents
@@ -221,11 +234,7 @@ class Makeup:
             self._pending += ((f"{path}[{i}]", item) for i, item in enumerate(value))
         for name in holders.PARTS.get(type(value), ()):
             self._pending.append((f"{path}.{name}", getattr(value, name)))
-        package = _package(type(value).__module__)
-        is_open = package in _RECORDS or package not in _LIBRARIES
-        if isinstance(value, torch.nn.Module) or (
-            is_open and not isinstance(value, type | ModuleType | Enum | torch.Tensor)
-        ):
+        if is_open(value):
             self._add_object(path, value)
 
     def _add_object(self, path: str, value: Any) -> None:
