@@ -95,7 +95,7 @@ def answers(model, number):
 
 def test_threads_agree_on_an_interned_index():
     def made(_):
-        rows = fw.dim("rows of eight threads")
+        rows = fw.dim("rows of eight threads").index
         return [(rows * 3 + i) // 7 for i in range(300)]
 
     first, *others = together(made)

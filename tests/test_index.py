@@ -9,7 +9,7 @@ import pytest
 import fusewright as fw
 from fusewright.ir.index import ZERO, as_index, at_most, clamp, delinearize, linearize, var
 
-N = fw.dim("n", min=1, max=40)
+N = fw.dim("n", min=1, max=40).index
 VARS = [var("a", 4), var("b", 32), var("c", 96), var("d", N)]
 
 
@@ -84,7 +84,7 @@ def test_a_vector_inside_a_group_has_one_scale():
 
 
 def test_multiples_are_known():
-    size = fw.dim("k", multiple_of=32)
+    size = fw.dim("k", multiple_of=32).index
     assert size % 8 is ZERO
     assert size // 32 * 32 is size
     assert at_most(var("i", size) + 1, size)

@@ -187,7 +187,7 @@ def a_record(patch):
 
 
 def an_enums_method(patch):
-    class Mode(enum.Enum):
+    class Mode(enum.IntEnum):
         FAST = 1
 
         def gain(self):

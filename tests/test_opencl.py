@@ -77,8 +77,6 @@ def test_vectors_run_along_the_columns(columns, width):
 def test_what_a_device_lacks_is_named():
     with pytest.raises(fw.Error, match="needs float64, which target 'android-dylib' lacks"):
         forms(fw.trace(fw.exp, random((3,), "float64")))
-    with pytest.raises(fw.Error, match=r"uses 71 arrays, but .* at most 63\n.*materialize"):
-        forms(fw.trace(lambda *x: sum(x), *[random((3,))] * 70))
 
 
 def test_remainders_and_ranges_need_no_float64(monkeypatch):

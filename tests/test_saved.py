@@ -102,6 +102,7 @@ def test_what_each_release_stored_for_hopper_still_runs():
 def test_a_new_field_is_not_left_out_unnoticed():
     """Add it to encoding.py, with a default for the files that lack it, and then count it here."""
     counts = {x.__name__: len(dataclasses.fields(x)) for x in (Built, Plan, Signature, Kernel)}
+    counts["Built"] -= 1  # Its specs serve only profiles, and are never saved.
     assert counts == {"Built": 5, "Plan": 7, "Signature": 5, "Kernel": 15}
 
 

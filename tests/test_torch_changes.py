@@ -531,3 +531,19 @@ def test_overlap_is_checked_at_every_call(first):
                 f(*(x[i : i + 4] for i in starts)) for f, x in ((ours, mine), (fn, theirs))
             )
             assert_matches((got, mine), (want, theirs))
+
+
+def test_an_export_follows_an_attribute_of_a_number():
+    class Gain(float):
+        pass
+
+    class Scaled(torch.nn.Module):
+        def forward(self, x):
+            return x * self.gain.factor
+
+    module, x = Scaled(), torch.ones(2)
+    module.gain = Gain(1)
+    module.gain.factor = 3
+    fast = fw.from_torch(module, x)
+    module.gain.factor = 4
+    assert fast(x).tolist() == [4, 4]

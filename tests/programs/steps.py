@@ -210,7 +210,8 @@ def spoil(d, x):
     x, how = floating(d, x), d.pick(["chosen", "chosen", "overflow", "0/0", "log"])
     if how == "overflow":
         wide = f"fw.astype(fw.astype(fw.astype({x}, 'float32') * 32768, 'float16'), 'float32')"
-        return d.line(f"{wide} / 32768", "rounds")
+        # Codes that are only scaled on their way to a matmul may skip the cast.
+        return d.line(f"{wide} / 32768{'' if d.holds(lambda v: v % 1, x) else ' + 0'}", "rounds")
     if how != "chosen":
         zeros = d.line(f"fw.floor({x})", "jumps")
         return d.line(

@@ -71,7 +71,8 @@ class Captured:
         seen: dict[int, Any] = {}
         while self._pending and not self._is_opaque:
             value = self._pending.pop()
-            if not isinstance(value, _CONSTANTS) and id(value) not in seen:
+            is_constant = isinstance(value, _CONSTANTS) and _is_library(type(value).__module__)
+            if not is_constant and id(value) not in seen:
                 seen[id(value)] = value
                 self._pending += [*self._inside(value)]
                 self._is_opaque |= len(seen) > MOST_OBJECTS

@@ -14,7 +14,7 @@ from enum import IntEnum
 from fusewright.ir import dtypes
 from fusewright.ir.expr import Expr, loaded_atoms, walk
 from fusewright.ir.graph import Node, Update, is_map, ordered
-from fusewright.passes.decode import LARGEST_CODE, table_key
+from fusewright.passes.decode import table_key
 
 
 class Need(IntEnum):
@@ -30,6 +30,8 @@ class Need(IntEnum):
 
 _STEPS = frozenset({"floor", "rint", "rem", "bitcast"})
 """Floats that jump when their operand moves a little."""
+LARGEST_CODE = 512
+"""Of 8 bits, less a zero point."""
 
 
 class Needs:
@@ -92,5 +94,5 @@ def _is_attention(node: Node) -> bool:
 
 def _decodes(e: Expr) -> bool:
     if e.op == "cast" and dtypes.is_float(e.dtype) and dtypes.is_integer((code := e.args[0]).dtype):
-        return code.op != "index" and max(map(abs, code.bounds)) < LARGEST_CODE
+        return code.op != "index" and max(map(abs, code.bounds)) <= LARGEST_CODE
     return dtypes.is_float(e.dtype) and table_key(e) is not None

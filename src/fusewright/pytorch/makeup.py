@@ -195,7 +195,8 @@ class Makeup:
             if isinstance(value, str):
                 self._add_names([value])
                 self.used.add(value)
-            return
+            if not hasattr(value, "__dict__"):  # A subclass's instance may have attributes too.
+                return
         is_plain = isinstance(value, (dict, Proxy, *SEQUENCES, *holders.PARTS))
         is_known = not self._is_new(value)
         if torch.is_tensor(value) or not (is_plain or is_known):

@@ -164,7 +164,7 @@ def decode(data: Json) -> Built:
         return tuple(size[i] for i in numbers)
 
     def location(x: Any) -> Location | None:
-        return Location(with_home(x[0]), x[1], x[2], x[3] and tuple(x[3])) if x else None
+        return Location(with_home(str(x[0])), x[1], x[2], x[3] and tuple(x[3])) if x else None
 
     def when(x: Json) -> When:
         return When(size[x["rows"]], x["low"], math.inf if x["high"] is None else x["high"])
