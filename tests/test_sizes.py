@@ -91,3 +91,11 @@ def test_a_size_that_is_at_most_one_is_reduced_once(target):
     exe = fw.compile(program, target=target)
     assert [x.tolist() for x in exe(w[:0], w)] == [0, 1, [], []]
     assert [x.tolist() for x in exe(w[:1], w)] == [2, 3, [1], [[1] * 5]]
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
+def test_an_extreme_of_nothing_is_the_types_own_limit(dtype):
+    program = fw.trace(lambda x: (x.min(), x.max()), fw.spec("n", dtype))
+    exe, limits = fw.compile(program, target="cpu"), np.iinfo(dtype)
+    for x, want in [([], (limits.max, limits.min)), ([7, 3], (3, 7))]:
+        assert exe(np.array(x, dtype)) == fw.evaluate(program, np.array(x, dtype)) == want

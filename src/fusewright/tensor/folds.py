@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.ir import build, dtypes
+from fusewright.ir import build, dtypes, scalar_ops
 from fusewright.ir.expr import Expr
 from fusewright.ir.graph import Node
 from fusewright.ir.index import ONE, Index, Var, delinearize, product
@@ -35,7 +35,14 @@ def reduction(kind: str, value: Any, axis: Any, keepdims: bool, dtype: Any = Non
         return build.fold(kind, over, build.cast(term, dtypes.widened(result)))
 
     total = tracing.compute([ONE if axis in gone else node.shape[axis] for axis in kept], define)
-    return total if kind == "argmax" else tracing.converted(total, result)
+    if kind == "argmax":
+        return total
+    is_widened = total.dtype != result and dtypes.is_integer(result)
+    if kind in ("min", "max") and is_widened and product(extents).low <= 0:
+        # The wider type's identity would wrap around.
+        wide, identity = total, scalar_ops.identity(kind, result)
+        total = tracing.compute(wide.shape, lambda at: build.op(kind, wide[at], identity))
+    return tracing.converted(total, result)
 
 
 def along(tracing: Op, kind: str, node: Node, axis: int) -> Node:
