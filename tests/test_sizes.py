@@ -93,9 +93,11 @@ def test_a_size_that_is_at_most_one_is_reduced_once(target):
     assert [x.tolist() for x in exe(w[:1], w)] == [2, 3, [1], [[1] * 5]]
 
 
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int16"])
-def test_an_extreme_of_nothing_is_the_types_own_limit(dtype):
+@pytest.mark.parametrize(
+    ("dtype", "limits"), [("int8", (127, -128)), ("uint16", (65535, 0)), ("bool", (True, False))]
+)
+def test_an_extreme_of_nothing_is_the_types_own_limit(dtype, limits):
     program = fw.trace(lambda x: (x.min(), x.max()), fw.spec("n", dtype))
-    exe, limits = fw.compile(program, target="cpu"), np.iinfo(dtype)
-    for x, want in [([], (limits.max, limits.min)), ([7, 3], (3, 7))]:
+    exe = fw.compile(program, target="cpu")
+    for x, want in [([], limits), ([1, 0], (0, 1))]:
         assert exe(np.array(x, dtype)) == fw.evaluate(program, np.array(x, dtype)) == want

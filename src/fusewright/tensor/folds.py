@@ -37,7 +37,7 @@ def reduction(kind: str, value: Any, axis: Any, keepdims: bool, dtype: Any = Non
     total = tracing.compute([ONE if axis in gone else node.shape[axis] for axis in kept], define)
     if kind == "argmax":
         return total
-    is_widened = total.dtype != result and dtypes.is_integer(result)
+    is_widened = total.dtype != result and not dtypes.is_float(result)
     if kind in ("min", "max") and is_widened and product(extents).low <= 0:
         # The wider type's identity would wrap around.
         wide, identity = total, scalar_ops.identity(kind, result)
