@@ -258,3 +258,19 @@ def test_a_saved_kernel_that_is_too_large_for_the_card_is_refused(limit_to, tmp_
     limit_to(16)
     with pytest.raises(fw.Error, match=r"KiB of shared memory, but the GPU has 16.0 KiB\nhint"):
         fw.load(tmp_path / "saved")(random((300, 4096), "float16"))
+
+
+@pytest.mark.parametrize(("depth", "width"), [(17, 15), (33, 17), (65, 31), (15, 33), (64, 16)])
+@pytest.mark.parametrize("offset", [0, 1])
+def test_keys_and_values_that_take_turns_in_shared_memory(depth, width, offset):
+    def attend(xp, q, k, v):
+        seen = xp.arange(len(k)) <= xp.arange(len(q))[:, None] + 30
+        return (fw.softmax if xp is fw else softmax)(xp.where(seen, q @ k.T / 4, -np.inf)) @ v
+
+    def on_gpu(x):
+        room = torch.empty(x.size + offset, dtype=torch.float16, device="cuda")
+        return room[offset:].view(x.shape).copy_(torch.from_numpy(x))
+
+    args = [random(shape, "float16") for shape in [(100, depth), (130, depth), (130, width)]]
+    got = fw.compile(fw.trace(lambda *x: attend(fw, *x), *args), target="cuda")(*map(on_gpu, args))
+    assert_close(got.cpu().numpy(), attend(np, *map(wide, args)), 4e-3)

@@ -21,6 +21,7 @@ from triton.backends.compiler import GPUTarget
 
 from fusewright import cache
 from fusewright.backends.interface import Kernel
+from fusewright.backends.triton.descriptors import with_words_apart
 from fusewright.backends.triton.gpus import Gpu
 from fusewright.backends.triton.modules import module_from
 from fusewright.backends.triton.values import LINE, rounded
@@ -92,7 +93,15 @@ class Variant(NamedTuple):
         compiled = self.compile()
         about = compiled.metadata._asdict()
         about["shared"] = _enlarged(about["shared"], self.shared_bytes)
-        return Binary(json.dumps(about, default=vars).encode(), compiled.kernel)
+        return Binary(json.dumps(about, default=vars).encode(), self._mended(compiled))
+
+    def _mended(self, compiled: Any) -> bytes:
+        ptx = compiled.asm.get("ptx", "")
+        if (mended := with_words_apart(ptx)) == ptx:
+            return bytes(compiled.kernel)
+        backend = triton.compiler.make_backend(compiled.metadata.target)
+        options = backend.parse_options(dict(self.options))
+        return bytes(backend.make_cubin(mended, {}, options, self.gpu.architecture))
 
     def compile(self) -> Any:
         function, gpu = function_from(self.source), self.gpu
