@@ -230,3 +230,11 @@ def test_mlirs_fma_rounds_once(target):
     want = x.astype(float) ** 2 - x * x
     np.testing.assert_array_equal([exe(x), fw.evaluate(program, x)], [want, want])
     fw.verify(exe, x)
+
+
+def test_an_integer_with_few_significant_bits_overflows(target):
+    def scaled(xp, x):
+        wide = ((x & 15).astype("float64").astype(F32) * 32768, ((x & 7) << 14).astype(F32))
+        return tuple(each.astype("float16").astype(F32) for each in wide)
+
+    assert_like_numpy(scaled, np.arange(16), target=target)

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 
 from fusewright.ir import dtypes, scalar_ops
-from fusewright.ir.dtypes import BF16, BOOL, F32, DType
-from fusewright.ir.expr import Expr
+from fusewright.ir.dtypes import BF16, BOOL, F16, F32, DType
+from fusewright.ir.expr import Expr, postorder
 
 INFIX = {**scalar_ops.INFIX, "quot": "//", "rem": "%"}
 BUILT_IN = frozenset({"abs", "exp", "log", "erf", "sin", "cos"})
@@ -65,6 +65,8 @@ def operation(e: Expr, *args: str) -> str:
             return f"tl.where({', '.join(args)})"
         case "cast":
             return _converted(a, e.args[0], e.dtype)
+        case "round" if e.dtype == F16 and _is_whole(e.args[0]):
+            return f"whole_to_half({a})"
         case "round":
             return f"widen(narrow({a}, {element(e.dtype)}))"
         case "bitcast":
@@ -73,6 +75,13 @@ def operation(e: Expr, *args: str) -> str:
         case "max" | "min" if dtypes.is_integer(source):
             return f"tl.{e.op}imum({a}, {args[1]})"
     return f"{'tl.' if e.op in BUILT_IN else ''}{e.op}({', '.join(args)})"
+
+
+def _is_whole(e: Expr) -> bool:
+    """Whether LLVM may compute a float in integers."""
+    steps = "cast", "neg", "add", "sub", "mul"
+    parts = postorder([e], lambda x: x.args if x.op in steps and dtypes.is_float(x.dtype) else ())
+    return all(x.op in (*steps, "const") for x in parts if dtypes.is_float(x.dtype))
 
 
 def _converted(text: str, x: Expr, to: DType) -> str:

@@ -29,6 +29,12 @@ def narrow(x, dtype: tl.constexpr):
 
 
 @triton.jit
+def whole_to_half(x):
+    """LLVM drops the rounding of an integer with few significant bits, even one past 65504."""
+    return tl.where(tl.abs(x) < 65520.0, widen(narrow(x, tl.float16)), x * float("inf"))
+
+
+@triton.jit
 def small_to_float(x):
     """For 0 <= x < 2**23. The instruction that converts is several times slower."""
     return (x | 0x4B000000).to(tl.float32, bitcast=True) - 8388608.0
