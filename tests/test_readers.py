@@ -358,7 +358,7 @@ def test_mlcs_padding_tokens_are_never_chosen(tmp_path):
     assert draw(logits, settings, np.zeros((1, 2), np.uint32))[0] == tokenizer.token_to_id("o")
 
 
-def test_a_gguf_file_is_in_the_format_of_most_of_its_layers_weights(tmp_path):
+def test_a_gguf_file_is_not_in_a_format_that_few_of_its_layers_weights_have(tmp_path):
     types = "Q8_0", "Q8_0", *["Q4_0"] * 9
     path = containers.gguf_file(tmp_path / "m.gguf", network(num_hidden_layers=1), types)
     assert Recipe.of(path, Options.checked("Q4_0", None, None)).format is None

@@ -28,6 +28,8 @@ MARGIN = 6
 
 
 def _astype(x, dtype):
+    if np.dtype(dtype).kind in "iu" and not np.isfinite(x).all():
+        raise ValueError("which integer that gives depends on the processor")
     converted = np.asarray(x).astype(dtype)
     return converted if converted.dtype.kind in "iub" else np.asarray(x, np.float64)
 

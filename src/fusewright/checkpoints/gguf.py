@@ -187,11 +187,12 @@ class Gguf(Checkpoint):
         return Settings(values, self.path, names=names)
 
     def is_in(self, format: Format) -> bool:
-        """By most of the layers' weights. Nearly any file has some matrix in Q8_0."""
+        """By a third of the layers' weights or more. Nearly any file has some matrix in Q8_0."""
         counts: Counter[int] = Counter()
         for name, entry in self._entries.items():
             counts[entry.type] += math.prod(entry.shape) * name.startswith("blk.")
-        return _FORMATS.get(max(counts, key=counts.__getitem__)) == format.name
+        held = sum(n for kind, n in counts.items() if _FORMATS.get(kind) == format.name)
+        return 0 < counts.total() <= 3 * held
 
     def lacks(self, name: str) -> Error:
         return missing_shard(self._missing[0], name) if self._missing else super().lacks(name)
