@@ -2,9 +2,12 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from fusewright.backends.cpu.values import Values as CpuValues
 from fusewright.backends.triton.values import Values as TritonValues
 from fusewright.ir import build, index
+from fusewright.ir.graph import Constant
 from fusewright.ir.spec import Buffer
 from fusewright.passes import memory, pipeline
 
@@ -56,7 +59,15 @@ def update_copies_past_a_splat():
         offset = index.linearize(e.indices, e.attr.shape)
         return build.load(Buffer(e.attr, e.dtype), [offset])
 
-    memory.in_memory = flat
+    def before_zeros(node):
+        """What lies past the one element would otherwise differ from run to run."""
+        if not node.is_splat:
+            return node.array
+        held = np.zeros(node.array.shape, node.dtype)
+        held.flat[0] = node.array.flat[0]
+        return held
+
+    memory.in_memory, Constant.held = flat, property(before_zeros)
 
 
 FAULTS = {x.__name__: x for x in (quotient_off_by_one, remainders_nest, cpu_tail, triton_tail)}
