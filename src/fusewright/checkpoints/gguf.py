@@ -20,7 +20,6 @@ from fusewright.checkpoints.checkpoint import (
     StoredArray,
     StoredWeight,
     interleave_qkv_heads,
-    mapped,
     regrouped,
     require_fit_in_files,
 )
@@ -29,28 +28,11 @@ from fusewright.checkpoints.files import missing_shard
 from fusewright.checkpoints.generation import gguf_generation
 from fusewright.checkpoints.gguf_file import TensorInfo
 from fusewright.checkpoints.gguf_text import GgufText
-from fusewright.checkpoints.tensor_files import unknown_type
+from fusewright.checkpoints.gguf_types import FORMATS, stored_weight
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error, quoted
-from fusewright.formats.define import Format, format_named
-from fusewright.ir.dtypes import BF16, F16, F32, U8
-
-_FLOATS = {0: F32, 1: F16, 30: BF16}
-_FORMATS = {
-    2: "Q4_0",
-    3: "Q4_1",
-    6: "Q5_0",
-    7: "Q5_1",
-    8: "Q8_0",
-    12: "Q4_K",
-    13: "Q5_K",
-    14: "Q6_K",
-    20: "IQ4_NL",
-    39: "MXFP4",
-}
-_UNSUPPORTED_TYPES = {10: "Q2_K", 11: "Q3_K", 29: "IQ1_M", 34: "TQ1_0", 35: "TQ2_0"}
-_UNSUPPORTED_TYPES |= enumerate("IQ2_XXS IQ2_XS IQ3_XXS IQ1_S".split(), 16)
-_UNSUPPORTED_TYPES |= enumerate("IQ3_S IQ2_S IQ4_XS".split(), 21)
+from fusewright.formats.define import Format
+from fusewright.ir.dtypes import F32
 
 _MODEL_TYPES = {x: x for x in ("llama", "qwen2", "qwen3", "granite", "granitemoe")}
 _MODEL_TYPES["gptneox"] = "gpt_neox"
@@ -127,7 +109,7 @@ class Gguf(Checkpoint):
                 raise Error(f"{earlier.file} and {entry.file} both have the tensor {name[:200]}")
         self._require_model(1 + len(rest))
         self._read: dict[str, StoredArray] = {}
-        self.formats = {_FORMATS[x.type] for x in self._entries.values() if x.type in _FORMATS}
+        self.formats = {FORMATS[x.type] for x in self._entries.values() if x.type in FORMATS}
         self._architecture = self._keys_under("general.").choice("architecture", list(_MODEL_TYPES))
         self.config = self._as_transformers_config(self._keys_under(f"{self._architecture}."))
 
@@ -196,7 +178,7 @@ class Gguf(Checkpoint):
         counts: Counter[int] = Counter()
         for name, entry in self._entries.items():
             counts[entry.type] += math.prod(entry.shape) * name.startswith("blk.")
-        held = sum(n for kind, n in counts.items() if _FORMATS.get(kind) == format.name)
+        held = sum(n for kind, n in counts.items() if FORMATS.get(kind) == format.name)
         return 0 < counts.total() <= 3 * held
 
     def lacks(self, name: str) -> Error:
@@ -208,22 +190,9 @@ class Gguf(Checkpoint):
         return self._entries[name]
 
     def _gguf_weight(self, name: str, shape: Shape) -> StoredWeight:
-        file, found, kind, start = entry = self._entry(name)
-        require_type(name, entry)
-        described = f"{file}: {name} has shape {list(found)}"
-        if found != shape:
-            raise Error(f"{described}, but the keys call for {list(shape)}")
-        if kind in _FLOATS:
-            self._read[name] = mapped(file, name, shape, _FLOATS[kind], start)
-            return StoredWeight({"values": self._read[name]}, shape)
-        format = format_named(_FORMATS[kind])
-        blocks, rest = divmod(shape[-1], format.values_per_block or 1)
-        if rest or len(shape) < 2:
-            raise Error(f"{described}, which is no matrix of {format.name} blocks")
-        held = *shape[:-1], blocks * format.block_bytes
-        self._read[name] = mapped(file, name, held, U8, start)
-        granularity = 1, format.values_per_block or 1
-        return StoredWeight({"blocks": self._read[name]}, shape, format, granularity=granularity)
+        weight = stored_weight(name, self._entry(name), shape)
+        [self._read[name]] = weight.parts.values()
+        return weight
 
     def weight(self, name: str, shape: Shape) -> StoredWeight:
         found = _WEIGHT_NAME.fullmatch(name)
@@ -259,11 +228,6 @@ class Gguf(Checkpoint):
     @cached_property
     def generation(self) -> dict[str, Any]:
         return gguf_generation(self._keys_under("general.sampling.").values, self.path)
-
-
-def require_type(name: str, entry: TensorInfo) -> None:
-    if entry.type not in _FLOATS and entry.type not in _FORMATS:
-        raise unknown_type(entry.file, name, _UNSUPPORTED_TYPES.get(entry.type, entry.type))
 
 
 def other_purpose(keys: Mapping[str, Any], entries: Mapping[str, TensorInfo]) -> str | None:

@@ -136,10 +136,8 @@ class HuggingFaceFolder(Checkpoint):
         if name in self._stacks:
             return self._stacks[name]
         name = next(filter(self._has, self._aliases(name)), name)
-        if self.method and name.endswith(".weight"):
-            module = name.removesuffix(".weight")
-            if any(f"{module}.{x}" in self._tensors for x in self.method.format.fields):
-                return self.method.weight(module, shape, self._find)
+        if self.method and self.method.holds(name, self._tensors):
+            return self.method.weight(name.removesuffix(".weight"), shape, self._find)
         stored = self._find(name)
         assert stored
         return StoredWeight({"values": stored}, shape)
@@ -154,9 +152,7 @@ class HuggingFaceFolder(Checkpoint):
         return [name, *self._aliases(head)] if head else [name]
 
     def _has(self, name: str) -> bool:
-        packed = self.method and name.endswith(".weight") and self.method.format.fields
-        parts = (name.removesuffix("weight") + x for x in packed or ())
-        return any(x in self._tensors for x in (name, *parts))
+        return name in self._tensors or bool(self.method and self.method.holds(name, self._tensors))
 
     def has_weight(self, name: str) -> bool:
         return any(map(self._has, self._aliases(name)))

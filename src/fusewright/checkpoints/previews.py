@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.checkpoints import gguf
+from fusewright.checkpoints import gguf, gguf_types
 from fusewright.checkpoints.checkpoint import Shape, StoredArray, StoredWeight
 from fusewright.checkpoints.huggingface import HuggingFaceFolder
 from fusewright.checkpoints.mlc import MlcFolder
@@ -31,7 +31,7 @@ class GgufPreview(gguf.Gguf):
     def __init__(self, path: Path):
         super().__init__(path)
         for name, entry in self._entries.items():
-            gguf.require_type(name, entry)
+            gguf_types.require_type(name, entry)
 
     def _gguf_weight(self, name: str, shape: Shape) -> StoredWeight:
         """The settings read one tensor, RoPE's divisors. Ones stand in for it."""

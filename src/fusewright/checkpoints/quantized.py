@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -41,6 +41,11 @@ class QuantMethod:
 
     def __init__(self, config: Settings):
         self.format, self.config = format_named(self.name), config
+
+    def holds(self, name: str, tensors: Collection[str]) -> bool:
+        """Whether some of these tensors are the quantized form of the tensor `name`."""
+        module = name.removesuffix(".weight")
+        return name != module and any(f"{module}.{x}" in tensors for x in self.format.fields)
 
     def scheme(self, module: str) -> QuantScheme:
         """GPTQModel's `dynamic` holds patterns, and the first that matches changes the settings."""
