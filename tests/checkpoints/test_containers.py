@@ -265,7 +265,7 @@ FAULTS = [
     (
         "safetensors",
         retyped(f"{UP}.weight", torch.float8_e4m3fn),
-        r"model\.safetensors: .*up_proj\.weight has the type F8_E4M3",
+        r"model\.safetensors: .*up_proj\.weight is F8_E4M3",
     ),
     (
         "safetensors",
@@ -341,8 +341,8 @@ FAULTS = [
     ),
     (
         "compressed",
-        setting(quantization_config=compressed(type="float")),
-        r"weights\.type is 'float'",
+        setting(quantization_config=compressed(type="codebook")),
+        r"weights\.type is 'codebook'",
     ),
     (
         "gptq",
@@ -352,8 +352,8 @@ FAULTS = [
     ("awq", setting(quantization_config=AWQ | {"version": "gemv"}), "version is 'gemv'"),
     (
         "awq",
-        setting(quantization_config={"quant_method": "bitsandbytes"}),
-        "quant_method is 'bitsandbytes'",
+        setting(quantization_config={"quant_method": "hqq"}),
+        "quant_method is 'hqq'",
     ),
 ]
 
@@ -396,7 +396,7 @@ FFN_UP = "blk.0.ffn_up.weight"
 GGUF_FAULTS = [
     (lambda _, tensors: tensors.pop(FFN_UP), f"lacks the tensor {FFN_UP}"),
     (with_tensor(FFN_UP, (95, 64)), rf"{FFN_UP} has shape \[95, 64\].*\[96, 64\]"),
-    (with_tensor(FFN_UP, (96, 84), "uint8", "Q2_K"), f"{FFN_UP} has the type Q2_K"),
+    (with_tensor(FFN_UP, (96, 292), "uint8", "Q8_K"), f"{FFN_UP} has the type Q8_K"),
     (with_tensor("blk.0.attn_sinks.weight", 4), "blk.0.attn_sinks.weight is not supported"),
     (lambda writer, _: writer.add_string("llama.rope.scaling.type", "yarn"), "type is 'yarn'"),
     (lambda writer, _: writer.add_clamp_kqv(8.0), "llama.attention.clamp_kqv is not supported"),

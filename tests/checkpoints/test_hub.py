@@ -217,7 +217,7 @@ def test_a_clone_in_which_one_file_was_pulled(tmp_path):
     [
         ({"model_type": "unheard_of"}, {}, "unheard_of"),
         ({"hidden_act": "unheard_of"}, {}, "unheard_of"),
-        ({"quantization_config": {"quant_method": "bitsandbytes"}}, {}, "bitsandbytes"),
+        ({"quantization_config": {"quant_method": "hqq"}}, {}, "hqq"),
         ({"quantization_config": {"quant_method": "awq", "bits": 4, "group_size": 32}},
          {"quantization": "Q8_0"}, "quantized already"),
         ({}, {"max_seq_len": 4096}, "max_position_embeddings is 2048"),
@@ -243,10 +243,10 @@ def test_a_command_that_needs_text_refuses_before_the_weights(hub):
 
 def test_a_gguf_file_is_refused_from_its_header(hub):
     other_gguf(hub.main / "m-F32.gguf", "unheard_of")
-    data = tiny.save_gguf(hub.main / "m-Q2_K.gguf", saying()).read_bytes()
+    data = tiny.save_gguf(hub.main / "m-Q8_K.gguf", saying()).read_bytes()
     entry = re.search(rb"(ffn_up\.weight\x02\0{3}.{16})\0", data, re.S)
-    (hub.main / "m-Q2_K.gguf").write_bytes(data.replace(entry[0], entry[1] + bytes([10])))
-    for choice, message in {"F32": "unheard_of", "Q2_K": "has the type Q2_K"}.items():
+    (hub.main / "m-Q8_K.gguf").write_bytes(data.replace(entry[0], entry[1] + bytes([15])))
+    for choice, message in {"F32": "unheard_of", "Q8_K": "has the type Q8_K"}.items():
         with pytest.raises(fw.Error, match=rf"^me/tiny/m-{choice}\.gguf: .*{message}"):
             tiny.load(f"{NAME}:{choice}")
     assert not hub.downloads

@@ -25,17 +25,25 @@ def scales_for(shape, seed, dtype="float16"):
     return (np.abs(random(shape, seed=seed)) * 0.01 + 0.005).astype(dtype)
 
 
+_FLOATS_AT = {"Q2_K": [80, 82], "Q3_K": [108], "Q6_K": [208], "TQ1_0": [52], "TQ2_0": [64]}
+_FLOATS_AT |= {name: [0, 2] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")}
+_FLOATS_AT |= {name: [] for name in ("MXFP4", "NVFP4", "IQ1_M")}
+
+
 def blocks(name, depth, columns, seed=0):
     """Random bytes are valid blocks, once their floats are finite."""
     kind = gguf.GGMLQuantizationType[name]
     values, size = gguf.GGML_QUANT_SIZES[kind]
     data = random((columns, depth // values, size), "uint8", seed)
-    floats = {"Q6_K": [208], "MXFP4": []}.get(name, [0, 2] if name[-2:] in ("_1", "_K") else [0])
-    for start in floats:
-        scales = random((*data.shape[:2], 1), seed=seed + start) / (3000 if "K" in name else 300)
+    for start in _FLOATS_AT.get(name, [0]):
+        scales = random((*data.shape[:2], 1), seed=seed + start) / (3000 if values > 32 else 300)
         data[..., start : start + 2] = scales.astype("float16").view("uint8")
     if name == "MXFP4":
         data[..., 0] = data[..., 0] % 8 + 117
+    elif name == "NVFP4":
+        data[..., :4] %= 20
+    elif name == "IQ1_M":
+        data[..., -1] &= 0x9F  # The top nibble of the scale.
     data = data.reshape(columns, -1)
     return Sample((data,), name, wide(gguf.dequantize(data, kind)).T)
 
@@ -121,6 +129,8 @@ def rtp(name, depth, columns, seed=0, group=32, has_zeros=True):
 
 
 BLOCKS = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q4_K Q5_K Q6_K IQ4_NL MXFP4".split()
+MORE_BLOCKS = "Q2_K Q3_K IQ4_XS NVFP4 TQ1_0 TQ2_0".split()
+GRIDS = "IQ1_S IQ1_M IQ2_XXS IQ2_XS IQ2_S IQ3_XXS IQ3_S".split()
 MLC = "q4f16_0 q4f16_1 q4f32_1 q4bf16_0 q4bf16_1 q3f16_0 q3f16_1".split()
 _with = functools.partial
 

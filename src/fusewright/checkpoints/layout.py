@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable
 from itertools import islice
 from pathlib import Path, PurePosixPath
 
-from fusewright.checkpoints import adapters, gguf, mlc
+from fusewright.checkpoints import adapters, gguf, mlc, quantized
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.files import read_json
 from fusewright.checkpoints.huggingface import WEIGHT_FILES
@@ -17,8 +17,7 @@ from fusewright.errors import Error, quoted
 SETTINGS = (
     "config.json",
     "generation_config.json",
-    "quantize_config.json",
-    "quant_config.json",
+    *quantized.FILES,
     adapters.CONFIG,
     mlc.CONFIG,
     "tokenizer.json",

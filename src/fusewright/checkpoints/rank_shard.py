@@ -6,7 +6,8 @@ values. Each array is cut along its own input or output axis, in proportion. Tak
 256 to 511 of `qweight`, which has 8 codes in a word, and rows 16 to 31 of `scales` and `qzeros`.
 
 A cut must fall on the edge of a word and of a group, which `StoredWeight.granularity` states. Under
-act-order any input may use any group, so every rank keeps all the scales and zero points.
+act-order any input may use any group, so every rank keeps all the scales and zero points. It also
+keeps a scale that serves the whole of the axis that is cut.
 """
 
 from __future__ import annotations
@@ -56,7 +57,7 @@ class RankShard:
 
         def part(name: str, stored: StoredArray) -> StoredArray:
             along = self._axis_in(weight, name)
-            if along is None:
+            if along is None or (weight.format and stored.shape[along] == 1):
                 return stored
             size, full = stored.shape[along], weight.shape[axis]
             scaled = [range(x.start * size // full, x.stop * size // full) for x in ranges]

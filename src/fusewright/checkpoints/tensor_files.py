@@ -5,18 +5,27 @@ from __future__ import annotations
 import math
 import zipfile
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fusewright.checkpoints.checkpoint import StoredArray, is_shape, mapped, require_fit_in_files
+import numpy as np
+
+from fusewright.checkpoints.checkpoint import (
+    Shape,
+    StoredArray,
+    is_shape,
+    mapped,
+    require_fit_in_files,
+)
 from fusewright.checkpoints.files import MAX_TABLE, as_object
 from fusewright.errors import Error, OutOfMemory, human_bytes
 from fusewright.files.bounded import opened
 from fusewright.ir import dtypes
 from fusewright.ir.arrays import dtype_name, is_torch, to_numpy
-from fusewright.ir.dtypes import Array, DType
+from fusewright.ir.dtypes import E4M3, E5M2, U8, Array, DType
 from fusewright.shortage import shortage_reported
 
 Tensors: TypeAlias = dict[str, StoredArray | Error]
@@ -24,6 +33,37 @@ Tensors: TypeAlias = dict[str, StoredArray | Error]
 
 WEIGHT_TYPES = {name.upper(): x for x, name in dtypes.SHORT_NAMES.items() if x not in dtypes.FLOAT8}
 """By their names in safetensors, the types that a model's weights may have."""
+_MINIFLOATS = {"F8_E4M3": E4M3, "F8_E5M2": E5M2, "F8_E8M0": U8, "F4": U8}
+"""The types that only a quantization method reads, and the type in which a format takes each."""
+
+
+@dataclass(frozen=True, eq=False)
+class Minifloats(StoredArray):
+    """Floats of 8 or 4 bits, as bytes. They cannot pass for a weight that needs no scales."""
+
+    kind: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.name} is {self.kind} {list(self.shape)}"
+
+
+def derived(
+    stored: StoredArray, shape: Shape, dtype: DType, change: Callable[[Array], Array]
+) -> StoredArray:
+    """An array that is made of another, each time that it is read."""
+    return StoredArray(stored.file, stored.name, shape, dtype, lambda: change(np.asarray(stored)))
+
+
+def reshaped(stored: StoredArray, shape: Shape) -> StoredArray:
+    return derived(stored, shape, stored.dtype, lambda x: x.reshape(shape))
+
+
+def typed(stored: StoredArray) -> StoredArray:
+    """The array in the type in which a format takes it."""
+    if not isinstance(stored, Minifloats):
+        return stored
+    dtype = _MINIFLOATS[stored.kind]
+    return derived(stored, stored.shape, dtype, lambda x: x.view(dtype))
 
 
 def unknown_type(file: Path, name: str, kind: object) -> Error:
@@ -60,6 +100,12 @@ def _stored(
     path: Path, name: str, entry: Any, data_start: int, types: Mapping[str, DType]
 ) -> StoredArray | Error:
     match entry:
+        case {"dtype": str(kind), "shape": shape} if (
+            types is WEIGHT_TYPES and kind in _MINIFLOATS and is_shape(shape)
+        ):
+            shape = [*shape[:-1], *(x // 2 for x in shape[-1:])] if kind == "F4" else shape
+            held = _stored(path, name, {**entry, "dtype": "U8", "shape": shape}, data_start, types)
+            return Minifloats(**vars(held), kind=kind)
         case {"dtype": str(kind)} if kind not in types:
             return unknown_type(path, name, kind)
         case {"dtype": str(kind), "shape": shape, "data_offsets": [start, stop]} if (

@@ -6,13 +6,13 @@ import numpy as np
 
 from fusewright.formats.bits import fields, merged, pack_fields, planes, runs
 from fusewright.formats.define import f16, i8, u8, weight_format
-from fusewright.ir.dtypes import F16, F32, I8, I32, U8
+from fusewright.formats.minifloats import doubled_e2m1, halved_e8m0, halved_ue4m3
+from fusewright.ir.dtypes import E4M3, F16, F32, I8, I32, U8
 from fusewright.tensor import pointwise as fn
 from fusewright.tensor.arrange import concat, repeat, take, take_along_axis
 from fusewright.tensor.core import Tensor
 
 _NONLINEAR = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
-_DOUBLED_FP4 = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
 
 
 def _five_bits(low: Tensor, high: Tensor) -> Tensor:
@@ -22,6 +22,28 @@ def _five_bits(low: Tensor, high: Tensor) -> Tensor:
 
 def _inverse(scale: Tensor) -> Tensor:
     return fn.where(scale == 0, 0, 1 / scale)
+
+
+def _by_groups(scales: Tensor, size: int) -> Tensor:
+    return repeat(scales, size, axis=-1)
+
+
+@weight_format(values_per_block=128)
+class Q1_0:
+    scale = f16[1]
+    codes = u8[16]
+
+    def decode(self) -> Tensor:
+        return (merged(fields(self.codes, 1)).astype(F32) * 2 - 1) * self.scale
+
+
+@weight_format(values_per_block=64)
+class Q2_0:
+    scale = f16[1]
+    codes = u8[16]
+
+    def decode(self) -> Tensor:
+        return (merged(fields(self.codes, 2)).astype(F32) - 1) * self.scale
 
 
 @weight_format(values_per_block=32)
@@ -90,6 +112,47 @@ class Q8_0:
         return fn.round_to(scale, F16), (fn.sign(values) * whole).astype(I8)
 
 
+@weight_format(values_per_block=1)
+class F8_E4M3:
+    code = u8[1]
+
+    def decode(self) -> Tensor:
+        return fn.bitcast(self.code, E4M3).astype(F32)
+
+
+def _two_bits(codes: Tensor) -> Tensor:
+    """256 codes. Each 32 bytes hold 128 of them, as four planes."""
+    return merged(planes(runs(codes, 32), 2))
+
+
+@weight_format(values_per_block=256)
+class Q2_K:
+    factors = u8[16]
+    """For each 16 codes, a nibble that multiplies `scale` and one that multiplies `least`."""
+    codes = u8[64]
+    scale = f16[1]
+    least = f16[1]
+
+    def decode(self) -> Tensor:
+        scales = _by_groups(self.scale * (self.factors & 15).astype(F32), 16)
+        leasts = _by_groups(self.least * (self.factors >> 4).astype(F32), 16)
+        return _two_bits(self.codes).astype(F32) * scales - leasts
+
+
+@weight_format(values_per_block=256)
+class Q3_K:
+    high = u8[32]
+    low = u8[64]
+    low_factors = u8[8]
+    high_factors = u8[4]
+    scale = f16[1]
+
+    def decode(self) -> Tensor:
+        codes = _two_bits(self.low) | planes(self.high, 1) << 2
+        factors = planes(self.low_factors, 4) | planes(self.high_factors, 2) << 4
+        return (codes.astype(F32) - 4) * _by_groups(self.scale * (factors.astype(F32) - 32), 16)
+
+
 def _scale_sub_blocks(codes: Tensor, scale: Tensor, least: Tensor, packed: Tensor) -> Tensor:
     """A K-quant's values. Each 32 codes have a 6-bit factor for `scale` and one for `least`.
 
@@ -136,7 +199,42 @@ class Q6_K:
 
     def decode(self) -> Tensor:
         codes = merged(planes(runs(self.low, 64), 4) | planes(runs(self.high, 32), 2) << 4)
-        return (codes.astype(F32) - 32) * repeat(self.scale * self.factors.astype(F32), 16, axis=-1)
+        return (codes.astype(F32) - 32) * _by_groups(self.scale * self.factors.astype(F32), 16)
+
+
+def _ternary(bytes: Tensor, count: int) -> Tensor:
+    """The first digit of every byte, then the second, and so on.
+
+    A byte is a fraction of 256 in base 3. Multiplying it by 3 moves the next digit out of the byte:
+    200 / 256 is 0.2100..., since 200 * 3 = 2 * 256 + 88 and 88 * 3 = 1 * 256 + 8.
+    """
+    powers = 3 ** np.arange(count, dtype=I32)[:, None]
+    return merged((bytes.astype(I32)[..., None, :] * powers & 255) * 3 >> 8)
+
+
+@weight_format(values_per_block=256)
+class TQ1_0:
+    first = u8[32]
+    second = u8[16]
+    last = u8[4]
+    scale = f16[1]
+
+    def decode(self) -> Tensor:
+        digits = [_ternary(self.first, 5), _ternary(self.second, 5), _ternary(self.last, 4)]
+        return (concat(digits, axis=-1).astype(F32) - 1) * self.scale
+
+
+@weight_format(values_per_block=256)
+class TQ2_0:
+    codes = u8[64]
+    scale = f16[1]
+
+    def decode(self) -> Tensor:
+        return (_two_bits(self.codes).astype(F32) - 1) * self.scale
+
+
+def _nonlinear(nibbles: Tensor) -> Tensor:
+    return take(np.array(_NONLINEAR, I8), nibbles).astype(F32)
 
 
 @weight_format(values_per_block=32)
@@ -145,7 +243,20 @@ class IQ4_NL:
     codes = u8[16]
 
     def decode(self) -> Tensor:
-        return take(np.array(_NONLINEAR, F32), planes(self.codes, 4)) * self.scale
+        return _nonlinear(planes(self.codes, 4)) * self.scale
+
+
+@weight_format(values_per_block=256)
+class IQ4_XS:
+    scale = f16[1]
+    high_factors = u8[2]
+    low_factors = u8[4]
+    codes = u8[128]
+
+    def decode(self) -> Tensor:
+        factors = merged(fields(self.low_factors, 4)) | merged(fields(self.high_factors, 2)) << 4
+        scales = _by_groups(self.scale * (factors.astype(F32) - 32), 32)
+        return _nonlinear(merged(planes(runs(self.codes, 16), 4))) * scales
 
 
 @weight_format(values_per_block=32)
@@ -154,7 +265,14 @@ class MXFP4:
     codes = u8[16]
 
     def decode(self) -> Tensor:
-        """The scale is `2 ** (exponent - 128)`, built as bits. The two least are subnormal."""
-        exponent = self.exponent.astype(I32)
-        pattern = fn.where(exponent < 2, exponent + 1 << 21, exponent - 1 << 23)
-        return take(np.array(_DOUBLED_FP4, F32), planes(self.codes, 4)) * fn.bitcast(pattern, F32)
+        return doubled_e2m1(planes(self.codes, 4)) * halved_e8m0(self.exponent)
+
+
+@weight_format(values_per_block=64)
+class NVFP4:
+    scales = u8[4]
+    codes = u8[32]
+
+    def decode(self) -> Tensor:
+        values = doubled_e2m1(merged(planes(runs(self.codes, 8), 4)))
+        return values * _by_groups(halved_ue4m3(self.scales), 16)

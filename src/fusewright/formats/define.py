@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import cache
 from numbers import Integral
 from typing import Any
 
@@ -63,6 +64,8 @@ class Format:
     definition: type[Any]
     fields: dict[str, Field]
     values_per_block: int | None
+    has_own_type: bool = False
+    """Whether the type that `decode` gives is the one to multiply in, as that of its scales is."""
 
     def __repr__(self) -> str:
         return f"<weight format {self.name}>"
@@ -188,6 +191,23 @@ class Format:
         )
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class _WithTensorScale(Format):
+    @property
+    def arrays(self) -> dict[str, Field]:
+        return super().arrays | {"tensor_scale": f32["N/N", "1"]}
+
+    def _decode_padded(self, parts: Any, options: dict[str, Any]) -> Tensor:
+        scale = self._accept("tensor_scale", self.named(parts)["tensor_scale"])
+        return super()._decode_padded(parts, options) * scale
+
+
+@cache
+def with_tensor_scale(format: Format) -> Format:
+    """The format with one more array, `tensor_scale` [..., 1, 1], that multiplies each matrix."""
+    return _WithTensorScale(**vars(format))
+
+
 def _key(name: object) -> str:
     return str(name).strip().lower().replace("-", "_")
 
@@ -225,7 +245,10 @@ def weight_format(
     def define(definition: type[Any]) -> Format:
         declared = {**inspect.get_annotations(definition, eval_str=True), **vars(definition)}
         fields = {key: x for key, x in declared.items() if isinstance(x, Field)}
-        format = Format(name or definition.__name__, definition, fields, values_per_block)
+        has_own_type = not values_per_block and getattr(definition, "has_own_type", True)
+        format = Format(
+            name or definition.__name__, definition, fields, values_per_block, has_own_type
+        )
         if not fields or not callable(getattr(definition, "decode", None)):
             raise format.error("it needs fields, such as `scale: fw.f16[1]`, and a method decode")
         for key, field in fields.items() if values_per_block else ():

@@ -83,7 +83,7 @@ def huggingface(rng, folder):
     files = tiny.huggingface(kind, method, rng.choice([1, 2]))
     if method == "gptq" and rng.random() < 0.3:
         files["quantize_config.json"] = files["config.json"].pop("quantization_config")
-    sources = "checkpoints/checkpoint.py", "checkpoints/quantized.py", "models/*.py"
+    sources = "checkpoints/checkpoint.py", "checkpoints/quantized/*.py", "models/*.py"
     types = ["F16", "BF16", "F32", "F64", "I8", "U8", "I32", "U32", "I64", "BOOL"]
     return _case(rng, folder, files, words_in(*sources) + types * 4)
 

@@ -1,10 +1,10 @@
-"""The quantization methods of Hugging Face folders: which tensors make up a matrix, and how."""
+"""The methods that pack integer codes into 32-bit words, with a scale for each group."""
 
 from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,14 +12,13 @@ import numpy as np
 
 from fusewright.checkpoints.checkpoint import Shape, StoredArray, StoredWeight
 from fusewright.checkpoints.config import Settings
-from fusewright.errors import SourceWarning, quoted, warn
+from fusewright.checkpoints.quantized.method import Find, QuantMethod
+from fusewright.errors import SourceWarning, warn
 from fusewright.formats.define import format_named
 from fusewright.ir.dtypes import is_integer
 
 Parts: TypeAlias = dict[str, StoredArray]
-Find: TypeAlias = Callable[[str, bool], StoredArray | None]
-"""`(name, required)` gives a tensor, or None if it is absent and not required."""
-_LAYOUT_KEYS = ["checkpoint_format", "format"]
+LAYOUT_KEYS = ["checkpoint_format", "format"]
 
 
 class QuantScheme(NamedTuple):
@@ -30,20 +29,21 @@ class QuantScheme(NamedTuple):
     """Whether a tensor must give each input's group."""
     bits: int = 0
     is_symmetric: bool = False
+    is_float: bool = False
+    block: tuple[int, int] | None = None
 
 
-class QuantMethod:
-    """A method's reading of `quantization_config`. Making one refuses anything unsupported."""
+class PackedMethod(QuantMethod):
+    """Its name is also that of its format, whose fields are named as the tensors are."""
 
-    name: str
     groups: str
     """The field that gives each input's group under act-order, if the method has one."""
 
     def __init__(self, config: Settings):
-        self.format, self.config = format_named(self.name), config
+        super().__init__(config)
+        self.format = format_named(self.name)
 
     def holds(self, name: str, tensors: Collection[str]) -> bool:
-        """Whether some of these tensors are the quantized form of the tensor `name`."""
         module = name.removesuffix(".weight")
         return name != module and any(f"{module}.{x}" in tensors for x in self.format.fields)
 
@@ -111,17 +111,17 @@ def _one_choice(config: Settings, names: list[str], supported: list[str]) -> str
     return next(iter(found.values()), supported[0])
 
 
-def _codes_filling_words(bits: int) -> int:
+def codes_filling_words(bits: int) -> int:
     """The fewest codes that fill whole 32-bit words: 8 of 4 bits, or 32 of 3 bits."""
     return 32 // math.gcd(32, bits)
 
 
-class Gptq(QuantMethod):
+class Gptq(PackedMethod):
     name, groups = "gptq", "g_idx"
 
     def __init__(self, config: Settings):
         super().__init__(config)
-        self._version = 1 + (_one_choice(config, _LAYOUT_KEYS, ["gptq", "gptq_v2"]) == "gptq_v2")
+        self._version = 1 + (_one_choice(config, LAYOUT_KEYS, ["gptq", "gptq_v2"]) == "gptq_v2")
         config.choice("bits", ["2", "3", "4", "8"])
         config.choice("pack_dtype", ["int32"], "int32")
         config.refuse("is_marlin_format", False)
@@ -143,19 +143,19 @@ class Gptq(QuantMethod):
         return {"version": self._version, "borrows": self._borrows}
 
     def packing(self, scheme: QuantScheme, parts: Parts, shape: Shape) -> tuple[int, int]:
-        return (_codes_filling_words(self._bits(parts, shape)),) * 2
+        return (codes_filling_words(self._bits(parts, shape)),) * 2
 
     @staticmethod
     def _bits(parts: Parts, shape: Shape) -> int:
         return 32 * (*parts["qzeros"].shape, 0, 0)[1] // shape[0]
 
 
-class Awq(QuantMethod):
+class Awq(PackedMethod):
     name, groups = "awq", ""
 
     def __init__(self, config: Settings):
         super().__init__(config)
-        _one_choice(config, ["version", *_LAYOUT_KEYS], ["gemm"])
+        _one_choice(config, ["version", *LAYOUT_KEYS], ["gemm"])
         _one_choice(config, ["bits", "w_bit"], ["4"])
         config.choice("pack_dtype", ["int32"], "int32")
         if config.values.get("backend") == "llm-awq":
@@ -166,107 +166,3 @@ class Awq(QuantMethod):
 
     def packing(self, scheme: QuantScheme, parts: Parts, shape: Shape) -> tuple[int, int]:
         return 8, 1
-
-
-class CompressedTensors(QuantMethod):
-    name, groups = "compressed_tensors", "weight_g_idx"
-
-    def __init__(self, config: Settings):
-        super().__init__(config)
-        layout = config.choice("format", ["pack-quantized", "mixed-precision"])
-        config.refuse("kv_cache_scheme")
-        config.refuse("moe_sparsity_config")
-        config.refuse("transform_config", {})
-        config.section("sparsity_config").choice("format", ["dense"], "dense")
-        self._ignored, groups = config.listed("ignore", str, []), config.section("config_groups")
-        self._schemes: dict[str, QuantScheme] = {}
-        for group in map(groups.section, groups.values):
-            group.choice("format", ["pack-quantized"], layout)
-            self._schemes |= dict.fromkeys(group.listed("targets", str), self._scheme_of(group))
-        if not self._schemes:
-            raise config.error("config_groups", "is missing")
-
-    @staticmethod
-    def _scheme_of(group: Settings) -> QuantScheme:
-        weights = group.section("weights")
-        group.refuse("input_activations", hint="only weights may be quantized")
-        group.refuse("output_activations")
-        weights.choice("type", ["int"], "int")
-        weights.refuse("dynamic", False)
-        implied = "channel" if weights.values.get("group_size") == -1 else "group"
-        is_grouped = weights.choice("strategy", ["group", "channel"], implied) == "group"
-        return QuantScheme(
-            weights.count("group_size") if is_grouped else -1,
-            is_grouped and weights.values.get("actorder") in (True, "group", "dynamic"),
-            int(weights.choice("num_bits", list("12345678"), "8")),
-            weights.flag("symmetric", True),
-        )
-
-    def scheme(self, module: str) -> QuantScheme:
-        """A module's own name comes first, then patterns in sorted order, and then its class."""
-        kind = "Embedding" if module.endswith(("embed_tokens", "embed_in")) else "Linear"
-
-        def matches(key: str, targets: list[str]) -> list[str]:
-            patterns = sorted(x for x in targets if x.startswith("re:"))
-            matched = [x for x in patterns if self.config.pattern(key, x[3:]).match(module)]
-            return [x for x in (module, *matched, kind) if x in targets]
-
-        if matches("ignore", self._ignored):
-            raise self.config.error("ignore", f"covers {module}, but it is quantized")
-        found = matches("config_groups", [*self._schemes])
-        # Modules get new names between versions of transformers. One scheme leaves no doubt.
-        if not found and len(set(self._schemes.values())) > 1:
-            raise self.config.error(
-                "config_groups", f"has no target for {module}, which is quantized"
-            )
-        return self._schemes[[*found, *self._schemes][0]]
-
-    def fields(self, scheme: QuantScheme) -> dict[str, bool]:
-        fields = super().fields(scheme) | {"weight_zero_point": True}
-        return {
-            name: x for name, x in fields.items() if "zero" not in name or not scheme.is_symmetric
-        }
-
-    def options(self, scheme: QuantScheme, parts: Parts, shape: Shape) -> dict[str, Any]:
-        bits, depth, size = scheme.bits, shape[-1], scheme.group_size
-        assert isinstance(size, int)
-        # Codes cross the edges of words, or in older files do not.
-        words = (-(-depth * bits // 32),), (-(-depth // (32 // bits)),)
-        size = size if size > 0 else depth
-        groups = (-(-depth // size),)
-        if (
-            parts["weight_packed"].shape[-1:] not in words
-            or parts["weight_scale"].shape[-1:] != groups
-        ):
-            raise StoredWeight(parts, shape).mismatch(f" at {bits} bits, in groups of {size}")
-        return {"bits": bits, "depth": depth}
-
-    def packing(self, scheme: QuantScheme, parts: Parts, shape: Shape) -> tuple[int, int]:
-        crosses = parts["weight_packed"].shape[-1] == -(-shape[-1] * scheme.bits // 32)
-        # A shard must be long enough for its size to tell the older packing from the newer.
-        run = _codes_filling_words(scheme.bits) if crosses else math.lcm(32, 32 // scheme.bits)
-        return 1 if scheme.is_symmetric else run, run
-
-    def weight(self, module: str, shape: Shape, find: Find) -> StoredWeight:
-        weight = super().weight(module, shape, find)
-        find(f"{module}.weight_zero_point", False)  # Some symmetric files keep one, of zeros.
-        stated = find(f"{module}.weight_shape", False)
-        if stated and not np.array_equal(stated, shape):
-            raise stated.error(f"is not {list(shape)}, which the model's settings call for")
-        return weight
-
-
-def method_of(
-    config: Settings, beside: Settings | None = None, *, default: str | None
-) -> QuantMethod:
-    """A quantizer's own file may say more about the layout than its part of config.json."""
-    methods = {"gptq": Gptq, "awq": Awq, "compressed-tensors": CompressedTensors}
-    key = next(filter(config.has, ("quant_method", "method")), "quant_method")
-    name = config.choice(key, [*methods], default)
-    if beside:
-        for key in filter(config.has, filter(beside.has, _LAYOUT_KEYS)):
-            if beside.values[key] != config.values[key]:
-                raise beside.error(key, f"is {quoted(beside.values[key])}, unlike config.json's")
-        more = filter(beside.has, (*_LAYOUT_KEYS, "meta", "dynamic", "adapter", "rotation"))
-        config = config.with_defaults({key: beside.values[key] for key in more})
-    return methods[name](config)
