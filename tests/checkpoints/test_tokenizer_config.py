@@ -26,10 +26,11 @@ CLASSES = {
     True: [None, "PreTrainedTokenizerFast", "GPT2Tokenizer", "GPTNeoXTokenizerFast"],
     False: ["PreTrainedTokenizerFast", "LlamaTokenizer", "LlamaTokenizerFast"],
 }
-CLASSES[True] += ["Qwen2Tokenizer", "LlamaTokenizerFast", "CodeGenTokenizer"]
-CLASSES[False] += ["CodeLlamaTokenizer"]
-KINDS = {False: ["llama", "llama", "llama", "mistral", "mixtral", "granite"]}
-KINDS[True] = [*KINDS[False], "qwen2", "qwen3", "gpt_neox", "granitemoe"]
+CLASSES[True] += ["Qwen2Tokenizer", "LlamaTokenizerFast", "CodeGenTokenizer", "Qwen3_5Tokenizer"]
+CLASSES[False] += ["CodeLlamaTokenizer", "GemmaTokenizer"]
+KINDS = {False: ["llama", "llama", "llama", "mistral", "mixtral", "granite", "phi3", "gemma4"]}
+KINDS[True] = [*KINDS[False], "qwen2", "qwen3", "gpt_neox", "granitemoe", "qwen3_5", "olmo3"]
+KINDS[False] += ["gemma2", "gemma3"]
 
 
 @cache

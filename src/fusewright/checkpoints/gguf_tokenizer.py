@@ -10,16 +10,15 @@ from tokenizers import pre_tokenizers as splitters
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.gguf_roles import CONTROL, NORMAL, UNKNOWN, USER_DEFINED, TokenRoles
 from fusewright.checkpoints.pre_tokenizers import (
+    MAX_TOKEN,
     PRE_TOKENIZERS,
     PreTokenizer,
     byte_fallback_decoder,
+    cuts,
 )
 from fusewright.checkpoints.tokenizer_config import framing
 from fusewright.errors import SourceWarning, warn
 from fusewright.shortage import require_room_for_tokenizer
-
-MAX_TOKEN = 4096
-"""The most characters in a token. The time to find its merges grows with the square of that."""
 
 _IMPLIED = {"gptneox": "olmo", "qwen2": "qwen2"}
 """For files from before the key `pre`, the architectures that have one way of splitting."""
@@ -104,8 +103,7 @@ def _from_scores(keys: Settings, roles: TokenRoles) -> Tokenizer:
     ids, kinds = roles.ids, roles.kinds
     scores = keys.listed("scores", float, None, len(kinds))
     plain = (token for token, number in ids.items() if kinds[number] == NORMAL)
-    cuts = ((token[:i], token[i:]) for token in plain for i in range(1, len(token)))
-    merges = [(a, b) for a, b in cuts if a in ids and b in ids]
+    merges = [pair for token in plain for pair in cuts(token, ids)]
     # Among equals it joins the leftmost pair, so a run of spaces grows from its start.
     merges.sort(key=lambda pair: (-scores[ids["".join(pair)]], -len(pair[0])))
     unknown = roles.name("unknown")

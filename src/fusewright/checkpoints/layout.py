@@ -12,6 +12,8 @@ from fusewright.checkpoints import adapters, gguf, mlc, quantized
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.files import read_json
 from fusewright.checkpoints.huggingface import WEIGHT_FILES
+from fusewright.checkpoints.text import PROCESSOR_FILES
+from fusewright.checkpoints.tokenizer_config import SOURCES
 from fusewright.errors import Error, quoted
 
 SETTINGS = (
@@ -24,11 +26,13 @@ SETTINGS = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    *PROCESSOR_FILES,
     "chat_template.jinja",
     "additional_chat_templates/default.jinja",
     "additional_chat_templates/tool_use.jinja",
 )
-"""Every file that a reader opens if it is there, but for weights and their indices."""
+"""Every file that a reader opens if it is there, but for weights, their indices, and the files
+that stand in for tokenizer.json."""
 _MODEL_FILE = re.compile(
     r".*\.(safetensors|bin|pth?|gguf|model|jinja|index\.json)|.*-cache\.json|vocab\.json|merges\.txt"
 )
@@ -49,6 +53,12 @@ def files_of(path: Path) -> list[Path]:
     if not os.path.isdir(path):
         return gguf.shards(path)
     return [path / x for x in (*SETTINGS, *filter(_MODEL_FILE.fullmatch, names_in(path)))]
+
+
+def settings_among(names: Collection[str]) -> list[str]:
+    """The files to download before the weights. Of several vocabularies, only one is read."""
+    vocabulary = next((files for name, files in SOURCES.items() if name in names), ())
+    return [x for x in dict.fromkeys([*SETTINGS, *vocabulary]) if x in names]
 
 
 def has_settings(names: Collection[str]) -> bool:

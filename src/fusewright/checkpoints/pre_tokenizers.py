@@ -6,9 +6,13 @@ departs from a model's own pattern, as in telling only ASCII letters apart by ca
 
 from __future__ import annotations
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from tokenizers import decoders
+
+MAX_TOKEN = 4096
+"""The most characters in a token. The time to find its merges grows with the square of that."""
 
 
 class PreTokenizer(NamedTuple):
@@ -57,9 +61,12 @@ def _cased(upper: str, lower: str, suffix: str = f"(?:{_SUFFIX})?") -> str:
     return _any(f"{_LEAD}{upper}*{lower}+{suffix}", f"{_LEAD}{upper}+{lower}*{suffix}")
 
 
-QWEN_2 = _words(_DIGIT, _any("(?i:'(?:[stmd]|[rv]e|ll))", _LEAD + r"\p{L}+"))
+_ANY_CASE_SUFFIX = "(?i:'(?:[stmd]|[rv]e|ll))"
+QWEN_2 = _words(_DIGIT, _any(_ANY_CASE_SUFFIX, _LEAD + r"\p{L}+"))
 _LLAMA_3, _ONE_DIGIT = _words(_DIGITS), _words(_DIGIT)
 _MARKED = r"[\p{L}\p{M}]"
+_UNMARKED_SIGNS = r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*"
+QWEN_3_5 = _words(_DIGIT, _any(_ANY_CASE_SUFFIX, f"{_LEAD}{_MARKED}+"), _UNMARKED_SIGNS)
 _CASES = r"[\p{L}\p{M}&&[^a-z]]", r"[\p{L}\p{M}&&[^A-Z]]"
 _CASELESS = f"{_LEAD}{_MARKED}+(?:{_SUFFIX})?"
 _PATHS, _SYMBOLS = _SIGN + r"+[\r\n/]*", r" ?[\p{P}\p{S}]+"
@@ -125,9 +132,7 @@ _FAMILIES = {
     ),
     "qwen2 deepseek-r1-qwen": _by(_ONE_DIGIT, has_nfc=True),
     "kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2": _by(_ONE_DIGIT),
-    "qwen35": _by(
-        _words(_DIGIT, _any(_SUFFIX, f"{_LEAD}{_MARKED}+"), r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*")
-    ),
+    "qwen35": _by(_words(_DIGIT, _any(_SUFFIX, f"{_LEAD}{_MARKED}+"), _UNMARKED_SIGNS)),
     "laguna": _by(_LINES, _ONE_DIGIT),
     "ufakzeka": _by(_words(_DIGIT, _LEAD + r"\p{L}+")),
     "seed-coder": _by(_words(_DIGIT, signs=_SIGN + "+")),
@@ -170,3 +175,9 @@ def byte_fallback_decoder(strips: bool) -> Any:
     """SentencePiece's decoder. `strips` drops the space that its encoder puts before a text."""
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
     return decoders.Sequence(steps + [decoders.Strip(" ", 1, 0)] * strips)
+
+
+def cuts(token: str, known: Container[str]) -> list[tuple[str, str]]:
+    """Every way to make a token of two known ones, which are its merges in SentencePiece's BPE."""
+    pairs = ((token[:i], token[i:]) for i in range(1, len(token)))
+    return [(a, b) for a, b in pairs if a in known and b in known]

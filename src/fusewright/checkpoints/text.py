@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.files import MAX_TOKENIZER, read_json, read_text
-from fusewright.checkpoints.tokenizer_config import TokenizerConfig
+from fusewright.checkpoints.tokenizer_config import TokenizerConfig, source_in
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error
 from fusewright.ir.index import LARGEST_SIZE
@@ -22,6 +22,8 @@ TEMPLATE_FILES = {
     "additional_chat_templates/default.jinja": "default",
     "additional_chat_templates/tool_use.jinja": "tool_use",
 }
+PROCESSOR_FILES = "chat_template.json", "processor_config.json"
+"""Where a multimodal model may keep its template, if its tokenizer has none."""
 
 
 @contextmanager
@@ -57,6 +59,9 @@ class TextFiles:
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
+        if (source := source_in(self.path)) not in (None, "tokenizer.json"):
+            with tokenizing(f"cannot read {self.path / str(source)}"):
+                return self._settings.from_older_files()
         stored = read_tokenizer(self.path)
         with tokenizing(f"cannot apply {self._settings.path}"):
             return self._settings.applied(stored)
@@ -86,14 +91,18 @@ class TextFiles:
 
     def _jinja_template(self) -> ChatTemplate | None:
         """Files of templates take the place of all those in the tokenizer's settings."""
-        listed = self._settings.settings.values.get("chat_template")
+        listed, place = self._settings.settings.values.get("chat_template"), self._settings.path
+        for name in PROCESSOR_FILES:
+            if not listed and not (self.path / "chat_template.jinja").exists():
+                place = self.path / name
+                listed = read_json(place, optional=True).get("chat_template")
         if isinstance(listed, list):
             listed = {str(x.get("name")): x.get("template") for x in listed if isinstance(x, dict)}
         named = listed if isinstance(listed, dict) else {"default": listed}
         files = {
             use: self.path / x for x, use in TEMPLATE_FILES.items() if (self.path / x).exists()
         }
-        found = {} if "default" in files else {x: (named[x], self._settings.path) for x in named}
+        found = {} if "default" in files else {x: (named[x], place) for x in named}
         found |= {use: (read_text(path), path) for use, path in files.items()}
 
         def template(use: str) -> ChatTemplate | None:

@@ -1,105 +1,86 @@
-"""What tokenizer_config.json and its older companions change in tokenizer.json.
+"""What tokenizer_config.json and its older companions change in a folder's stored tokenizer.
 
-The rules are those of transformers 5's `AutoTokenizer`. Some of its classes keep only the
-vocabulary, the merges and the post-processor of tokenizer.json, and bring their own way of
-splitting text. Then every class adds the tokens that the settings name.
+The rules are those of transformers 5's `AutoTokenizer`. First the tokenizer's class may replace the
+way of splitting text. Then every class adds the tokens that the settings name.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, processors
-from tokenizers import pre_tokenizers as splitters
+from tokenizers import AddedToken, Tokenizer, decoders, models, processors
 
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.files import read_json
-from fusewright.checkpoints.pre_tokenizers import QWEN_2, byte_fallback_decoder
-from fusewright.errors import quoted
+from fusewright.checkpoints.files import MAX_TOKENIZER, read_json, read_text
+from fusewright.checkpoints.sentencepiece_model import SentencePieceModel
+from fusewright.checkpoints.tokenizer_classes import CLASSES, TokenizerClass, class_name
+from fusewright.concurrency import cached_property
+from fusewright.errors import Error, quoted
+from fusewright.shortage import require_room_for_tokenizer
 
+SOURCES = {
+    "tokenizer.json": ("tokenizer.json",),
+    "tokenizer.model": ("tokenizer.model",),
+    "vocab.json": ("vocab.json", "merges.txt"),
+}
+"""The files that may hold a vocabulary, best first, and all that is read with each."""
 _ROLES = [f"{x}_token" for x in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")]
 """The roles of special tokens, in the order in which new ones get their ids."""
 _FLAGS = "single_word", "lstrip", "rstrip", "normalized", "special"
 _EXTRA, _ADDITIONAL = "extra_special_tokens", "additional_special_tokens"
 
 
-def _llama(tokenizer: Tokenizer, settings: Settings) -> None:
-    spaced = settings.flag("add_prefix_space", True)
-    scheme = "never" if not spaced else "always" if settings.flag("legacy") else "first"
-    tokenizer.pre_tokenizer = splitters.Metaspace(prepend_scheme=scheme, split=False)
-    tokenizer.decoder = byte_fallback_decoder(spaced)
-
-
-def _code_llama(tokenizer: Tokenizer, settings: Settings) -> None:
-    scheme = "first" if settings.flag("add_prefix_space", True) else "never"
-    tokenizer.pre_tokenizer = splitters.Metaspace(prepend_scheme=scheme, split=False)
-    tokenizer.decoder = byte_fallback_decoder(True)
-
-
-def _gpt_2(tokenizer: Tokenizer, settings: Settings) -> None:
-    tokenizer.pre_tokenizer = splitters.ByteLevel(settings.flag("add_prefix_space"))
-    tokenizer.decoder = decoders.ByteLevel()
-
-
-def _neox(tokenizer: Tokenizer, settings: Settings) -> None:
-    _gpt_2(tokenizer, settings)
-    tokenizer.normalizer, tokenizer.post_processor = normalizers.NFC(), None
-
-
-def _qwen_2(tokenizer: Tokenizer, settings: Settings) -> None:
-    to_bytes = splitters.ByteLevel(settings.flag("add_prefix_space"), use_regex=False)
-    words = splitters.Split(Regex(QWEN_2), "isolated")
-    tokenizer.pre_tokenizer = splitters.Sequence([words, to_bytes])
-    tokenizer.normalizer, tokenizer.decoder = normalizers.NFC(), decoders.ByteLevel()
-
-
-class _TokenizerClass(NamedTuple):
-    configure: Callable[[Tokenizer, Settings], None]
-    is_byte_level: bool
-    tokens: dict[str, str]
-    """Its special tokens, unless the settings name others."""
-
-
-_LLAMA = {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
-_INFILL = {"prefix_token": "▁<PRE>", "middle_token": "▁<MID>", "suffix_token": "▁<SUF>"}
-_INFILL |= {"eot_token": "▁<EOT>", "fill_token": "<FILL_ME>"}
-_GPT = dict.fromkeys(_LLAMA, "<|endoftext|>")
-_QWEN = dict.fromkeys(["eos_token", "unk_token", "pad_token"], "<|endoftext|>")
-_CLASSES = {
-    "LlamaTokenizer": _TokenizerClass(_llama, False, _LLAMA),
-    "CodeLlamaTokenizer": _TokenizerClass(_code_llama, False, _LLAMA | _INFILL),
-    "GPT2Tokenizer": _TokenizerClass(_gpt_2, True, _GPT),
-    "CodeGenTokenizer": _TokenizerClass(_gpt_2, True, _GPT),
-    "GPTNeoXTokenizer": _TokenizerClass(_neox, True, _GPT | {"pad_token": "<|padding|>"}),
-    "Qwen2Tokenizer": _TokenizerClass(_qwen_2, True, _QWEN),
-}
-_FORCED_CLASS = dict.fromkeys(["granite", "granitemoe", "mistral", "mixtral"], "TokenizersBackend")
-"""The tokenizer class of a `model_type`, whatever the files say."""
-_FORCED_CLASS["qwen2"] = "Qwen2Tokenizer"
-_DEFAULT_CLASS = {"gpt_neox": "GPTNeoXTokenizer", "qwen3": "Qwen2Tokenizer"}
-"""The tokenizer class of a `model_type`, if the files name none."""
-
-
 class TokenizerConfig:
     def __init__(self, folder: Path, model: Settings):
         self._folder, self.path = folder, folder / "tokenizer_config.json"
         self.settings = Settings(read_json(self.path, optional=True), self.path)
-        kind, values = str(model.values.get("model_type")), self.settings.values
-        named = values.get("tokenizer_class") or model.values.get("tokenizer_class")
-        chosen = _FORCED_CLASS.get(kind) or named or _DEFAULT_CLASS.get(kind)
-        self._class = str(chosen).removesuffix("Fast")
+        # A multimodal model's own type counts, and not that of its text tower.
+        outer = {**model.values, **read_json(folder / "config.json", optional=True)}
+        values = self.settings.values
+        named = values.get("tokenizer_class") or outer.get("tokenizer_class")
+        self._class = class_name(str(outer.get("model_type")), named, "auto_map" in values)
         # The older files count only where this key, which replaced them, is missing.
         self._is_legacy = "added_tokens_decoder" not in values
         path = folder / "special_tokens_map.json"
         self._map = Settings(read_json(path, optional=True) if self._is_legacy else {}, path)
 
+    @cached_property
+    def _pieces(self) -> SentencePieceModel | None:
+        is_read = source_in(self._folder) == "tokenizer.model"
+        return SentencePieceModel(self._folder / "tokenizer.model") if is_read else None
+
+    def from_older_files(self) -> Tokenizer:
+        """For a folder with no tokenizer.json. Only then do its settings frame a text."""
+        kind = CLASSES.get(self._class)
+        if not (pieces := self._pieces):
+            if not kind or not kind.is_byte_level:
+                hint = "add the model's tokenizer.json"
+                problem = "must name a class such as GPT2Tokenizer, to read vocab.json with"
+                raise self.settings.error("tokenizer_class", problem, hint)
+            stored = _from_merges(self._folder)
+        elif kind and pieces.is_bpe and not kind.is_byte_level:
+            stored = pieces.bare()
+        else:
+            renamed = {number: x.content for number, x in self._listed_by_id().items()}
+            stored = pieces.tokenizer(self.settings.flag("legacy", True), renamed)
+        tokenizer = self.applied(stored)
+        if self._class != "CodeLlamaTokenizer":
+            tokens, roles = self.special_tokens(tokenizer), ("bos_token", "eos_token")
+            ends = (tokens.get(x) if self.settings.flag(f"add_{x}") else None for x in roles)
+            tokenizer.post_processor = framing(tokenizer, *ends)
+        return tokenizer
+
     def applied(self, stored: Tokenizer) -> Tokenizer:
-        """The tokenizer that transformers would make of the one in tokenizer.json."""
+        """The tokenizer that transformers would make of the one in the folder's files."""
         kind, added = self._class_for(stored), self._added(stored)
         tokenizer = _rebuilt(stored, kind, self.settings) if kind else stored
         named, extra = self._named(stored), self._extra()
+        if pieces := self._pieces:
+            extra = self._own_extra() + _listed(self._map, _EXTRA) or pieces.added(bool(kind))
+            if pieces.adds_prefix and not kind:
+                flags = ({x: getattr(token, x) for x in ("content", *_FLAGS)} for token in added)
+                added = [AddedToken(**x | {"normalized": False}) for x in flags]
         names = {x.content for x in named.values()}
         known = {x.content for x in [*added, *tokenizer.get_added_tokens_decoder().values()]}
         added += {repr(x): x for x in [*named.values(), *extra] if x.content not in known}.values()
@@ -107,9 +88,9 @@ class TokenizerConfig:
             if token.content in names:
                 token.special = True
         tokenizer.add_tokens(added)
-        if kind and kind.configure is _qwen_2:  # It resets their flags, such as lstrip.
+        if kind and self._class == "Qwen2Tokenizer":  # It resets their flags, such as lstrip.
             tokenizer.add_special_tokens([x.content for x in [*named.values(), *extra]])
-        if kind and kind.configure is _code_llama:
+        if kind and self._class == "CodeLlamaTokenizer":
             start = named["bos_token"].content if "bos_token" in named else None
             tokenizer.post_processor = framing(tokenizer, start, None)
         tokenizer.encode_special_tokens = self.settings.flag("split_special_tokens")
@@ -119,9 +100,9 @@ class TokenizerConfig:
         """The variables for a chat template, such as `bos_token`."""
         return {role: x.content for role, x in self._named(tokenizer).items()}
 
-    def _class_for(self, tokenizer: Tokenizer) -> _TokenizerClass | None:
+    def _class_for(self, tokenizer: Tokenizer) -> TokenizerClass | None:
         """The class to apply, or None if it is unknown or is for another kind of vocabulary."""
-        if not (kind := _CLASSES.get(self._class)) or not isinstance(tokenizer.model, models.BPE):
+        if not (kind := CLASSES.get(self._class)) or not isinstance(tokenizer.model, models.BPE):
             return None
         is_byte_level = bool(tokenizer.decoder) and tokenizer.decoder.decode(["Ã©"]) == "é"
         return kind if kind.is_byte_level == is_byte_level else None
@@ -144,7 +125,8 @@ class TokenizerConfig:
 
     def _named(self, tokenizer: Tokenizer) -> dict[str, AddedToken]:
         """Each role's token: the one that the files give, or else the class's default."""
-        usual = kind.tokens if (kind := self._class_for(tokenizer)) else {}
+        kind = self._class_for(tokenizer)
+        usual = kind.tokens if kind else self._pieces.roles if self._pieces else {}
         tokens = dict.fromkeys(_ROLES) | {k: AddedToken(x, special=True) for k, x in usual.items()}
         return {role: x for role, x in (tokens | self._given()).items() if x is not None}
 
@@ -172,12 +154,36 @@ class TokenizerConfig:
                     name, special=name in special, normalized=name not in special
                 )
             tokens |= stored.get_added_tokens_decoder()
-        listed = self.settings.section("added_tokens_decoder")
+        tokens |= self._listed_by_id()
+        return [tokens[number] for number in sorted(tokens)]
+
+    def _listed_by_id(self) -> dict[int, AddedToken]:
+        listed, tokens = self.settings.section("added_tokens_decoder"), {}
         for key, value in listed.values.items():
             if not key.isdecimal() or len(key) > 10:
                 raise listed.error(quoted(key), "is no token id")
             tokens[int(key)] = _token(listed, key, value)
-        return [tokens[number] for number in sorted(tokens)]
+        return tokens
+
+
+def source_in(folder: Path) -> str | None:
+    """The file that holds the folder's vocabulary."""
+    return next((name for name in SOURCES if (folder / name).exists()), None)
+
+
+def _from_merges(folder: Path) -> Tokenizer:
+    vocabulary, path = read_json(folder / "vocab.json"), folder / "merges.txt"
+    merges = []
+    for number, line in enumerate(read_text(path, MAX_TOKENIZER).split("\n"), 1):
+        if line.strip() and not line.startswith("#version"):
+            first, _, second = line.removesuffix("\r").partition(" ")
+            if not {first, second, first + second} <= vocabulary.keys():
+                raise Error(f"{path}: line {number} is no merge of two tokens in vocab.json")
+            merges.append((first, second))
+    require_room_for_tokenizer(len(vocabulary) + 2 * len(merges))
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges))
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer
 
 
 def _token(file: Settings, key: str, value: Any) -> AddedToken:
@@ -195,7 +201,7 @@ def _listed(file: Settings, key: str) -> list[AddedToken]:
     return [_token(file, key, x) for x in values] if isinstance(values, list) else []
 
 
-def _rebuilt(stored: Tokenizer, kind: _TokenizerClass, settings: Settings) -> Tokenizer:
+def _rebuilt(stored: Tokenizer, kind: TokenizerClass, settings: Settings) -> Tokenizer:
     model = stored.model
     model.byte_fallback = model.fuse_unk = not kind.is_byte_level
     model.dropout, model.ignore_merges = None, False
