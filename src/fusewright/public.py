@@ -40,6 +40,9 @@ from fusewright.frontends.mlir.load import load_mlir as load_mlir, parse_mlir as
 from fusewright.ir import dtypes as _dtypes
 from fusewright.ir.evaluate import evaluate as evaluate
 from fusewright.ir.graph import Program as Program
+from fusewright.models import layers as layers, register_model as register_model
+from fusewright.models.context import ForwardContext as ForwardContext
+from fusewright.models.network import Network as Network
 from fusewright.pytorch.api import from_torch as from_torch
 from fusewright.tensor.arrange import (
     arange as arange,
@@ -102,6 +105,7 @@ from fusewright.tensor.pointwise import (
     less as less,
     less_equal as less_equal,
     log as log,
+    log1p as log1p,
     logical_and as logical_and,
     logical_not as logical_not,
     logical_or as logical_or,

@@ -103,19 +103,20 @@ def oracle(name, quantization=None):
     return model
 
 
-def traced(path, quantization=None, prefers_fp16=False):
+def traced(path, quantization=None, prefers_fp16=False, is_long=False):
     checkpoint = find(path)
     tracer = ModelTracer(checkpoint, quantization and format_named(quantization))
-    return tracer, tracer.trace(architecture(checkpoint.config), prefers_fp16)
+    return tracer, tracer.trace(architecture(checkpoint.config), prefers_fp16, is_long)
 
 
-def interpreted(path, ids, quantization=None, prefers_fp16=False):
+def interpreted(path, ids, quantization=None, prefers_fp16=False, is_long=False):
     """The logits by the reference interpreter, which spares a test the C compiler's seconds."""
-    tracer, program = traced(path, quantization, prefers_fp16)
+    tracer, program = traced(path, quantization, prefers_fp16, is_long)
     steps = np.arange(len(ids), dtype=np.int32)
     pages = np.arange(-(-len(ids) // PAGE), dtype=np.int32)
     given = {"tokens": np.int32(ids), "positions": steps, "wanted": steps, "sampled": steps}
     given |= {"sequences": 0 * steps, "pages": steps // PAGE, "table": pages[None]}
+    given |= {"offsets": np.int32([0, len(ids)]), "slots": np.int32([0])}
 
     def argument(i, parameter):
         if i in tracer.states:

@@ -10,7 +10,7 @@ from fusewright.engine.detokenizing import Detokenizer, Hidden, Stops
 from fusewright.engine.forward import Forward
 from fusewright.engine.options import LoadOptions
 from fusewright.models import ARCHITECTURES
-from fusewright.models.llama import Qwen2
+from fusewright.models.families.qwen import Qwen2
 from tests.support import tiny
 
 WINDOW, DECAY = 40, 0.9
@@ -19,12 +19,16 @@ WINDOW, DECAY = 40, 0.9
 class Hybrid(Qwen2):
     """Its first layer has full attention and a recurrence, and its second a sliding window."""
 
-    def mlp(self, ctx, x, name):
+    def mlp(self, i):
         def step(carry, row):
             return (carry[0] * DECAY + row,), carry[0]
 
-        y = super().mlp(ctx, x, name)
-        return y + ctx.states.scan(step, [x.shape[1:]], x) if ".0." in name else y
+        def with_recurrence(ctx, x, name):
+            y = ctx.states.scan(step, [x.shape[1:]], x) / ctx.ranks.total
+            return self.plain_mlp(ctx, x, name) + y
+
+        with_recurrence.sharded_sizes = {}
+        return self.plain_mlp if i else with_recurrence
 
 
 def hybrid_network():

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from tokenizers import Tokenizer
 
-from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.config import TEXT, Settings
 from fusewright.checkpoints.generation import generation_settings
 from fusewright.checkpoints.text import ChatTemplate, TextFiles
 from fusewright.concurrency import cached_property
@@ -185,16 +185,19 @@ class Checkpoint:
         """The weight with this Hugging Face name, for which the settings imply `shape`."""
         raise NotImplementedError
 
+    def transposed_weight(self, name: str, shape: Shape) -> StoredWeight:
+        """The same for a matrix that is stored as [..., inputs, outputs] if it is in floats."""
+        stored = self.weight(name, (*shape[:-2], shape[-1], shape[-2]))
+        if stored.format:
+            raise next(iter(stored.parts.values())).error("is both transposed and quantized")
+        return changed(stored, shape, lambda x: x.swapaxes(-1, -2))
+
     def has_weight(self, name: str) -> bool:
         """Whether it has a weight that the settings neither promise nor rule out."""
         return False
 
-    def expert_stacks(self, name: str, shape: Shape) -> Mapping[str, Sequence[int]]:
-        """Groups a layer's experts into weights, and gives each weight's name and experts.
-
-        Only experts that are stored alike can be stacked, so there may be more than one stack.
-        """
-        return {name: range(shape[0])}
+    def skip(self, module: str) -> None:
+        """Lets it hold a module's tensors, though the network has no use for them."""
 
     def finish(self) -> None:
         """Checks for tensors left over, once the model has asked for all its weights."""
@@ -205,6 +208,11 @@ class Checkpoint:
     @property
     def is_quantized(self) -> bool:
         return bool(self.formats)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether its matrices are quantized, or have 16 bits."""
+        return self.is_quantized
 
     def is_in(self, format: Format) -> bool:
         """Whether it counts as being in this format. Some matrices may still have another."""
@@ -217,7 +225,7 @@ class Checkpoint:
 
     @cached_property
     def text(self) -> TextFiles:
-        return TextFiles(self.path, self.config)
+        return TextFiles(self.path, self.config.with_defaults(self.config.section(TEXT).values))
 
     @property
     def tokenizer(self) -> Tokenizer:
@@ -237,15 +245,34 @@ class Checkpoint:
         return generation_settings(self.text.generation)
 
 
-def section(joined: StoredWeight, sections: Sequence[int], number: int) -> StoredWeight:
-    """One of the tensors that `joined` holds one after another along its outputs."""
+def section(
+    joined: StoredWeight, sections: Sequence[int], number: int, groups: int = 1
+) -> StoredWeight:
+    """One of the tensors that `joined` holds one after another along its outputs.
 
-    def view(held: Tensor) -> Tensor:
-        outputs = held.shape[-2:][0]
-        start, stop = (sum(sections[:x]) * outputs // sum(sections) for x in (number, number + 1))
-        return held[..., start:stop, :] if held.ndim > 1 else held[start:stop]
+    With `groups`, the outputs are that many runs, each with its share of every tensor. Two tensors
+    of 4 rows in 2 groups lie as a0 a1 b0 b1 a2 a3 b2 b3.
+    """
 
-    return replace(joined, view=view, sections=sections)
+    def view(stored: Tensor) -> Tensor:
+        held = joined.view(stored)
+        rows = held if held.ndim > 1 else held[:, None]
+        *lead, outputs, inputs = rows.shape
+        run = outputs if groups == 1 else sum(sections) // groups
+        start, stop = (sum(sections[:x]) * run // sum(sections) for x in (number, number + 1))
+        own = rows.reshape(*lead, -1, run, inputs)[..., start:stop, :].reshape(*lead, -1, inputs)
+        return own if held.ndim > 1 else own[:, 0]
+
+    return replace(joined, view=view, sections=sections if groups == 1 else ())
+
+
+def changed(weight: StoredWeight, shape: Shape, change: Callable[[Array], Array]) -> StoredWeight:
+    """A float weight that gets this shape by `change` whenever it is read."""
+    stored = weight.parts["values"]
+    if stored.shape != weight.shape:
+        raise weight.mismatch()
+    made = replace(stored, shape=shape, read=lambda: change(np.asarray(stored)))
+    return StoredWeight({"values": made}, shape)
 
 
 def regrouped(*sizes: int) -> Callable[[Tensor], Tensor]:

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from fusewright.errors import Error, quoted, suggestion
+from fusewright.errors import Error, quoted
 from fusewright.ir.index import LARGEST_SIZE
 
 T = TypeVar("T")
@@ -15,6 +15,8 @@ T = TypeVar("T")
 MAX_LAYERS, MAX_HEAD_SIZE = 1024, 4096
 MAX_NUMBER = 1e38
 """A setting must fit float32, in which models compute."""
+TEXT = "text_config"
+"""The section in which a multimodal model has the settings of its language model."""
 
 
 class Settings:
@@ -31,6 +33,17 @@ class Settings:
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Settings:
         return Settings({**defaults, **self.values}, self._path, self._prefix, self._names)
+
+    def with_values(self, values: Mapping[str, Any]) -> Settings:
+        return Settings({**self.values, **values}, self._path, self._prefix, self._names)
+
+    def renamed(self, own_names: Mapping[str, str]) -> Settings:
+        """Makes each of some usual names stand for the setting that a family has in its place."""
+        values = {usual: self.values.get(own) for usual, own in own_names.items()}
+        names = {usual: self._names.get(own, own) for usual, own in own_names.items()}
+        return Settings(
+            {**self.values, **values}, self._path, self._prefix, {**self._names, **names}
+        )
 
     def error(self, name: str, problem: str, hint: str | None = None) -> Error:
         spelled = self._prefix + self._names.get(name, name)
@@ -52,6 +65,19 @@ class Settings:
         if value > limit:
             raise self.error(name, f"must be at most {limit}, but is {quoted(value)}")
         return value
+
+    def optional_count(self, name: str, limit: int = LARGEST_SIZE) -> int:
+        """0 if the setting is absent, null or 0."""
+        value = self._get(name, 0)
+        return 0 if type(value) is int and not value else self.count(name, limit=limit)
+
+    def numbers(self, name: str, length: int, default: float | None = None) -> list[float]:
+        values = self._get(name, None if default is None else [default] * length)
+        if not isinstance(values, list):
+            raise self.error(name, "must be a list of numbers")
+        if len(values) != length:
+            raise self.error(name, f"must have {length} entries, but has {len(values)}")
+        return [self.with_values({name: x}).number(name) for x in values]
 
     def listed(
         self, name: str, kind: type[T], default: list[T] | None = None, length: int | None = None
@@ -86,7 +112,7 @@ class Settings:
     def choice(self, name: str, supported: list[str], default: str | None = None) -> str:
         value = self._get(name, default)
         if (plain := str(value).strip().lower()) not in supported:
-            hint = f"{suggestion(value, supported)}fusewright supports {', '.join(supported)}"
+            hint = f"fusewright supports {', '.join(supported)}"
             raise self.error(name, f"is {quoted(value)}, which is not supported", hint)
         return plain
 

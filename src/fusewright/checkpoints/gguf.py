@@ -19,55 +19,24 @@ from fusewright.checkpoints.checkpoint import (
     Shape,
     StoredArray,
     StoredWeight,
+    changed,
     interleave_qkv_heads,
     regrouped,
     require_fit_in_files,
 )
-from fusewright.checkpoints.config import MAX_HEAD_SIZE, Settings
+from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.files import missing_shard
 from fusewright.checkpoints.generation import gguf_generation
+from fusewright.checkpoints.gguf_dialect import DIALECTS, TENSORS, GgufHeader
 from fusewright.checkpoints.gguf_file import TensorInfo
+from fusewright.checkpoints.gguf_settings import transformers_config
 from fusewright.checkpoints.gguf_text import GgufText
-from fusewright.checkpoints.gguf_types import FORMATS, stored_weight
+from fusewright.checkpoints.gguf_types import FORMATS, PLAIN, stored_weight
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error, quoted
 from fusewright.formats.define import Format
-from fusewright.ir.dtypes import F32
+from fusewright.ir.dtypes import F32, I32
 
-_MODEL_TYPES = {x: x for x in ("llama", "qwen2", "qwen3", "granite", "granitemoe")}
-_MODEL_TYPES["gptneox"] = "gpt_neox"
-_INTERLEAVED_ROPE = ("llama", "granite", "granitemoe")
-"""These architectures permute Q and K so that RoPE pairs neighbours. A view undoes that."""
-_KEYS = {
-    "hidden_size": "embedding_length",
-    "intermediate_size": "feed_forward_length",
-    "num_hidden_layers": "block_count",
-    "max_position_embeddings": "context_length",
-    "num_attention_heads": "attention.head_count",
-    "num_key_value_heads": "attention.head_count_kv",
-    "head_dim": "attention.key_length",
-    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
-    "layer_norm_eps": "attention.layer_norm_epsilon",
-    "use_parallel_residual": "use_parallel_residual",
-    "num_local_experts": "expert_count",
-    "num_experts_per_tok": "expert_used_count",
-    "embedding_multiplier": "embedding_scale",
-    "attention_multiplier": "attention.scale",
-    "residual_multiplier": "residual_scale",
-    "logits_scaling": "logit_scale",
-}
-"""GGUF's key, below the architecture's name, for each setting of transformers."""
-_ROPE_NAMES = "rope_theta", "partial_rotary_factor", "rotary_emb_base", "rotary_pct"
-_REFUSED = (
-    "attention.clamp_kqv",
-    "attention.max_alibi_bias",
-    "attention.sliding_window",
-    "attn_logit_softcapping",
-    "final_logit_softcapping",
-    "expert_shared_count",
-    "expert_shared_feed_forward_length",
-    "nextn_predict_layers",
-)
 _PURPOSES = {
     "adapter": "an adapter",
     "clip": "a multimodal projector",
@@ -75,26 +44,8 @@ _PURPOSES = {
     "imatrix": "an importance matrix",
     "mmproj": "a multimodal projector",
 }
-_BIASED = {"attention_bias": "attn_(q|k|v|qkv|output)", "mlp_bias": "ffn_(gate|up|down)"}
-_NAMES = {
-    "token_embd": "embed_tokens embed_in",
-    "output": "lm_head embed_out",
-    "output_norm": "norm final_layer_norm",
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attn_qkv": "attention.query_key_value",
-    "attn_output": "self_attn.o_proj attention.dense",
-    **{f"attn_{x}": f"self_attn.{x}_proj" for x in "qkv"},
-    **{f"attn_{x}_norm": f"self_attn.{x}_norm" for x in "qk"},
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj mlp.dense_h_to_4h",
-    "ffn_down": "mlp.down_proj mlp.dense_4h_to_h",
-    "ffn_gate_inp": "mlp.gate",
-    **{f"ffn_{x}_exps": f"mlp.experts.{x}_proj" for x in ("gate", "up", "down")},
-}
-"""The Hugging Face names for each of GGUF's tensors."""
-_GGUF_NAMES = {name: own for own, names in _NAMES.items() for name in names.split()}
-_WEIGHT_NAME = re.compile(r"(?:model\.|gpt_neox\.)?(?:layers\.(\d+)\.)?(.*)\.(weight|bias)")
+_OPTIONAL_BIAS = re.compile(r"\.(attn_(q|k|v|qkv|output)|ffn_(gate|up|down))\.bias$")
+_NAME = re.compile(r"(?:model\.|gpt_neox\.)?(?:layers\.(\d+)\.)?(.*)")
 
 
 class Gguf(Checkpoint):
@@ -110,8 +61,14 @@ class Gguf(Checkpoint):
         self._require_model(1 + len(rest))
         self._read: dict[str, StoredArray] = {}
         self.formats = {FORMATS[x.type] for x in self._entries.values() if x.type in FORMATS}
-        self._architecture = self._keys_under("general.").choice("architecture", list(_MODEL_TYPES))
-        self.config = self._as_transformers_config(self._keys_under(f"{self._architecture}."))
+        self._architecture = self._keys_under("general.").choice("architecture", sorted(DIALECTS))
+        model_type, self._dialect = DIALECTS[self._architecture]
+        self._entry("token_embd.weight")
+        own = self._keys_under(prefix := f"{self._architecture}.").values
+        shapes = {name: x.shape for name, x in self._entries.items()}
+        header = GgufHeader(own, path, prefix, shapes, self._vector)
+        self.config = transformers_config(header, model_type, self._dialect)
+        self._skipped: set[str | None] = {*header.draft_tensors}
 
     def _require_model(self, named: int) -> None:
         if self._keys.get("general.type") == "adapter":
@@ -130,48 +87,10 @@ class Gguf(Checkpoint):
         found = (key for key in self._keys if key.startswith(prefix))
         return Settings({x.removeprefix(prefix): self._keys[x] for x in found}, self.path, prefix)
 
-    def _as_transformers_config(self, own: Settings) -> Settings:
-        """`own` holds the keys below the architecture's name."""
-        for key in _REFUSED:
-            own.refuse(key, 0)
-        own.refuse("attention.causal", True)
-        own.refuse("rope.scaling.attn_factor", 1)
-        for key in "expert_weights_scale", "expert_group_count":
-            if own.number(key, 0):
-                own.refuse(key, 1)
-        heads = own.count("attention.head_count")
-        size = own.count("attention.key_length", own.count("embedding_length") // heads)
-        own.refuse("attention.value_length", size)
-        values = {name: own.values[key] for name, key in _KEYS.items() if key in own.values}
-        kind = _MODEL_TYPES[self._architecture]
-        if kind == "llama" and values.get("num_local_experts"):
-            kind = "mixtral"
-        own.number(_KEYS["layer_norm_eps" if kind == "gpt_neox" else "rms_norm_eps"])
-        if kind.startswith("granite"):
-            values |= _granite_gains(own, size)
-        rope = own.number("rope.freq_base", 10000), own.count("rope.dimension_count", size) / size
-        values |= zip(_ROPE_NAMES, 2 * rope, strict=True)
-        for name, roles in _BIASED.items():
-            values[name] = any(re.fullmatch(rf"blk\.\d+\.{roles}\.bias", x) for x in self._entries)
-        values |= {
-            "model_type": kind,
-            "head_dim": size,
-            "num_key_value_heads": own.count("attention.head_count_kv", heads),
-            "vocab_size": (*self._entry("token_embd.weight").shape, 0)[0],
-            "tie_word_embeddings": "output.weight" not in self._entries,
-        }
-        if own.choice("rope.scaling.type", ["none", "linear"], "linear") == "linear":
-            factor = own.number("rope.scaling.factor", own.number("rope.scale_linear", 1)) or 1
-            values["rope_scaling"] = {"rope_type": "linear", "factor": factor}
-        if "rope_freqs.weight" in self._entries:
-            own.count("attention.key_length", size, limit=MAX_HEAD_SIZE)
-            weight = self._gguf_weight("rope_freqs.weight", (size // 2,))
-            values["rope_divisors"] = np.asarray(weight.parts["values"]).tolist()
-        names = {name: f"{self._architecture}.{key}" for name, key in _KEYS.items()}
-        keys = [f"{self._architecture}.rope.{x}" for x in ("freq_base", "dimension_count")]
-        names |= zip(_ROPE_NAMES, 2 * keys, strict=True)
-        names["rope_divisors"] = "rope_freqs.weight"
-        return Settings(values, self.path, names=names)
+    @property
+    def is_narrow(self) -> bool:
+        matrices = (x for name, x in self._entries.items() if name.startswith("blk."))
+        return any(PLAIN.get(x.type) not in (F32, I32) for x in matrices)
 
     def is_in(self, format: Format) -> bool:
         """Whether it holds a third of the layers' weights. Most files have some matrix in Q8_0."""
@@ -190,23 +109,48 @@ class Gguf(Checkpoint):
         return self._entries[name]
 
     def _gguf_weight(self, name: str, shape: Shape) -> StoredWeight:
-        weight = stored_weight(name, self._entry(name), shape)
+        entry = self._entry(name)
+        entry = entry._replace(shape=shape) if _reshapes(entry.shape, shape) else entry
+        weight = stored_weight(name, entry, shape)
         [self._read[name]] = weight.parts.values()
         return weight
 
-    def weight(self, name: str, shape: Shape) -> StoredWeight:
-        found = _WEIGHT_NAME.fullmatch(name)
+    def _vector(self, name: str, size: int) -> list[float]:
+        values = np.asarray(self._gguf_weight(name, (size,)).parts["values"])
+        return [*map(float, values)]
+
+    def _own_name(self, name: str) -> str | None:
+        """GGUF's name for a tensor: the first that the file has, of those that it may have."""
+        found = _NAME.fullmatch(name)
         assert found
-        layer, role = f"blk.{found[1]}." if found[1] else "", _GGUF_NAMES[found[2]]
-        size = self.config.count("head_dim")
-        own = f"{layer}{role}.{found[3]}"
-        if found[3] == "bias" and own not in self._entries and not role.endswith("_norm"):
+        layer, (module, dot, suffix) = f"blk.{found[1]}." * bool(found[1]), found[2].rpartition(".")
+        table = TENSORS | dict(self._dialect.tensors)
+        if found[2] in table:
+            each = [layer + x for x in table[found[2]].split()]
+        else:
+            is_part = suffix in ("weight", "bias")
+            each = [layer + x + dot + suffix for x in table.get(module, "").split() if is_part]
+        return next((x for x in (*filter(self._entries.get, each), *each)), None)
+
+    def has_weight(self, name: str) -> bool:
+        return self._own_name(name) in self._entries
+
+    def skip(self, module: str) -> None:
+        self._skipped.add(self._own_name(f"{module}.weight"))
+
+    def weight(self, name: str, shape: Shape) -> StoredWeight:
+        if not (own := self._own_name(name)):
+            raise Error(f"{self.path}: GGUF has no name for {name}, which the network asks for")
+        if own not in self._entries and _OPTIONAL_BIAS.search(own):
             zeros = StoredArray(self.path, own, shape, F32, partial(np.zeros, shape, F32))
             return StoredWeight({"values": zeros}, shape)
-        weight = self._gguf_weight(own, shape)
-        if role == "attn_qkv":
+        weight, size = self._gguf_weight(own, shape), self.config.values["head_dim"]
+        for pattern, undo in self._dialect.undo.items():
+            if re.search(pattern, name):
+                return changed(weight, shape, undo)
+        if "query_key_value" in name:
             return interleave_qkv_heads(weight, size)
-        if role in ("attn_q", "attn_k") and self._architecture in _INTERLEAVED_ROPE:
+        if self._dialect.permutes_heads and re.search(r"\.attn_[qk]\.", own):
             return replace(weight, view=regrouped(-1, size // 2, 2, 1))
         return weight
 
@@ -216,7 +160,7 @@ class Gguf(Checkpoint):
             absent = (x for x in ("output.weight", "rope_freqs.weight") if x not in self._entries)
             raise self.lacks(" or ".join(absent))
         for name, entry in self._entries.items():
-            if name not in self._read:
+            if name not in self._read and name not in self._skipped:
                 raise Error(f"{entry.file}: the tensor {name[:200]} is not supported")
         require_fit_in_files(self._read.values())
 
@@ -237,13 +181,11 @@ def other_purpose(keys: Mapping[str, Any], entries: Mapping[str, TensorInfo]) ->
     return next(filter(None, map(_PURPOSES.get, said)), "a vocabulary" if is_bare else None)
 
 
-def _granite_gains(own: Settings, head_size: int) -> dict[str, float]:
-    """To llama.cpp, a gain that is absent or 0 means Llama's."""
-    own.refuse("rope.scaling.finetuned", True)  # Here, false turns RoPE off.
-    usual = {"embedding_multiplier": 1, "residual_multiplier": 1}
-    gains = {**usual, "attention_multiplier": head_size**-0.5}
-    found = {name: own.number(_KEYS[name], 0) or gain for name, gain in gains.items()}
-    return found | {"logits_scaling": own.number("logit_scale")}
+def _reshapes(stored: Shape, wanted: Shape) -> bool:
+    """Whether they differ only by axes of 1, or by leading axes that `wanted` has as one."""
+    held, asked = ([x for x in each if x != 1] for each in (stored, wanted))
+    merged = len(held) - len(asked) + 1
+    return held == asked or (merged == 2 and [math.prod(held[:2]), *held[2:]] == asked)
 
 
 def shards(path: Path) -> list[Path]:

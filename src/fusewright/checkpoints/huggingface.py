@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -15,27 +14,19 @@ from fusewright.checkpoints.checkpoint import (
     Shape,
     StoredArray,
     StoredWeight,
-    section,
-    stacked,
+    changed,
     warn_of_unused,
 )
-from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.config import TEXT, Settings
 from fusewright.checkpoints.files import read_json, shard_in
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error
+from fusewright.ir.dtypes import is_half
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
 """The files of settings that quantizers write beside config.json, and the method of each."""
 
-# Experts are asked for as stacks, `mlp.experts.gate_proj` and so on. They may lie one by one...
-_EACH_EXPERT = {"gate": "w1", "up": "w3", "down": "w2"}
-# ...or in stacks where gate and up share a tensor.
-_STACKS = (
-    ("mlp.experts.gate_up_proj", "mlp.experts.down_proj"),
-    ("block_sparse_moe.experts.gate_up_proj", "block_sparse_moe.experts.down_proj"),
-    ("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
-)
 _ROUTERS = (
     "mlp.gate",
     "block_sparse_moe.gate",
@@ -47,8 +38,13 @@ _TIED_PAIRS = (
     ("gpt_neox.embed_in.weight", "embed_out.weight"),
 )
 """The names of the embedding and of the head, which `tie_word_embeddings` makes one matrix."""
-_UNUSED_BUFFERS = re.compile(r"(inv_freq|attention\.(masked_)?bias)$")
-"""Buffers that older versions of transformers saved."""
+_UNUSED = re.compile(
+    r"(inv_freq|attention\.(masked_)?bias)$"
+    r"|^(model\.)?(mtp|visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\."
+)
+"""Buffers that older versions of transformers saved, multi-token heads, and other towers."""
+_DRAFT_LAYERS = "num_nextn_predict_layers", "num_mtp_layers"
+"""With these, the layer after the last is a multi-token head."""
 
 
 class HuggingFaceFolder(Checkpoint):
@@ -69,11 +65,17 @@ class HuggingFaceFolder(Checkpoint):
             values[adapters.CONFIG] = self._adapter.config.values
             self.files = [*self._shards, self._adapter.file]
         self._read: set[str] = set()
-        self._stacks: dict[str, StoredWeight] = {}
 
     @property
     def is_quantized(self) -> bool:
         return self.method is not None
+
+    @property
+    def is_narrow(self) -> bool:
+        arrays = [x for x in self._tensors.values() if isinstance(x, StoredArray)]
+        return self.is_quantized or 2 * sum(x.nbytes for x in arrays if is_half(x.dtype)) > sum(
+            x.nbytes for x in arrays
+        )
 
     def _find_files(self) -> list[Path]:
         names: Sequence[str] = WEIGHT_FILES
@@ -122,8 +124,20 @@ class HuggingFaceFolder(Checkpoint):
         self._read.add(name)
         return found
 
+    @property
+    def stored_shapes(self) -> dict[str, Shape]:
+        """The name and shape of each tensor in its files."""
+        return {name: x.shape for name, x in self._tensors.items() if isinstance(x, StoredArray)}
+
+    def skip(self, module: str) -> None:
+        starts = _placed(f"{module}.")
+        self._read.update(x for x in self._tensors if f"{x}.".startswith(starts))
+
     def finish(self) -> None:
-        unread = [x for x in self._tensors if x not in self._read and not _UNUSED_BUFFERS.search(x)]
+        text = self.config.with_values(self.config.section(TEXT).values)
+        if any(map(text.values.get, _DRAFT_LAYERS)):
+            self.skip(f"model.layers.{text.values.get('num_hidden_layers')}")
+        unread = [x for x in self._tensors if x not in self._read and not _UNUSED.search(x)]
         warn_of_unused(self.path, [x for x in unread if not self._is_zero_bias(x)], "config.json")
 
     def _is_zero_bias(self, name: str) -> bool:
@@ -133,17 +147,28 @@ class HuggingFaceFolder(Checkpoint):
         return is_bias and not np.any(np.asarray(stored))
 
     def weight(self, name: str, shape: Shape) -> StoredWeight:
-        if name in self._stacks:
-            return self._stacks[name]
-        name = next(filter(self._has, self._aliases(name)), name)
+        name = self._own_name(name)
         if self.method and self.method.holds(name, self._tensors):
             return self.method.weight(name.removesuffix(".weight"), shape, self._find)
         stored = self._find(name)
         assert stored
+        if stored.shape != shape and _squeezed(stored.shape) == _squeezed(shape):
+            whole = StoredWeight({"values": stored}, stored.shape)
+            return changed(whole, shape, lambda x: x.reshape(shape))
         return StoredWeight({"values": stored}, shape)
+
+    def transposed_weight(self, name: str, shape: Shape) -> StoredWeight:
+        """A method that packs a matrix under names of its own has put its outputs first."""
+        is_packed = self._own_name(name) not in self._tensors
+        return self.weight(name, shape) if is_packed else super().transposed_weight(name, shape)
+
+    def _own_name(self, name: str) -> str:
+        return next((y for x in self._aliases(name) for y in _placed(x) if self._has(y)), name)
 
     def _aliases(self, name: str) -> list[str]:
         """The names that a weight may have, best first. A tied matrix may have either of two."""
+        if name.endswith("mlp.e_score_correction_bias"):
+            return [name, name.replace(".mlp.", ".block_sparse_moe.")]
         if name.endswith("mlp.gate.weight"):
             return [name.replace("mlp.gate", router) for router in _ROUTERS]
         if name == "embed_out.weight":
@@ -155,33 +180,14 @@ class HuggingFaceFolder(Checkpoint):
         return name in self._tensors or bool(self.method and self.method.holds(name, self._tensors))
 
     def has_weight(self, name: str) -> bool:
-        return any(map(self._has, self._aliases(name)))
-
-    def expert_stacks(self, name: str, shape: Shape) -> Mapping[str, Sequence[int]]:
-        layer, _, rest = name.partition("mlp.experts.")
-        role, (count, outputs, inputs) = rest.removesuffix("_proj.weight"), shape
-        for both, down in _STACKS:
-            if layer + down in self._tensors or layer + both in self._tensors:
-                if role == "down":
-                    self._stacks[name] = self.weight(layer + down, shape)
-                else:
-                    whole = self.weight(layer + both, (count, 2 * outputs, inputs))
-                    self._stacks[name] = section(whole, [outputs, outputs], role == "up")
-                return {name: range(count)}
-        pattern = f"{layer}block_sparse_moe.experts.{{}}.{_EACH_EXPERT[role]}.weight"
-        if self._has((other := f"{layer}mlp.experts.{{}}.{role}_proj.weight").format(0)):
-            pattern = other
-        experts = [self.weight(pattern.format(i), shape[1:]) for i in range(count)]
-        alike: dict[str, list[int]] = {}
-        for number, expert in enumerate(experts):
-            alike.setdefault(repr(expert.layout), []).append(number)
-        stacks = {f"{name}, from {numbers[0]}": numbers for numbers in alike.values()}
-        for stack, numbers in stacks.items():
-            self._stacks[stack] = _stacked([experts[i] for i in numbers])
-        return stacks
+        return self._has(self._own_name(name))
 
 
-def _stacked(weights: list[StoredWeight]) -> StoredWeight:
-    first = weights[0]
-    parts = {name: stacked([weight.parts[name] for weight in weights]) for name in first.parts}
-    return replace(first, parts=parts, shape=(len(weights), *first.shape))
+def _squeezed(shape: Shape) -> list[int]:
+    return [x for x in shape if x != 1]
+
+
+def _placed(name: str) -> tuple[str, ...]:
+    """A name, and those that it has where the network is the text tower of a multimodal model."""
+    inner = re.sub(r"^model\.", "model.language_model.", name)
+    return name, inner, f"language_model.{name}", re.sub(r"^model\.", "backbone.", name)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import accumulate
@@ -24,6 +25,7 @@ if TYPE_CHECKING:
 MAX_RANK = 1024
 HEAD = "lm_head"
 """The name of every network's head here."""
+_IN_TOWER = re.compile(r"^(model\.language_model|language_model\.model|backbone)\.")
 _HINT = "merge this adapter with PEFT's merge_and_unload, and load the result as a model"
 
 
@@ -55,14 +57,25 @@ class Lora:
         self.file, self.config = adapter.file, adapter.config
         if name := next(filter(self.config.values.get, ["use_dora", "modules_to_save"]), None):
             raise self.config.error(name, "is not supported", _HINT)
-        self.modules, self._whole = adapter.tensors(head=HEAD)
+        modules, self._whole = adapter.tensors(head=HEAD)
+        self.modules = {_IN_TOWER.sub("model.", name): x for name, x in modules.items()}
+        self._outputs: dict[str, Array] = {}
+        """For a part of a joined module, which of that one's outputs are its own."""
         if not self.modules:
             raise Error(f"{self.file} holds no LoRA factors")
+
+    def split(self, whole: str, parts: Mapping[str, int], groups: int) -> None:
+        """Replaces a module by its parts, as in `Lookup.join`. They all have its factor A."""
+        if factors := self.modules.pop(whole, None):
+            run = np.repeat(np.arange(len(parts)), [x // groups for x in parts.values()])
+            for number, name in enumerate(parts):
+                self.modules[name], self._outputs[name] = factors, np.tile(run, groups) == number
 
     def rank(self, module: str, outputs: int, inputs: int) -> int:
         """0 if it leaves the module as it is."""
         if not (factors := self.modules.get(module)):
             return 0
+        outputs = len(self._outputs.get(module, range(outputs)))
         rank = self._adapter.rank(factors, outputs, inputs, f"the model's {module}")
         if rank > MAX_RANK:
             raise factors["A"].error(f"has the rank {rank}, but the limit is {MAX_RANK}", _HINT)
@@ -76,7 +89,7 @@ class Lora:
             gains = np.ldexp(scale, a_powers + b_powers).astype(F32)
         if not np.isfinite(gains).all():
             raise Error(f"{self.file}: its change to {module[:200]} is too large for float32")
-        return Change(a, gains, b.T)
+        return Change(a, gains, b[self._outputs.get(module, ...)].T)
 
     def require_applied(self, applied: Collection[str], ends: Mapping[str, StoredWeight]) -> None:
         """Refuses any tensor that would be ignored. `ends` are the embedding and the head."""
@@ -109,6 +122,10 @@ class Loras:
     def identity(self) -> object:
         """A cache key that changes whenever an adapter does."""
         return self.settings, versions(self.files)
+
+    def split(self, whole: str, parts: Mapping[str, int], groups: int) -> None:
+        for lora in self.each:
+            lora.split(whole, parts, groups)
 
     def changes(self, module: str) -> dict[int, Change]:
         """By place in `each`, for the adapters that have the module."""

@@ -16,7 +16,6 @@ from fusewright.checkpoints.checkpoint import (
     is_shape,
     mapped,
     require_fit_in_files,
-    section,
     warn_of_unused,
 )
 from fusewright.checkpoints.config import Settings
@@ -49,6 +48,13 @@ _OVERRIDES = (
     "attention_sink_size",
 )
 """The top level of the file repeats these, and has the last word."""
+_NAMES = {
+    "mlp.experts.gate_up_proj": "moe.e1_e3.weight",
+    "mlp.experts.down_proj": "moe.e2",
+    "mlp.gate.": "moe.gate.",
+}
+_ALWAYS_JOINED = re.compile(r"(qkv_proj|mlp\.gate_up_proj)\.weight$")
+"""An error should name these if they are missing, and not their parts."""
 
 
 class MlcFolder(Checkpoint):
@@ -139,7 +145,13 @@ class MlcFolder(Checkpoint):
         return replace(found, dtype=dtypes.F32) if name in self._stored_as_bf16 else found
 
     def has_weight(self, name: str) -> bool:
-        return name in self._tensors or f"{name.removesuffix('weight')}q_weight" in self._tensors
+        own = self._own_name(name)
+        is_held = own in self._tensors or f"{own.removesuffix('weight')}q_weight" in self._tensors
+        return is_held or bool(_ALWAYS_JOINED.search(name))
+
+    @property
+    def is_narrow(self) -> bool:
+        return "f32" not in self._quantization
 
     def finish(self) -> None:
         warn_of_unused(self._index, [x for x in self._tensors if x not in self._read], CONFIG)
@@ -156,26 +168,18 @@ class MlcFolder(Checkpoint):
         return StoredWeight(parts, shape, format, padding=group - 1, granularity=(1, group))
 
     def weight(self, name: str, shape: Shape) -> StoredWeight:
-        """MLC fuses Q, K and V into one matrix, and gate and up into another."""
+        weight = self._mlc_weight(self._own_name(name), shape)
+        if "query_key_value" not in name:
+            return weight
         heads = self.config.count("num_attention_heads")
         size = self.config.count("head_dim", self.config.count("hidden_size") // heads)
-        if "query_key_value" in name:
-            return interleave_qkv_heads(self._mlc_weight(name, shape), size)
-        if found := re.fullmatch(r"(.*\.self_attn\.)([qkv])_proj\.(\w+)", name):
-            keys = self.config.count("num_key_value_heads", heads)
-            sections = [heads * size, keys * size, keys * size]
-            is_qwen = "qwen" in str(self.config.values["model_type"]).lower()
-            fused = found[1] + ("c_attn" if is_qwen else "qkv_proj")
-            whole = self._mlc_weight(f"{fused}.{found[3]}", (sum(sections), *shape[1:]))
-            return section(whole, sections, "qkv".index(found[2]))
-        if found := re.fullmatch(r"(.*\.)mlp\.(experts\.)?(gate|up)_proj\.weight", name):
-            fused, count = "moe.e1_e3" if found[2] else "mlp.gate_up_proj", shape[-2]
-            whole = self._mlc_weight(
-                f"{found[1]}{fused}.weight", (*shape[:-2], 2 * count, shape[-1])
-            )
-            return section(whole, [count, count], found[3] == "up")
-        own = name.replace("mlp.experts.down_proj", "moe.e2").replace("mlp.gate.", "moe.gate.")
-        return self._mlc_weight(own, shape)
+        return interleave_qkv_heads(weight, size)
+
+    def _own_name(self, name: str) -> str:
+        is_qwen = "qwen" in str(self.config.values["model_type"]).lower()
+        for theirs, own in (_NAMES | ({"qkv_proj": "c_attn"} if is_qwen else {})).items():
+            name = name.replace(theirs, own)
+        return name
 
     @cached_property
     def text(self) -> MlcText:

@@ -34,6 +34,6 @@ class GgufPreview(gguf.Gguf):
             gguf_types.require_type(name, entry)
 
     def _gguf_weight(self, name: str, shape: Shape) -> StoredWeight:
-        """The settings read one tensor, RoPE's divisors. Ones stand in for it."""
+        """The settings read only RoPE's divisors. Ones stand in for them."""
         ones = StoredArray(self.path, name, shape, F32, partial(np.ones, shape, F32))
         return StoredWeight({"values": ones}, shape)

@@ -22,12 +22,12 @@ from fusewright.engine.model_cache import cached_executable
 from fusewright.engine.options import LoadOptions
 from fusewright.engine.title import formats_of, title
 from fusewright.engine.tracing import ModelTracer
-from fusewright.errors import Error
+from fusewright.errors import Error, held_warnings
 from fusewright.formats import BUILT_IN
 from fusewright.formats.define import Format
-from fusewright.ir.graph import Constant
-from fusewright.models import architecture
-from fusewright.models.transformer import Transformer
+from fusewright.ir.graph import Constant, Program
+from fusewright.models import architecture, is_built_in
+from fusewright.models.network import Network
 from fusewright.tensor.trace import spec, trace
 
 DEFAULT_SEQ_LEN = 8192
@@ -39,7 +39,7 @@ class ModelSource(NamedTuple):
     """Everything that a model's executable is compiled from, but for the target."""
 
     checkpoint: Checkpoint
-    network: Transformer
+    network: Network
     format: Format | None
     """The format to quantize to. None keeps the weights as the checkpoint has them."""
     max_seq_len: int
@@ -68,8 +68,12 @@ class ModelSource(NamedTuple):
         if max_seq_len and max_seq_len > network.max_positions:
             limit = f"the model's max_position_embeddings is {network.max_positions}"
             raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
-        max_seq_len = max_seq_len or min(network.max_positions, DEFAULT_SEQ_LEN)
-        return cls(checkpoint, network, format, max_seq_len, options)
+        usual = min(network.max_positions, network.short_length or DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN)
+        return cls(checkpoint, network, format, max_seq_len or usual, options)
+
+    @property
+    def is_long(self) -> bool:
+        return self.max_seq_len > (self.network.short_length or self.max_seq_len)
 
     @property
     def title(self) -> str:
@@ -93,7 +97,16 @@ class ModelSource(NamedTuple):
         """The model's part of the key of its compiled form in the cache."""
         format = self.format and _format_identity(self.format, self.network.hidden_size)
         kinds = format, self.options.kv_cache, self.is_int8(compiler), self.is_invariant(compiler)
-        return self.checkpoint.identity, self.loras.identity, *kinds
+        equations = self.is_long if is_built_in(self.network) else self._equations()
+        return self.checkpoint.identity, self.loras.identity, equations, *kinds
+
+    def _equations(self) -> object:
+        """A user's network may change under the same name, so it is known by what it computes."""
+        with held_warnings():
+            return _computed(self._tracer().trace(self.network, False, self.is_long))
+
+    def _tracer(self) -> ModelTracer:
+        return ModelTracer(self.checkpoint, self.format, self.loras, self.options.kv_cache)
 
     def executable(self, backend: Backend) -> Executable:
         return cached_executable(self.identity(backend), backend, partial(self.build, backend))
@@ -105,10 +118,9 @@ class ModelSource(NamedTuple):
 
     def build(self, backend: Backend) -> tuple[CompiledPlan, Iterable[Memory]]:
         """Compiles the model. Each weight is read and repacked as the iterable yields it."""
-        tracer = ModelTracer(self.checkpoint, self.format, self.loras, self.options.kv_cache)
-        int8 = self.is_int8(backend)
+        tracer, int8 = self._tracer(), self.is_int8(backend)
         with progress.stage(f"Compiling for {backend.name}"):
-            program = tracer.trace(self.network, backend.prefers_fp16)
+            program = tracer.trace(self.network, backend.prefers_fp16, self.is_long)
             options = tracer.bind, tracer.states, True, int8, self.options.invariant
             compiled, weights = build(program, backend, *options)
             backend.prepare(compiled.kernels)
@@ -137,5 +149,8 @@ def _format_identity(format: Format, width: int) -> object:
     if format in BUILT_IN.values():
         return format.name
     # An encoder need only take the model's own sizes, such as those that its groups divide.
-    program = trace(lambda weight: format.decode(format.encode(weight)), spec((width, width)))
+    return _computed(trace(lambda x: format.decode(format.encode(x)), spec((width, width))))
+
+
+def _computed(program: Program) -> object:
     return repr(program), [x.array.tobytes() for x in program.nodes if isinstance(x, Constant)]

@@ -16,9 +16,11 @@ from functools import lru_cache, partial
 import numpy as np
 
 from fusewright.checkpoints.checkpoint import Checkpoint, Shape, StoredArray, StoredWeight
+from fusewright.checkpoints.lookup import Lookup
 from fusewright.checkpoints.lora import HEAD, Loras, StoredStacks
 from fusewright.eager.quantize import OutOfRange, peak, quantize
 from fusewright.engine.weight_stats import CheckpointStats
+from fusewright.errors import Error
 from fusewright.formats import mlc
 from fusewright.formats.define import Format, format_named
 from fusewright.ir import dtypes
@@ -26,12 +28,12 @@ from fusewright.ir.dtypes import F16, F32, I32, Array, DType
 from fusewright.ir.graph import Input, Program
 from fusewright.ir.index import LARGEST_SIZE
 from fusewright.ir.signature import Parameter
-from fusewright.models.context import ForwardContext
+from fusewright.models.context import ForwardContext, Ranks
 from fusewright.models.lora import MAX_WRITTEN_OUT, Stacks
+from fusewright.models.network import Network
 from fusewright.models.quantized_cache import CACHE_FORMATS
 from fusewright.models.ranges import Ranges
 from fusewright.models.state import TOKENS, States
-from fusewright.models.transformer import Transformer
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.indexing import Trusted
 from fusewright.tensor.nodes import traced
@@ -54,11 +56,12 @@ class ModelTracer:
     ):
         self._checkpoint, self._quantization = checkpoint, quantization
         self._loras, self._adapted = loras or Loras(), set[str]()
+        self._stored, self._ranks = Lookup(checkpoint, self._loras.split), Ranks()
         self._ends: dict[str, StoredWeight] = {}
         self._cache_format = CACHE_FORMATS[kv_cache] if kv_cache else None
         self._parameters: list[Parameter] = []
         self._decoded: dict[tuple[str, ...], Tensor] = {}
-        self._stats, self._prefers_fp16 = CheckpointStats(checkpoint, self._loras), False
+        self._stats, self._prefers_fp16 = CheckpointStats(self._stored, self._loras), False
         self._embedding: StoredWeight | None = None
         self.bind: dict[int, StoredArray] = {}
         """By position, the checkpoint's array for each argument that is a weight."""
@@ -67,7 +70,7 @@ class ModelTracer:
         # A matrix's arrays are repacked soon after each other, so it is quantized once.
         self._quantized = lru_cache(4)(_quantize)
 
-    def trace(self, network: Transformer, prefers_fp16: bool) -> Program:
+    def trace(self, network: Network, prefers_fp16: bool, is_long: bool = False) -> Program:
         sizes = {"tokens": TOKENS, "positions": TOKENS}
         sizes |= {name: dim(name, min=1) for name in ("wanted", "sampled")}
         given, positions, wanted, sampled = (
@@ -75,11 +78,18 @@ class ModelTracer:
         )
         ids = where(given < 0, sampled[Trusted(-1 - given)], given)
         checkpoint, self._prefers_fp16 = self._checkpoint, prefers_fp16
-        facts = checkpoint.has_weight, checkpoint.expert_stacks, Ranges(self._stats)
         states = States(self._argument, self._state, positions)
-        inputs, extras = (ids, positions, wanted), (self._adapters, self._cache_format)
-        ctx = ForwardContext(self._weight, *facts, states, prefers_fp16, *inputs, *extras)
-        logits = traced(self._logits, network, ctx)
+        ctx = ForwardContext(
+            *(ids, positions, wanted, states),
+            *(self._stored, self._weight, self._adapters, Ranges(self._stats)),
+            cache_format=self._cache_format,
+            is_narrow=self._is_narrow(network.hidden_size),
+            prefers_fp16=prefers_fp16,
+            is_long=is_long,
+            ranks=self._ranks,
+        )
+        logits = traced(network, ctx)
+        _require_logits(network, logits, wanted)
         self._checkpoint.finish()
         for lora in self._loras.each:
             lora.require_applied(self._adapted, self._ends)
@@ -87,8 +97,11 @@ class ModelTracer:
         results = tuple(x.node for x in (logits, best, *states.updated))
         return Program(type(network).__name__, tuple(self._parameters), results, True)
 
-    def _logits(self, network: Transformer, ctx: ForwardContext) -> Tensor:
-        return network(ctx)
+    def _is_narrow(self, width: int) -> bool:
+        if not (format := self._quantization):
+            return self._checkpoint.is_narrow
+        decoded = format.decode(format.encode(placeholder((width, width), F32)))
+        return bool(format.values_per_block) or dtypes.is_half(decoded.dtype)
 
     def _argument(self, name: str, described: Spec) -> Tensor:
         position = len(self._parameters)
@@ -99,16 +112,18 @@ class ModelTracer:
         self.states.append(len(self._parameters))
         return self._argument(name, described)
 
-    def _weight(self, name: str, *shape: int, role: str = "") -> Tensor:
-        weight = self._checkpoint.weight(name, shape)
+    def _weight(self, name: str, *shape: int, role: str, is_exact: bool) -> Tensor:
+        weight = self._stored.weight(name, shape)
         if role in END_ROLES:  # Many files hold a tied matrix twice.
             self._ends[f"{HEAD}.weight" if role == "head" else name] = weight
             self._embedding = self._embedding or weight
             weight = self._embedding if weight.equals(self._embedding) else weight
+        format = None if is_exact else self._target_format(weight, role)
         if (key := tuple(stored.name for stored in weight.parts.values())) not in self._decoded:
-            self._decoded[key] = self._declare(weight, role)
+            self._decoded[key] = self._declare(weight, role, format)
         tensor = weight.view(self._decoded[key])
-        return tensor.astype(F16) if self._is_read_as_float16(weight, role) else tensor
+        is_multiplied = role != "embedding" and not is_exact
+        return tensor.astype(F16) if is_multiplied and self._is_float16(weight, format) else tensor
 
     def _adapters(
         self, outputs: Mapping[str, int], inputs: int, role: str, beside: DType
@@ -140,32 +155,32 @@ class ModelTracer:
     def _shards(self, stacks: StoredStacks, role: str) -> StoredStacks:
         return stacks
 
-    def _is_read_as_float16(self, weight: StoredWeight, role: str) -> bool:
+    def _is_float16(self, weight: StoredWeight, target: Format | None) -> bool:
         """A block format names no type for a matmul, so it is float16, which tensor cores take.
 
         On a target that multiplies in float16, a stored weight that overflows it stays float32.
         """
-        format = weight.format or self._target_format(weight, role)
-        if role == "embedding" or not format or not format.values_per_block:
+        format = weight.format or target
+        if not format or not format.values_per_block:
             return False
         is_stored = self._prefers_fp16 and weight.format is not None
         return not is_stored or self._stats.peak(weight) <= MAX_FLOAT16
 
     def _target_format(self, weight: StoredWeight, role: str) -> Format | None:
         """The format that the user's `quantization` gives this weight, if it applies to it."""
-        if self._quantization is None or len(weight.shape) < 2 or role == "router":
+        if self._quantization is None or len(weight.shape) < 2:
             return None
         if role in END_ROLES and not weight.format:
             return _format_for_ends(self._quantization, weight.shape[-1])
         return self._quantization
 
-    def _declare(self, weight: StoredWeight, role: str) -> Tensor:
+    def _declare(self, weight: StoredWeight, role: str, format: Format | None) -> Tensor:
         """Adds a weight's arrays to the arguments, and gives the tensor that they hold."""
-        return self._bind_and_decode(self._quantized_weight(weight, role))
+        return self._bind_and_decode(self._quantized_weight(weight, format))
 
-    def _quantized_weight(self, weight: StoredWeight, role: str) -> StoredWeight:
+    def _quantized_weight(self, weight: StoredWeight, format: Format | None) -> StoredWeight:
         """The weight in its target format. Its arrays are computed when they are first read."""
-        format, first = self._target_format(weight, role), next(iter(weight.parts.values()))
+        first = next(iter(weight.parts.values()))
         is_plain = first.shape == weight.shape and dtypes.is_float(first.dtype)
         if weight.format is None and not is_plain:
             raise weight.mismatch(" of floats")
@@ -192,6 +207,14 @@ class ModelTracer:
             self.bind[len(self._parameters)] = stored
             parts[name] = self._argument(f"{stored.name}:{name}", spec_of(stored))
         return weight.decode(parts)
+
+
+def _require_logits(network: Network, logits: object, wanted: Tensor) -> None:
+    shape = *wanted.shape, network.vocabulary
+    if not isinstance(logits, Tensor) or (logits.shape, logits.dtype) != (shape, F32):
+        problem = f"must return float32 logits of the shape {list(shape)}, but gave {logits!r}"
+        hint = "apply the head to `ctx.select_for_logits(x)`"
+        raise Error(f"{type(network).__name__} {problem}", hint=hint)
 
 
 def _format_for_ends(format: Format, width: int) -> Format | None:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from fusewright.checkpoints.checkpoint import Checkpoint, Shape, StoredWeight
+from fusewright.checkpoints.checkpoint import Shape, StoredWeight
+from fusewright.checkpoints.lookup import Lookup
 from fusewright.checkpoints.lora import Loras
 from fusewright.driver.compile import compile
 from fusewright.errors import Error
@@ -26,16 +27,16 @@ MAX_INTERPRETED = 1 << 16
 class CheckpointStats:
     """Measures whole weights as they are stored, so that every rank finds the same bounds."""
 
-    def __init__(self, checkpoint: Checkpoint, loras: Loras):
-        self._checkpoint, self._loras = checkpoint, loras
+    def __init__(self, stored: Lookup, loras: Loras):
+        self._stored, self._loras = stored, loras
         self._kernels: dict[str, Callable[..., Any]] = {}
 
-    def magnitudes(self, name: str, size: int) -> Array:
-        weight = self._checkpoint.weight(name, (size,))
-        return _through_view(weight, abs(np.asarray(weight.parts["values"]).astype(F32)))
+    def values(self, name: str, *shape: int) -> Array:
+        weight = self._stored.weight(name, shape)
+        return _through_view(weight, np.asarray(weight.parts["values"]).astype(F32))
 
     def row_norms(self, name: str, rows: Shape, gains: Array) -> Array:
-        weight = self._checkpoint.weight(name, (*rows, len(gains)))
+        weight = self._stored.weight(name, (*rows, len(gains)))
         squares = self._measure(_squares, weight, gains.astype(F32))
         return _through_view(weight, np.sqrt(squares))[..., 0]
 

@@ -36,8 +36,8 @@ MAX_BOUND = 2.0**15
 class WeightStats(Protocol):
     """Statistics of the weights' values, which are known while tracing."""
 
-    def magnitudes(self, name: str, size: int) -> Array:
-        """The absolute values of a vector."""
+    def values(self, name: str, *shape: int) -> Array:
+        """A small weight that is stored in floats."""
 
     def row_norms(self, name: str, rows: Shape, gains: Array) -> Array:
         """The length of each row of a matrix, once its columns are multiplied by `gains`."""
@@ -47,15 +47,17 @@ class WeightStats(Protocol):
 
 
 class Ranges:
-    """For each traced tensor, an array that bounds the magnitudes along its last axes.
+    """For traced tensors, arrays that bound the magnitudes along their last axes.
 
     A bound covers the columns of all ranks. It is computed on first use, so a model that never
-    narrows an activation reads no weight for it.
+    narrows an activation reads no weight for it. A tensor with no bound may hold anything.
     """
 
     def __init__(self, stats: WeightStats):
         self.stats = stats
         self._bounds: dict[Node, Callable[[], Array]] = {}
+        self._normed: set[Node] = set()
+        """The tensors whose bounds are gains, which say more than the peak of each column."""
 
     def __getitem__(self, x: Tensor) -> Array:
         with np.errstate(all="ignore"):
@@ -63,34 +65,39 @@ class Ranges:
 
     def derive(self, y: Tensor, rule: Callable[..., Array], *sources: Tensor) -> Tensor:
         """Records that the bound of `y` is `rule` of the bounds of `sources`, and gives `y`."""
-        self._bounds[y.node] = cache(lambda: rule(*(self[x] for x in sources)))
+        is_source = any(y.node is x.node for x in sources)
+        if not is_source and all(x.node in self._bounds for x in sources):
+            self._bounds[y.node] = cache(lambda: rule(*(self[x] for x in sources)))
         return y
 
-    def after_norm(self, y: Tensor, name: str, bias: bool) -> Tensor:
-        """Records the gains of a norm's result. A bias counts as a second vector beside v."""
-        size = y.shape[-1]
+    def same(self, y: Tensor, x: Tensor) -> Tensor:
+        """Records that `y` has the rows of `x`."""
+        if x.node in self._normed:
+            self._normed.add(y.node)
+        return self.derive(y, np.asarray, x)
 
-        def gains() -> Array:
-            found = self.stats.magnitudes(f"{name}.weight", size)
-            if bias:
-                found = math.sqrt(2) * np.hypot(found, self.stats.magnitudes(f"{name}.bias", size))
-            return found * math.sqrt(size)
+    def after_norm(self, y: Tensor, weights: Callable[[], Array], length: int) -> Tensor:
+        """Records the gains of a norm's result, whose rows have so many values."""
+        self._normed.add(y.node)
+        return self.derive(y, lambda: weights() * math.sqrt(length))
 
-        return self.derive(y, gains)
+    def after_matmul(self, y: Tensor, x: Tensor, rule: Callable[[Array], Array]) -> Tensor:
+        """Records the bound of a matmul of `x` as `rule` of its gains, if it is a norm's result."""
+        return self.derive(y, rule, x) if x.node in self._normed else y
 
     def after_linear(self, y: Tensor, x: Tensor, name: str, outputs: int, bias: bool) -> Tensor:
-        """Records the bound of `y`, a linear layer of the norm's result `x`."""
-
         def bound(gains: Array) -> Array:
             found = self.stats.row_norms(f"{name}.weight", (outputs,), gains)
-            found = found + self.stats.magnitudes(f"{name}.bias", outputs) if bias else found
+            found = found + abs(self.stats.values(f"{name}.bias", outputs)) if bias else found
             return np.stack(
                 [found, *(found + x for x in self.stats.adapter_row_norms(name, gains))]
             )
 
-        return self.derive(y, bound, x)
+        return self.after_matmul(y, x, bound)
 
     def fits_float16(self, x: Tensor, headroom: float = 1) -> bool:
         """Whether each head of `x`, or the whole of it, fits float16's range times `headroom`."""
+        if x.node not in self._bounds:
+            return False
         peaks = self[x].max(axis=-1)
         return bool(((peaks >= MIN_BOUND) & (peaks <= MAX_BOUND * headroom)).all())

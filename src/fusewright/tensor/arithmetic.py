@@ -15,6 +15,7 @@ from fusewright.ir.expr import Expr
 from fusewright.ir.graph import Node
 from fusewright.ir.index import Arithmetic, Index
 from fusewright.ir.ops import Op
+from fusewright.tensor import formulas
 from fusewright.tensor.nodes import TracedOp, element
 
 Operand = Node | Arithmetic | bool | int | float
@@ -148,6 +149,7 @@ ELEMENTWISE: dict[str, Elementwise] = {
     "reciprocal": Elementwise("floats", _reciprocal),
     "sigmoid": Elementwise("floats", lambda x: _times_sigmoid(const(1, x.dtype), x)),
     "silu": Elementwise("floats", lambda x: _times_sigmoid(x, x)),
+    "log1p": Elementwise("floats", formulas.UNARY["log1p"]),
     "gelu": Elementwise("floats", _gelu),
     "isnan": Elementwise("floats", lambda x: op(Op.NE, x, x)),
     "isinf": Elementwise("floats", lambda x: op(Op.EQ, op(Op.ABS, x), np.inf)),

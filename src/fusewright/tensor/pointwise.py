@@ -37,6 +37,7 @@ isfinite = _unary("isfinite", "Whether each element is neither infinite nor NaN.
 isinf = _unary("isinf", "Whether each element is an infinity.")
 isnan = _unary("isnan", "Whether each element is NaN.")
 log = _unary("log", "The natural logarithm of each element.")
+log1p = _unary("log1p", "`log(1 + x)`, which keeps its precision near 0.")
 logical_not = _unary("logical_not", "Whether each element is false or zero.")
 negative = _unary("negative", "`-x`.")
 reciprocal = _unary("reciprocal", "`1 / x`, as floats.")

@@ -50,6 +50,8 @@ def _array(role: str, shape: Shape, dtype: DType) -> Array:
 
 
 class RandomLlama(Checkpoint):
+    is_narrow = True
+
     def __init__(self, shape: str = "8B") -> None:
         self.path, self.files = Path(f"a random model of {shape}"), []
         self.config = Settings(SHAPES[shape], self.path)

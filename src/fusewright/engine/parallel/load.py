@@ -104,7 +104,7 @@ def _executables(
         extras = source.loras, source.options.kv_cache
         tracer = RankTracer(source.checkpoint, source.format, ranks.rank, ranks.count, *extras)
         with held_warnings() as warned:
-            return tracer.stages(source.network, backend.prefers_fp16), warned
+            return tracer.stages(source.network, backend.prefers_fp16, source.is_long), warned
 
     def write(path: Path) -> None:
         stages, warned = traced()

@@ -32,7 +32,7 @@ class Stages:
         self.collectives, self._stages = collectives, stages
         runners = [runner_of(executable) for executable, _ in stages]
         self.backend, self.target = runners[0].backend, runners[0].backend.name
-        self.states = [x for runner in runners for x in donated(runner)]
+        self.states = [*{x.name: x for runner in runners for x in donated(runner)}.values()]
         self.weights = [x for runner in runners for x in runner.weights]
         made = {name for _, outputs in stages for name in outputs}
         taken = {x.name: x for runner in runners for x in runner.signature.parameters}

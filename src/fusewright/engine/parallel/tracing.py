@@ -30,15 +30,12 @@ from fusewright.ir.graph import Compute, Input, Node, Program, Scanned, Update, 
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.signature import Parameter
 from fusewright.ir.sorting import Sorting
-from fusewright.models.context import ForwardContext
+from fusewright.models.context import SHARDED_ROLES, Ranks
 from fusewright.models.lora import Stacks
-from fusewright.models.transformer import Transformer
+from fusewright.models.network import Network
 from fusewright.tensor.arrange import concat
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.trace import spec_of
-
-RESIDUAL = "residual"
-"""The name of the result that is all-reduced, and of the next stage's argument."""
 
 
 class RankStage(NamedTuple):
@@ -60,19 +57,21 @@ class RankTracer(ModelTracer):
         kv_cache: str | None = None,
     ):
         super().__init__(checkpoint, quantization, loras, kv_cache)
-        self._rank, self._count = rank, count
+        self._rank, self._count, self._ranks = rank, count, Ranks(count, rank == 0, self._cut)
         self._cuts: list[dict[str, Node]] = []
         """The named outputs of each stage so far."""
         self._encoded = cache(_encoded)
 
-    def stages(self, network: Transformer, prefers_fp16: bool) -> list[RankStage]:
+    def stages(
+        self, network: Network, prefers_fp16: bool, is_long: bool = False
+    ) -> list[RankStage]:
         for name, size in network.sharded_sizes.items():
             if size % self._count:
                 most = math.gcd(*network.sharded_sizes.values())
                 problem = f"is {size}, which cannot be split over {self._count} ranks"
                 hint = f"choose a number of ranks that divides {most}"
-                raise self._checkpoint.config.error(name, problem, hint)
-        whole = self.trace(network, prefers_fp16)
+                raise network.config.error(name, problem, hint)
+        whole = self.trace(network, prefers_fp16, is_long)
         logits, best, *updated = whole.results
         cuts = [*self._cuts, {"logits": logits, "best": best}]
         # A tensor that several stages need and that the model materializes, such as RoPE's sines
@@ -124,19 +123,16 @@ class RankTracer(ModelTracer):
         program = Program(whole.name, tuple(parameters), results, True)
         return RankStage(program, bind, states, [*outputs])
 
-    def _logits(self, network: Transformer, ctx: ForwardContext) -> Tensor:
-        ctx.all_reduce, ctx.is_rank0 = self._cut, self._rank == 0
-        return network(ctx)
-
     def _cut(self, part: Tensor) -> Tensor:
-        """Ends a stage at `part`, and gives the next stage's argument for the sum of all parts."""
-        self._cuts.append({RESIDUAL: part.node})
-        return self._argument(RESIDUAL, spec_of(part))
+        """Ends a stage at `part`, and gives later stages' argument for the sum of all parts."""
+        name = f"sum{len(self._cuts)}"
+        self._cuts.append({name: part.node})
+        return self._argument(name, spec_of(part))
 
-    def _weight(self, name: str, *shape: int, role: str = "") -> Tensor:
+    def _weight(self, name: str, *shape: int, role: str, is_exact: bool) -> Tensor:
         # The network asks for a "down" weight by the width of this rank's activations.
         inputs = shape[-1] * (self._count if role == "down" else 1)
-        return super()._weight(name, *shape[:-1], inputs, role=role)
+        return super()._weight(name, *shape[:-1], inputs, role=role, is_exact=is_exact)
 
     def _adapters(
         self, outputs: Mapping[str, int], inputs: int, role: str, beside: DType
@@ -151,12 +147,12 @@ class RankTracer(ModelTracer):
             return stacks._replace(b={name: shard.of(x) for name, x in stacks.b.items()})
         return stacks._replace(a=shard.of(stacks.a)) if role == "down" else stacks
 
-    def _declare(self, weight: StoredWeight, role: str) -> Tensor:
+    def _declare(self, weight: StoredWeight, role: str, format: Format | None) -> Tensor:
         """Declares only this rank's shard of an "up" or "down" weight."""
-        if role not in ("up", "down") or self._count == 1:
-            return super()._declare(weight, role)
+        if role not in SHARDED_ROLES or self._count == 1:
+            return super()._declare(weight, role, format)
         shard = RankShard(self._rank, self._count, role == "down")
-        whole = self._quantized_weight(weight, role)
+        whole = self._quantized_weight(weight, format)
         if whole is weight:
             # A damaged tensor is reported with its stored shape, and not with its shard's.
             weight.decode({name: placeholder(x.shape, x.dtype) for name, x in weight.parts.items()})
@@ -166,7 +162,7 @@ class RankTracer(ModelTracer):
             after = [slice(None)] * (-1 - axis)
             pieces = [matrix[..., x.start : x.stop, *after] for x in shard.ranges(weight)]
             return concat(pieces, axis)
-        return super()._declare(shard.of(weight), role)
+        return super()._declare(shard.of(weight), role, format)
 
     def _can_quantize_shard_alone(self, weight: StoredWeight, shard: RankShard) -> bool:
         """Whether no scale spans ranks, so that quantizing a shard gives a shard of each array."""

@@ -1,0 +1,199 @@
+"""Causal attention over a paged KV cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from fusewright.checkpoints.config import MAX_HEAD_SIZE, Settings
+from fusewright.ir.dtypes import F16, F32, DType
+from fusewright.models.context import ForwardContext
+from fusewright.models.layers.activations import ACTIVATIONS, soft_capped
+from fusewright.models.layers.linear import down, merge_heads, split_heads, up
+from fusewright.models.layers.norms import RmsNorm
+from fusewright.models.layers.rope import Rope
+from fusewright.tensor.arrange import arange, broadcast_to, concat, repeat
+from fusewright.tensor.core import Tensor
+from fusewright.tensor.pointwise import log1p, where
+from fusewright.tensor.reductions import matmul, softmax
+
+Score = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""From [tokens, heads, 1, capacity] scores, their queries' positions and their keys', to others."""
+
+
+def cached(
+    ctx: ForwardContext, new: Tensor, window: int | None = None, beside: Tensor | None = None
+) -> Tensor:
+    """Adds [tokens, KV heads, size] to a new cache, and reads [tokens, KV heads, capacity, size].
+
+    It holds float16 under 16-bit or quantized weights, if the values are proved to fit that.
+    bfloat16 would have the range with no proof, but it has three bits fewer, which keys need.
+    Keys come with their queries `beside` them, which must fit too where matmuls take float16.
+    """
+    alike = [new] if beside is None or not ctx.prefers_fp16 else [new, beside]
+    dtype: DType = F16 if ctx.is_narrow and all(map(ctx.ranges.fits_float16, alike)) else F32
+    if ctx.cache_format:
+        decoded = ctx.cache_format(new, partial(ctx.states.append, window=window))
+        held = decoded.astype(dtype if ctx.prefers_fp16 else F32)
+    else:
+        held = ctx.states.append(new, dtype, window)
+    return ctx.ranges.derive(held, np.asarray, new)
+
+
+def attend(
+    ctx: ForwardContext,
+    q: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    scale: float | Tensor,
+    window: int | None = None,
+    *,
+    is_chunked: bool = False,
+    score: Score | None = None,
+    sinks: Tensor | None = None,
+) -> Tensor:
+    """Causal attention with GQA, from [tokens, heads, size] to [tokens, heads, size of a value].
+
+    `keys` and `values` come from `cached`, with the same `window`. A token sees that many, itself
+    included, or if it `is_chunked`, those in its own run of that many. A tensor for `scale` is
+    [tokens]. `sinks` is [heads], the score of one more key whose value is zero.
+    """
+    tokens, heads, _ = q.shape
+    is_narrow = ctx.prefers_fp16 and keys.dtype == F16 and ctx.ranges.fits_float16(q)
+    queries, bounded = q[:, :, None].astype(F16 if is_narrow else F32), values
+    keys, values = (repeat(x, heads // x.shape[1], axis=1) for x in (keys, values))
+    # The scores are [tokens, heads, 1, capacity]. Flash attention never stores them.
+    scores = matmul(queries, keys.mT, dtype=F32)
+    scores *= scale[:, None, None, None] if isinstance(scale, Tensor) else scale
+    key_at, query_at = arange(keys.shape[2]), ctx.positions[:, None, None, None]
+    visible = key_at <= query_at
+    if window is not None:
+        visible &= key_at > (query_at // window * window - 1 if is_chunked else query_at - window)
+    scores = where(visible, score(scores, query_at, key_at) if score else scores, -math.inf)
+    if sinks is None:
+        weights = softmax(scores)
+    else:
+        sink = broadcast_to(sinks.astype(F32)[:, None, None], (tokens, heads, 1, 1))
+        weights = softmax(concat([scores, sink], axis=-1))[..., :-1]
+    mixed = matmul(weights.astype(values.dtype), values, dtype=F32)
+    return ctx.ranges.derive(mixed[:, :, 0], np.asarray, bounded)
+
+
+class Temperature(NamedTuple):
+    """Scores grow with the logarithm of the number of whole periods before their query."""
+
+    strength: float
+    period: int
+    offset: int = 0
+
+    def __call__(self, ctx: ForwardContext) -> Tensor:
+        periods = (ctx.positions + self.offset) // self.period
+        return 1 + self.strength * log1p(periods.astype(F32))
+
+
+class Attention(NamedTuple):
+    """An attention layer, with its projections."""
+
+    heads: int
+    kv_heads: int
+    size: int
+    scale: float
+    rope: Rope | None = None
+    window: int | None = None
+    is_chunked: bool = False
+    bias: bool = False
+    output_bias: bool = False
+    soft_cap: float = 0
+    temperature: Temperature | None = None
+    has_sinks: bool = False
+    is_gated: bool = False
+    """Whether each head of `q_proj` has a second half, whose sigmoid scales the head's result."""
+    norm: RmsNorm | None = None
+    """For queries and keys."""
+    norm_names: tuple[str | None, str | None] = "q_norm", "k_norm"
+    norms_all_heads: bool = False
+    """Whether the norm takes all of a token's heads together, and not one at a time."""
+    norms_values: bool = False
+    values_are_keys: bool = False
+    """Whether `k_proj` also gives the values, which then get no RoPE."""
+    cache: Hashable | None = None
+    """Layers with the same label share one KV cache, which only the first of them writes."""
+    output: str = "o_proj"
+
+    @staticmethod
+    def read(config: Settings) -> Attention:
+        """With the sizes and biases that the settings give, and no RoPE."""
+        heads, bias = config.count("num_attention_heads"), config.flag("attention_bias")
+        size = config.count("head_dim", config.count("hidden_size") // heads, MAX_HEAD_SIZE)
+        if heads % (kv_heads := config.count("num_key_value_heads", heads)):
+            raise config.error("num_key_value_heads", "must divide num_attention_heads")
+        return Attention(heads, kv_heads, size, size**-0.5, bias=bias, output_bias=bias)
+
+    @property
+    def sharded_sizes(self) -> dict[str, int]:
+        return {"num_attention_heads": self.heads, "num_key_value_heads": self.kv_heads}
+
+    def __call__(self, ctx: ForwardContext, x: Tensor, name: str) -> Tensor:
+        return self.attended(ctx, x, name, self._capped if self.soft_cap else None)
+
+    def attended(self, ctx: ForwardContext, x: Tensor, name: str, score: Score | None) -> Tensor:
+        """The layer, with a function of the scores in place of its soft cap."""
+        label = (self.cache, "kv") if self.cache else name
+        is_writer = ctx.shared((label, "writer"), lambda: name) == name
+        found = self._projected(ctx, x, name, is_writer)
+        q = self._positioned(ctx, found["q"], name, self.norm_names[0])
+
+        def write() -> tuple[Tensor, Tensor]:
+            k = self._positioned(ctx, found["k"], name, self.norm_names[1])
+            v = split_heads(ctx, found.get("v", found["k"]), self.size)
+            v = self.norm(ctx, v, None) if self.norm and self.norms_values else v
+            return cached(ctx, k, self.window, q), cached(ctx, v, self.window)
+
+        keys, values = ctx.shared(label, write)
+        scale = self.scale * self.temperature(ctx) if self.temperature else self.scale
+        sinks = ctx.weight(f"{name}.sinks", self.heads, role="up") if self.has_sinks else None
+        options = {"is_chunked": self.is_chunked, "score": score, "sinks": sinks}
+        y = attend(ctx, q, keys, values, scale, self.window, **options)  # type: ignore[arg-type]
+        if self.is_gated:
+            gate = ACTIVATIONS["sigmoid"].function(split_heads(ctx, found["gate"], self.size))
+            y = ctx.ranges.derive(y * gate, np.asarray, y)
+        return down(
+            ctx, merge_heads(ctx, y), f"{name}.{self.output}", x.shape[-1], self.output_bias
+        )
+
+    def _projected(
+        self, ctx: ForwardContext, x: Tensor, name: str, is_writer: bool
+    ) -> dict[str, Tensor]:
+        """Those of "q", "gate", "k" and "v" that the layer has, as [tokens, heads * size]."""
+        modules = {"q": f"{name}.q_proj"}
+        if self.is_gated:
+            modules = {x: f"{name}.q_proj.{x}" for x in ("q", "gate")}
+            halves = dict.fromkeys(modules.values(), self.heads * self.size)
+            ctx.stored.split(f"{name}.q_proj", halves, self.heads)
+        if is_writer:
+            modules |= {x: f"{name}.{x}_proj" for x in ("k" if self.values_are_keys else "kv")}
+        else:
+            for unused in "k_proj", "v_proj", "k_norm":
+                ctx.stored.skip(f"{name}.{unused}")
+        layers = {
+            module: self.size * (self.kv_heads if role in ("k", "v") else self.heads)
+            for role, module in modules.items()
+        }
+        ctx.stored.join(f"{name}.qkv_proj", layers)
+        return dict(zip(modules, up(ctx, x, layers, self.bias), strict=True))
+
+    def _positioned(self, ctx: ForwardContext, x: Tensor, name: str, norm: str | None) -> Tensor:
+        """Queries or keys as [tokens, heads, size], after their norm and RoPE."""
+        if self.norm and self.norms_all_heads:
+            x = self.norm.across_ranks(ctx, x, f"{name}.{norm}")
+        x = split_heads(ctx, x, self.size)
+        if self.norm and not self.norms_all_heads:
+            x = self.norm(ctx, x, norm and f"{name}.{norm}")
+        return self.rope(ctx, x) if self.rope else x
+
+    def _capped(self, scores: Tensor, *_: Tensor) -> Tensor:
+        return soft_capped(scores, self.soft_cap)
