@@ -398,7 +398,7 @@ GGUF_FAULTS = [
     (with_tensor(FFN_UP, (95, 64)), rf"{FFN_UP} has shape \[95, 64\].*\[96, 64\]"),
     (with_tensor(FFN_UP, (96, 292), "uint8", "Q8_K"), f"{FFN_UP} has the type Q8_K"),
     (with_tensor("blk.0.attn_sinks.weight", 4), "blk.0.attn_sinks.weight is not supported"),
-    (lambda writer, _: writer.add_string("llama.rope.scaling.type", "yarn"), "type is 'yarn'"),
+    (lambda writer, _: writer.add_string("llama.rope.scaling.type", "ntk"), "type is 'ntk'"),
     (lambda writer, _: writer.add_clamp_kqv(8.0), "llama.attention.clamp_kqv is not supported"),
     (lambda writer, _: writer.kv_data[0].pop("llama.block_count"), "llama.block_count is missing"),
 ]

@@ -90,7 +90,7 @@ def test_the_top_level_of_an_mlc_config_has_the_last_word(tmp_path):
     def read(kind, **top):
         containers.mlc_folder(tmp_path, small(kind=kind), "q4f16_1", **top)
         found = architecture(find(tmp_path).config)
-        return found.max_positions, found.windows
+        return found.max_positions, [x[0].layer.window for x in found.layers]
 
     assert read("mistral", context_window_size=99, sliding_window_size=-1) == (99, [None])
     assert read("mistral", sliding_window_size=7, attention_sink_size=0) == (1024, [7])

@@ -77,8 +77,8 @@ def test_settings_as_transformers_4_spelled_them(name, tmp_path):
 @pytest.mark.parametrize(
     ("kind", "changes", "message"),
     [
-        ("llama", {"rope_scaling": {"type": "yarn"}}, "rope_scaling.type is 'yarn'"),
-        ("llama", {"rope_parameters": {"rope_type": "longrope"}}, "rope_type is 'longrope'"),
+        ("llama", {"rope_scaling": {"type": "yarn"}}, "rope_scaling.factor is missing"),
+        ("llama", {"rope_parameters": {"rope_type": "axial"}}, "rope_type is 'axial'"),
         ("llama", {"rope_scaling": {"type": "llama3", "factor": 8}}, "low_freq_factor is missing"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is not supported"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved is not supported"),

@@ -142,7 +142,7 @@ def _fetch_folder(snapshot: Snapshot, prefix: str, names: list[str], vet: Vet) -
     """Fetches the settings, vets them, and only then fetches the weights."""
     folder, place = snapshot.folder / prefix, f"{snapshot.name.repository}/{prefix}".rstrip("/")
     adapter = [x for x in adapters.WEIGHTS if x in names and adapters.CONFIG in names][:1]
-    snapshot.fetch([prefix + x for x in (*layout.SETTINGS, *adapter) if x in names])
+    snapshot.fetch([prefix + x for x in (*layout.settings_among(names), *adapter)])
     vet(preview := MlcPreview(folder) if mlc.CONFIG in names else HuggingFacePreview(folder))
     weights = [first := layout.first_weights(place, folder, names, preview.is_quantized)]
     if first.startswith("pytorch_model") and not find_spec("torch"):

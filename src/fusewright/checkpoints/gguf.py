@@ -31,7 +31,7 @@ from fusewright.checkpoints.gguf_dialect import DIALECTS, TENSORS, GgufHeader
 from fusewright.checkpoints.gguf_file import TensorInfo
 from fusewright.checkpoints.gguf_settings import transformers_config
 from fusewright.checkpoints.gguf_text import GgufText
-from fusewright.checkpoints.gguf_types import FORMATS, PLAIN, stored_weight
+from fusewright.checkpoints.gguf_types import FORMATS, PLAIN, stored_weight, with_scale
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error, quoted
 from fusewright.formats.define import Format
@@ -113,6 +113,10 @@ class Gguf(Checkpoint):
         entry = entry._replace(shape=shape) if _reshapes(entry.shape, shape) else entry
         weight = stored_weight(name, entry, shape)
         [self._read[name]] = weight.parts.values()
+        if name.split(".", 2)[-1].replace(".weight", ".scale") in self._dialect.tensors.values():
+            return weight  # The network applies this scale itself.
+        weight, scales = with_scale(weight, name, self._entries)
+        self._read |= scales
         return weight
 
     def _vector(self, name: str, size: int) -> list[float]:

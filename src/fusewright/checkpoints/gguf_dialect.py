@@ -73,6 +73,8 @@ class GgufHeader(Settings):
         starts = tuple(f"blk.{self.layers + i}." for i in range(drafts))
         self.draft_tensors = [x for x in shapes if x.startswith(starts)]
         """Those of the multi-token heads, which follow the last layer."""
+        if self.layers < 1 or (self.draft_tensors and not self.has_tensor(r"nextn\..*")):
+            raise self.error("nextn_predict_layers", "is not supported without their tensors")
 
     def _get(self, name: str, default: Any) -> Any:
         self.read.add(name)

@@ -24,8 +24,6 @@ from fusewright.errors import Error
 from fusewright.ir.dtypes import is_half
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
-_QUANTIZER_FILES = {"quantize_config.json": "gptq", "quant_config.json": "awq"}
-"""The files of settings that quantizers write beside config.json, and the method of each."""
 
 _ROUTERS = (
     "mlp.gate",
@@ -52,13 +50,15 @@ class HuggingFaceFolder(Checkpoint):
         self.path, values = path, read_json(path / "config.json")
         self.config, self.method = Settings(values, path / "config.json"), None
         key = "quantization_config"
-        stated = [self.config.section(key)] if self.config.has(key) else []
+        stated = [x.section(key) for x in (self.config, self.config.section(TEXT)) if x.has(key)][
+            :1
+        ]
         # Settings from other files are kept among these, so that they count toward the identity.
-        if beside := next((name for name in _QUANTIZER_FILES if (path / name).exists()), None):
+        if beside := next((name for name in quantized.FILES if (path / name).exists()), None):
             values[beside] = read_json(path / beside)
             stated.append(Settings(values[beside], path / beside))
         if stated:
-            self.method = quantized.method_of(*stated, default=_QUANTIZER_FILES.get(beside or ""))
+            self.method = quantized.method_of(*stated, default=quantized.FILES.get(beside or ""))
         self.files = self._shards = self._find_files()
         self._adapter = adapters.Adapter(path) if (path / adapters.CONFIG).exists() else None
         if self._adapter:
@@ -138,10 +138,12 @@ class HuggingFaceFolder(Checkpoint):
         if any(map(text.values.get, _DRAFT_LAYERS)):
             self.skip(f"model.layers.{text.values.get('num_hidden_layers')}")
         unread = [x for x in self._tensors if x not in self._read and not _UNUSED.search(x)]
-        warn_of_unused(self.path, [x for x in unread if not self._is_zero_bias(x)], "config.json")
+        warn_of_unused(self.path, [x for x in unread if not self._is_harmless(x)], "config.json")
 
-    def _is_zero_bias(self, name: str) -> bool:
-        """Old releases of AutoGPTQ give every matrix a bias of zeros, which deserves no warning."""
+    def _is_harmless(self, name: str) -> bool:
+        """A scale for activations, or a bias of zeros, which old releases of AutoGPTQ all write."""
+        if self.method and quantized.ROUNDING_ONLY.search(name):
+            return True
         stored = self._tensors[name]
         is_bias = name.endswith(".bias") and isinstance(stored, StoredArray)
         return is_bias and not np.any(np.asarray(stored))

@@ -101,7 +101,7 @@ class ModelTracer:
         if not (format := self._quantization):
             return self._checkpoint.is_narrow
         decoded = format.decode(format.encode(placeholder((width, width), F32)))
-        return bool(format.values_per_block) or dtypes.is_half(decoded.dtype)
+        return not format.has_own_type or dtypes.is_half(decoded.dtype)
 
     def _argument(self, name: str, described: Spec) -> Tensor:
         position = len(self._parameters)
@@ -161,7 +161,7 @@ class ModelTracer:
         On a target that multiplies in float16, a stored weight that overflows it stays float32.
         """
         format = weight.format or target
-        if not format or not format.values_per_block:
+        if not format or format.has_own_type:
             return False
         is_stored = self._prefers_fp16 and weight.format is not None
         return not is_stored or self._stats.peak(weight) <= MAX_FLOAT16
@@ -184,7 +184,7 @@ class ModelTracer:
         is_plain = first.shape == weight.shape and dtypes.is_float(first.dtype)
         if weight.format is None and not is_plain:
             raise weight.mismatch(" of floats")
-        if format is None or weight.format is format:
+        if format is None or (weight.format and weight.format.name == format.name):
             return weight
         if weight.format:
             hint = f"{_AS_IT_IS}, or load a float checkpoint"

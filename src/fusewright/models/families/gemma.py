@@ -116,8 +116,8 @@ class Gemma3(Gemma2):
     def attention(self, i: int) -> Attention:
         implied = self.periodic(self.config.count("sliding_window_pattern", 6), SLIDING)
         kind = self.layer_kinds(implied, [FULL, SLIDING])[i]
-        changes = {"scale": self.scale, "window": self.window(kind), "norm": self.norm}
-        return Attention.read(self.config)._replace(rope=self.ropes[kind], **changes)
+        plain = Attention.read(self.config)._replace(scale=self.scale, norm=self.norm)
+        return plain._replace(rope=self.ropes[kind], window=self.window(kind))
 
     @cached_property
     def ropes(self) -> dict[str, Rope]:

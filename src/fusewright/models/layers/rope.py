@@ -120,6 +120,8 @@ def _scaled(config: Settings, rope: Settings, size: int, may_be_partial: bool) -
         return Rope(_llama3(plain, rope, original))
     factor = rope.number("factor", longest / original) or 1
     if kind == "yarn":
+        if "factor" not in rope.values:
+            raise rope.error("factor", "is missing")
         return _yarn(plain, rope, factor, original, theta)
     short, long = (plain / rope.numbers(f"{x}_factor", len(pairs)) for x in ("short", "long"))
     gain = math.sqrt(1 + math.log(max(factor, 1)) / math.log(max(original, 2)))
