@@ -1,4 +1,4 @@
-"""A GGUF file of Llama-3-8B's shape, with random weights in Q4_0."""
+"""A GGUF file of a published model's shape, with random weights in Q4_0."""
 
 from __future__ import annotations
 
@@ -14,60 +14,64 @@ import numpy as np
 from tokenizers.pre_tokenizers import ByteLevel
 
 from fusewright import progress
-from fusewright.bench.gpu.random_llama import SETTINGS
+from fusewright.bench.llama_cpp.shapes import SHAPES, ModelShape
 from fusewright.bench.weights import random_array
 from fusewright.checkpoints.checkpoint import Shape
 from fusewright.checkpoints.gguf_roles import CONTROL, NORMAL
-from fusewright.errors import Error
+from fusewright.errors import Error, unknown
 from fusewright.ir.dtypes import F16, F32, U8, Array
 
 BLOCK, BLOCK_BYTES, CODE_SPREAD = 32, 18, 4.6
 
 
-def write(path: Path) -> None:
+def write(path: Path, like: str) -> None:
+    if not (model := SHAPES.get(like.lower())):
+        raise unknown("shape", like, SHAPES)
     if path.exists():
         raise Error(f"{path} exists already", hint="time it as it is, or name a new file")
     if not find_spec("gguf"):
         raise Error("writing a GGUF file needs gguf", hint="pip install 'fusewright[bench]'")
     import gguf
 
-    writer, shapes = gguf.GGUFWriter(path, "llama"), dict(_shapes())
-    _add_settings(writer)
-    _add_vocabulary(writer)
+    writer, shapes = gguf.GGUFWriter(path, model.architecture), dict(_shapes(model))
+    _add_settings(writer, model)
+    _add_vocabulary(writer, model.vocabulary)
     for name, shape in shapes.items():
-        kind = gguf.GGMLQuantizationType["Q4_0" if len(shape) > 1 else "F32"]
+        kind = gguf.GGMLQuantizationType["Q4_0" if _is_quantized(shape) else "F32"]
         size = math.prod(gguf.quant_shape_to_byte_shape(shape, kind))
         writer.add_tensor_info(name, shape, F32, size, kind)
     try:
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_ti_data_to_file()
-        for seed, shape in enumerate(progress.track(f"Writing {path}", shapes.values())):
-            writer.write_tensor_data(_blocks(shape, seed) if shape[1:] else np.ones(shape, F32))
+        for seed, name in enumerate(progress.track(f"Writing {path}", shapes)):
+            writer.write_tensor_data(_values(name, shapes[name], seed))
         writer.close()
     except OSError as error:
         path.unlink(missing_ok=True)
         raise Error(f"cannot write {path}: {error.strerror or error}") from None
 
 
-def _count(name: str) -> int:
-    return int(SETTINGS[name])
+def _is_quantized(shape: Shape) -> bool:
+    return len(shape) > 1 and shape[-1] % BLOCK == 0
 
 
-def _shapes() -> Iterator[tuple[str, Shape]]:
-    width, hidden, words = map(_count, ("hidden_size", "intermediate_size", "vocab_size"))
-    keys = width // _count("num_attention_heads") * _count("num_key_value_heads")
-    layer = {
-        **dict.fromkeys(["attn_norm", "ffn_norm"], (width,)),
-        **dict.fromkeys(["attn_q", "attn_output"], (width, width)),
-        **dict.fromkeys(["attn_k", "attn_v"], (keys, width)),
-        **dict.fromkeys(["ffn_gate", "ffn_up"], (hidden, width)),
-        "ffn_down": (width, hidden),
-    }
-    yield from (("token_embd.weight", (words, width)), ("output.weight", (words, width)))
+def _shapes(model: ModelShape) -> Iterator[tuple[str, Shape]]:
+    width = model.keys["embedding_length"]
+    for name in "token_embd", *["output"] * (not model.is_tied):
+        yield f"{name}.weight", (model.vocabulary, width)
     yield "output_norm.weight", (width,)
-    for i in range(_count("num_hidden_layers")):
-        yield from ((f"blk.{i}.{name}.weight", shape) for name, shape in layer.items())
+    for i, layer in enumerate(model.layers):
+        yield from ((f"blk.{i}.{name}", shape) for name, shape in layer.items())
+
+
+def _values(name: str, shape: Shape, seed: int) -> Array:
+    """Norms and taps keep their inputs' size. A state's rate of decay is stored negated."""
+    if _is_quantized(shape):
+        return _blocks(shape, seed)
+    return np.full(
+        shape, -0.1 if name.endswith("ssm_a") else 1 / math.sqrt(math.prod(shape[1:])), F32
+    )
 
 
 def _blocks(shape: Shape, seed: int) -> Array:
@@ -78,23 +82,18 @@ def _blocks(shape: Shape, seed: int) -> Array:
     return blocks
 
 
-def _add_settings(writer: Any) -> None:
-    writer.add_embedding_length(_count("hidden_size"))
-    writer.add_feed_forward_length(_count("intermediate_size"))
-    writer.add_block_count(_count("num_hidden_layers"))
-    writer.add_context_length(_count("max_position_embeddings"))
-    writer.add_head_count(_count("num_attention_heads"))
-    writer.add_head_count_kv(_count("num_key_value_heads"))
-    writer.add_layer_norm_rms_eps(SETTINGS["rms_norm_eps"])
-    writer.add_rope_freq_base(SETTINGS["rope_theta"])
+def _add_settings(writer: Any, model: ModelShape) -> None:
+    adders = {int: writer.add_uint32, float: writer.add_float32, list: writer.add_array}
+    for key, value in {**model.keys, "block_count": len(model.layers)}.items():
+        adders[type(value)](f"{model.architecture}.{key}", value)
 
 
-def _add_vocabulary(writer: Any) -> None:
+def _add_vocabulary(writer: Any, size: int) -> None:
     """Adds two special tokens, the 256 bytes, and made-up words."""
     marks = ["<|begin_of_text|>", "<|end_of_text|>"]
     words = ("Ġ" + "".join(x) for n in range(1, 5) for x in product(ascii_lowercase, repeat=n))
     tokens = [*marks, *sorted(ByteLevel.alphabet())]
-    tokens += islice(words, _count("vocab_size") - len(tokens))
+    tokens += islice(words, size - len(tokens))
     writer.add_tokenizer_model("gpt2")
     writer.add_tokenizer_pre("llama-bpe")
     writer.add_token_list(tokens)

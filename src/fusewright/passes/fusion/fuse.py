@@ -41,6 +41,7 @@ from fusewright.ir.plan import When
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.scalar_ops import COMMUTATIVE
 from fusewright.ir.spec import Part, Store, exprs_in, leaves, loads_in, places_in
+from fusewright.passes.fusion.chains import long_links
 from fusewright.passes.fusion.epilogue import DoesNotFit
 from fusewright.passes.fusion.inline import MustStore
 from fusewright.passes.fusion.orders import goes_by_order, why_ordered
@@ -128,6 +129,8 @@ class _Fuser:
         self._assign_times()
         for table in shared_tables(self.nodes, self.readers, self.regions):
             self._store(table, Reason.TRIG_TABLE)
+        for link in [*long_links(self.nodes, self.readers, self.time, self.stored)]:
+            self._store(link, Reason.LONG_CHAIN)
 
     def _assign_times(self) -> None:
         groups: dict[Hashable, int] = {}  # For each activation, the last kernel that multiplies it.

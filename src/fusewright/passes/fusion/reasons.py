@@ -15,6 +15,7 @@ class Reason(StrEnum):
 
     RESULT = "it is a result"
     MATERIALIZED = "the program asks for it with fw.materialize"
+    LONG_CHAIN = "each later kernel would compute it again, from the results of several others"
     TRIG_TABLE = "it is small and costly, and many kernels read it"
 
     # Updates.
