@@ -172,7 +172,7 @@ def test_a_config_saved_on_windows_reads_the_same(model, folder, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gpt2"}, "model_type is 'gpt2', which is not supported"),
+        ({"model_type": "lama"}, "model_type is 'lama', which neither fusewright nor"),
         ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type is 'yarn'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config.quant_method is missing"),

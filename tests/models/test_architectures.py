@@ -89,7 +89,6 @@ def test_settings_as_transformers_4_spelled_them(name, tmp_path):
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types must have 2 entries"),
         ("gpt_neox", {"hidden_act": "mish"}, "hidden_act is 'mish'"),
         ("mixtral", {"num_experts_per_tok": 9}, "num_experts_per_tok must be at most 8"),
-        ("granitemoeshared", {}, "model_type is 'granitemoeshared'"),
     ],
 )
 def test_a_setting_that_would_change_results_is_refused(kind, changes, message, tmp_path):

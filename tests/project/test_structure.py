@@ -31,7 +31,8 @@ MAY_IMPORT = {
     "eager": "ir tensor formats pystate explain driver",
     "verifier": "ir passes backends explain saved driver eager",
     "pytorch": "ir tensor frontends pystate backends explain driver",
-    "engine": "ir tensor formats checkpoints models backends explain saved driver eager",
+    "exported": "ir tensor frontends checkpoints models passes",
+    "engine": "ir tensor formats checkpoints models exported backends explain saved driver eager",
     "deploy": "ir backends saved driver engine",
     "serve": "engine",
     "bench": "ir tensor formats checkpoints models passes backends explain driver eager engine "
@@ -127,7 +128,7 @@ def test_no_files_of_the_c_runtime_call_each_other_in_a_circle():
 
 def test_what_is_found_in_a_model_is_warned_of_so_that_the_cache_can_repeat_it():
     for module, path in MODULES.items():
-        if module.split(".")[0] in ("checkpoints", "models", "engine"):
+        if module.split(".")[0] in ("checkpoints", "models", "exported", "engine"):
             assert "warnings.warn" not in path.read_text(), f"{path} should call errors.warn"
 
 

@@ -12,6 +12,7 @@ from fusewright.backends.compiled_plan import CompiledPlan
 from fusewright.backends.interface import Backend, Compiler, Memory
 from fusewright.checkpoints.checkpoint import Checkpoint
 from fusewright.checkpoints.find import find
+from fusewright.checkpoints.huggingface import HuggingFaceFolder
 from fusewright.checkpoints.lora import Loras
 from fusewright.driver.compile import build
 from fusewright.driver.executable import Executable
@@ -23,10 +24,11 @@ from fusewright.engine.options import LoadOptions
 from fusewright.engine.title import formats_of, title
 from fusewright.engine.tracing import ModelTracer
 from fusewright.errors import Error, held_warnings
+from fusewright.exported.network import Exported
 from fusewright.formats import BUILT_IN
 from fusewright.formats.define import Format
 from fusewright.ir.graph import Constant, Program
-from fusewright.models import architecture, is_built_in
+from fusewright.models import architecture, has_architecture, is_built_in
 from fusewright.models.network import Network
 from fusewright.tensor.trace import spec, trace
 
@@ -64,7 +66,9 @@ class ModelSource(NamedTuple):
         format, max_seq_len = options.format, options.max_seq_len
         if format and checkpoint.is_in(format):
             format = None
-        network = architecture(checkpoint.config)
+        network = _network(checkpoint)
+        if options.adapters and isinstance(network, Exported):
+            network.refuse("adapters")
         if max_seq_len and max_seq_len > network.max_positions:
             limit = f"the model's max_position_embeddings is {network.max_positions}"
             raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
@@ -97,11 +101,14 @@ class ModelSource(NamedTuple):
         """The model's part of the key of its compiled form in the cache."""
         format = self.format and _format_identity(self.format, self.network.hidden_size)
         kinds = format, self.options.kv_cache, self.is_int8(compiler), self.is_invariant(compiler)
-        equations = self.is_long if is_built_in(self.network) else self._equations()
-        return self.checkpoint.identity, self.loras.identity, equations, *kinds
+        return self.checkpoint.identity, self.loras.identity, self._equations(), *kinds
 
     def _equations(self) -> object:
         """A user's network may change under the same name, so it is known by what it computes."""
+        if is_built_in(self.network):
+            return self.is_long
+        if isinstance(self.network, Exported):
+            return self.is_long, self.network.version
         with held_warnings():
             return _computed(self._tracer().trace(self.network, False, self.is_long))
 
@@ -130,6 +137,15 @@ class ModelSource(NamedTuple):
                 yield from weights
 
         return compiled, with_progress()
+
+
+def _network(checkpoint: Checkpoint) -> Network:
+    """A model file if there is one, and otherwise transformers' own code."""
+    config = checkpoint.config
+    is_named = isinstance(config.values.get("model_type"), str)
+    if isinstance(checkpoint, HuggingFaceFolder) and is_named and not has_architecture(config):
+        return Exported(checkpoint)
+    return architecture(config)
 
 
 def _vet(name: str, preview: Checkpoint, format: Format | None, purpose: Purpose) -> None:

@@ -33,6 +33,10 @@ class Sizes:
         self.symbols: dict[Symbol, sympy.Expr] = {}
         self._known: dict[sympy.Expr, Index] = {}
 
+    def name(self, size: torch.SymInt, symbol: Symbol) -> None:
+        """Makes `symbol` stand for one of torch's, with bounds that the caller knows."""
+        self._known[size.node.expr], self.symbols[symbol] = as_index(symbol), size.node.expr
+
     def shape(self, tensor: torch.Tensor) -> Shape:
         return tuple(map(self.index, tensor.shape))
 
