@@ -26,6 +26,12 @@ def plain(tmp_path_factory):
     return tiny.load(folder, max_seq_len=400)
 
 
+@pytest.fixture(scope="module", params=["cpu", ON_GPU])
+def anywhere(request, tmp_path_factory):
+    folder = tiny.save(tmp_path_factory.mktemp("anywhere"), tiny.talker(tiny.byte_level()))
+    return tiny.load(folder, max_seq_len=400, target=request.param, invariant=True)
+
+
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
     return engines.load_hybrid(tmp_path_factory.mktemp("hybrid"))
@@ -191,13 +197,16 @@ def test_a_salt_keeps_prefixes_apart(plain):
     assert cached == [0, 49, 0, 0, 49, 0, 49]
 
 
-def test_a_long_prompt_does_not_stall_a_stream(plain, monkeypatch):
-    model, steps = fresh(plain), watch_steps(monkeypatch)
+def test_a_long_prompt_does_not_stall_a_stream(anywhere, monkeypatch):
+    model, steps = fresh(anywhere), watch_steps(monkeypatch)
     stream = model.stream(ids(0, 5), max_tokens=100)
     next(stream), next(stream)
     steps.clear()
     model.generate(ids(1, 390), max_tokens=1)
-    assert all(len(x) == 2 and x[0][1] == 1 and x[1][1] <= 12 for x in steps)
+    most = 132 if model._forward.runs_ahead else 12
+    prompts = [x for x in steps if len(x) == 2 or not model._forward.runs_ahead]
+    assert sum(x[1][1] for x in prompts) == 390
+    assert all(x[0][1] == 1 and x[1][1] <= most for x in prompts)
 
 
 def test_a_prompt_gets_fewer_tokens_where_their_attention_costs_more(plain, monkeypatch):
@@ -227,11 +236,11 @@ def test_beside_a_stream_a_long_prompt_lets_another_pass_unless_they_are_alike(i
 
 
 @pytest.mark.parametrize("runs_ahead", [False, True])
-def test_a_paused_sequence_holds_nothing_and_resumes_exactly(plain, monkeypatch, runs_ahead):
-    want = plain.generate(ids(0, 50), max_tokens=40, temperature=1, seed=1, presence_penalty=1)
+def test_a_paused_sequence_holds_nothing_and_resumes_exactly(anywhere, monkeypatch, runs_ahead):
+    want = anywhere.generate(ids(0, 50), max_tokens=40, temperature=1, seed=1, presence_penalty=1)
     if runs_ahead:
         engines.run_ahead(monkeypatch)
-    model = fresh(plain)
+    model = fresh(anywhere)
     stream = model.stream(ids(0, 50), max_tokens=40, temperature=1, seed=1, presence_penalty=1)
     for _ in range(3):
         next(stream)
@@ -264,9 +273,9 @@ def test_nothing_is_left_of_old_requests(plain):
     assert not model._engine._jobs
 
 
-def test_by_default_old_prompts_fill_less_than_running_ones_may(plain, monkeypatch):
+def test_by_default_old_prompts_fill_less_than_running_ones_may(anywhere, monkeypatch):
     monkeypatch.setattr("fusewright.engine.paging.budget.KEPT_TOKENS", 0)
-    model, page = fresh(plain), plain._forward.page_bytes["kv"]
+    model, page = fresh(anywhere), anywhere._forward.page_bytes["kv"]
     for i in range(20):
         model.generate(ids(i, 200), max_tokens=1)
     assert model.usage().allocated_bytes == 2 * 13 * page
@@ -279,7 +288,7 @@ def test_by_default_old_prompts_fill_less_than_running_ones_may(plain, monkeypat
     assert model._engine.forward.capacities == {"kv": 2 * 13}
     prompts = [ids(i, 390) for i in range(7)]
     again = model.generate(prompts, max_tokens=10)
-    assert again == plain.generate(prompts, max_tokens=10) and any(x.cached_tokens for x in again)
+    assert again == anywhere.generate(prompts, max_tokens=10) and any(x.cached_tokens for x in again)
 
 
 def test_a_pool_that_cannot_grow_makes_requests_wait(plain, monkeypatch):

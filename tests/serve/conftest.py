@@ -17,7 +17,7 @@ def folder(tmp_path_factory, net):
 
 @pytest.fixture(scope="session")
 def model(folder):
-    return tiny.load(folder)
+    return tiny.load(folder, **servers.placement())
 
 
 @pytest.fixture(scope="module")

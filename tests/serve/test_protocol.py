@@ -262,7 +262,7 @@ def test_adapters_are_models_and_the_checkpoint_says_how_to_sample(tmp_path, net
     path = tiny.save(tmp_path / "m", net)
     stated = {"do_sample": True, "temperature": 1.7, "top_k": 5}
     (path / "generation_config.json").write_text(json.dumps(stated))
-    model = tiny.load(path, adapters={"x/tuned": tmp_path / "a"})
+    model = tiny.load(path, adapters={"x/tuned": tmp_path / "a"}, **servers.placement())
     with servers.running(path, f"--adapter=x/tuned={tmp_path / 'a'}") as server:
         client = server.client()
         assert [x.id for x in client.models.list()] == [NAME, "x/tuned"]

@@ -98,11 +98,19 @@ def posted(path, body, length=None):
     return f"{head}\r\n\r\n{data}".encode()
 
 
+def placement():
+    """Options for `load_model`: a GPU if there is one, with replies that no batch changes."""
+    import torch
+
+    return {"target": "cuda" if torch.cuda.is_available() else "cpu", "invariant": True}
+
+
 @contextmanager
 def running(model, *flags, launcher=(), **variables):
     """With "--threads" among the flags, it is the plain command, with the target of its choice."""
     program = ["-m", "fusewright"] if "--threads" in flags else [__file__]
-    usual = [] if "--threads" in flags else ["--target=cpu", "--threads=1"]
+    placed = [f"--target={placement()['target']}", "--invariant", "--threads=1"]
+    usual = [] if "--threads" in flags else placed
     line = [*launcher, *program, "serve", model, "--port=0", f"--name={NAME}", *usual, *flags]
     with tempfile.TemporaryDirectory() as folder, open(f"{folder}/log", "w") as log:
         env = os.environ | variables | {"STEPS": folder}
