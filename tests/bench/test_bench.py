@@ -5,6 +5,7 @@ import mmap
 import sys
 
 import pytest
+import torch
 from typer.testing import CliRunner
 
 import fusewright as fw
@@ -71,6 +72,7 @@ def test_the_benchmark_of_calls_would_show_a_leak(monkeypatch):
     assert all(x["ours"] - x["peer"] > 30 for x in (fixed, changing))
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="only Triton's interpreter cannot")
 def test_a_target_that_cannot_time_its_kernels_says_so():
     x = random((4,))
     executable = fw.compile(fw.trace(lambda x: x + 1, x), target="cuda")

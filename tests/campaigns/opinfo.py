@@ -12,6 +12,7 @@ import json
 import logging
 import math
 import multiprocessing
+import os
 import random
 import re
 import sys
@@ -253,6 +254,7 @@ def main():
     parser.add_argument("--shard", default="1/1", help="2/4 is the second of four parts")
     parser.add_argument("--log", type=Path, help="cases that passed in this file are not run again")
     args = parser.parse_args()
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""  # torch would start CUDA, which no fork survives.
     part, parts = map(int, args.shard.split("/"))
     chosen = [x for x in cases(args.dtypes) if re.fullmatch(args.ops, x.name)][part - 1 :: parts]
     lines = args.log.read_text().splitlines() if args.log and args.log.exists() else []

@@ -1,5 +1,6 @@
 """A share of the random programs, and faults that they must find."""
 
+import os
 import subprocess
 import sys
 
@@ -69,6 +70,8 @@ def test_a_planted_fault_is_found(fault, on, seed):
         on,
         str(seed),
     ]
-    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    # On a GPU, CUDA C++ would take the kernel whose Triton has the fault.
+    env = os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""}
+    done = subprocess.run(command, cwd=ROOT, env=env, capture_output=True, text=True)
     assert done.returncode == 1, done.stderr
     assert any(f"# seed {seed} fails: {x}, t" in done.stdout for x in (on, "evaluate")), done.stdout
