@@ -288,7 +288,9 @@ def test_by_default_old_prompts_fill_less_than_running_ones_may(anywhere, monkey
     assert model._engine.forward.capacities == {"kv": 2 * 13}
     prompts = [ids(i, 390) for i in range(7)]
     again = model.generate(prompts, max_tokens=10)
-    assert again == anywhere.generate(prompts, max_tokens=10) and any(x.cached_tokens for x in again)
+    assert again == anywhere.generate(prompts, max_tokens=10) and any(
+        x.cached_tokens for x in again
+    )
 
 
 def test_a_pool_that_cannot_grow_makes_requests_wait(plain, monkeypatch):

@@ -80,7 +80,9 @@ class Scheduler:
         preempted = self._pause_and_resume()
         decoding = [x for x in self.running if _is_decoding(x)]
         pace = self._pace if any(x.is_streamed for x in decoding) else None
-        room: float = min(pace.allowance(len(decoding)), self._chunk) if pace else self._chunk
+        # A whole chunk fills a GEMM's tiles, and a few rows more would cost another wave of them.
+        room: float = max(self._chunk - len(decoding), self._chunk // 2)
+        room = min(pace.allowance(len(decoding)), room) if pace else room
         for sequence in self.running:
             if sequence.unread == sequence.remaining and not sequence.is_scored:
                 continue  # Its last token is on its way.
