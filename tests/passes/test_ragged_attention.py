@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import fusewright as fw
+from fusewright.backends.cuda.kernels import attention_configs
 from tests.support.arrays import assert_close, random, softmax, wide
 
 KV_HEADS, SIZE, PAGE, SEQUENCES, BLOCKS = 2, 32, 16, 4, 21
@@ -83,10 +84,13 @@ def test_any_order_of_sequences_is_right(target):
         assert kinds == ["attention"] * (1 if "cpu" in target or len(args[0]) <= 16 else 2)
 
 
-def test_the_cuda_kernel_takes_the_tokens_that_share_no_tile(cuda_cpp):
+def test_the_cuda_kernel_takes_the_tokens_that_share_no_tile(cuda_cpp, monkeypatch):
+    """With so few blocks, each has several tokens to test, and in the second step to compute."""
+    monkeypatch.setattr(attention_configs, "SPARSE_BLOCKS", 0)
     executable = fw.compile(traced(gathered, 8, "float16"), target="cuda", strict=True)
-    args = arguments("mixed", 8, "float16")
-    assert_close(executable(*with_unused_slots_spoiled(*args)), reference(*args))
+    for step in "mixed", "shuffled":
+        args = arguments(step, 8, "float16")
+        assert_close(executable(*with_unused_slots_spoiled(*args)), reference(*args))
 
 
 @pytest.fixture(scope="module")

@@ -42,6 +42,7 @@ from fusewright.ir.index import (
     as_index,
     ceil_div,
     clamp,
+    delinearize,
     exact_quotient,
     var,
 )
@@ -154,8 +155,11 @@ def in_tiles(part: Attention, tokens: Tokens) -> tuple[Attention, Attention]:
         is_long = op(Op.LT, build.index(tile * size + reach), build.index(count))
         return all_of([is_long, a]), all_of([is_long, b, op(Op.NOT, a)])
 
-    batch, row = var("b", ceil_div(count, size) * rests * 2), var("m", size * step)
-    tile, rest, side = batch // 2 // rests, batch // 2 % rests, batch % 2
+    # The longest come first: later tokens see more keys, and most second batches are empty.
+    tiles = ceil_div(count, size)
+    batch, row = var("b", 2 * tiles * rests), var("m", size * step)
+    side, rank, rest = delinearize(as_index(batch), [as_index(2), tiles, rests])
+    tile = clamp(tiles - 1 - rank)
     token = clamp(tile * size + row // step, count - 1)
     leader = clamp(tile * size + side * (size - 1), count - 1)
     shared = Rewriter({part.batch: tokens.batch(leader, rest)})

@@ -24,9 +24,9 @@ from fusewright.backends.cuda.kernels.key_tiles import KeyTiles, Place
 from fusewright.backends.simt.vectors import lane
 from fusewright.backends.triton.attention_configs import PIECES, rounds_weights
 from fusewright.backends.triton.configs import split_count
-from fusewright.ir import dtypes
+from fusewright.ir import build, dtypes
 from fusewright.ir.dtypes import F32, U32
-from fusewright.ir.expr import find
+from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import ONE, Index, ceil_div, clamp, linearize, product
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import Rewriter, substitute
@@ -46,15 +46,29 @@ def emit_attention(k: CudaBuilder, part: Attention, config: AttentionConfig) -> 
     k.headers.append("softmax.h")
     k.comment(f"Decode attention: each of {WARPS} warps takes its own tiles of {KEYS} keys.")
     threads = k.mma_place()
-    with k.early_tasks(**grid, kv_split=kv_splits) as (*point, kv_split):
+    wanted, extents = _wanted(part), {**grid, "kv_split": kv_splits}
+    if starts_early := wanted is build.TRUE:
+        tasks = k.early_tasks(**extents)
+    else:
+        tasks = k.sparse_tasks(
+            lambda batch, *_: substitute(wanted, {part.batch: batch}), config.most_blocks, **extents
+        )
+    with tasks as (*point, kv_split):
         (batch, row_tile, col_tile), number = point, linearize(point, [*grid.values()])
         rows = Span.block(part.row, row_tile, config.rows)
         at = {part.batch: batch, part.row: k.nearest("row", rows, threads[1])}
         count = 1 + k.let("last_split", kv_splits - 1, clamp(kv_splits.upper, MAX_KV_SPLITS))
         place = Place(at, col_tile * config.columns, kv_split, count, *threads)
-        _Block(k, part, config, place, rows, number).emit()
+        _Block(k, part, config, place, rows, number).emit(starts_early)
     k.counters = blocks * clamp(kv_splits - 1, 1)
     k.scratch = k.counters * kv_splits * config.rows * (HEADER + config.columns)
+
+
+def _wanted(part: Attention) -> Expr:
+    """False for a batch that stores nothing, such as a token that a ragged attention has tiled."""
+    first, *others = (x.only_if for x in part.stores)
+    is_shared = all(x is first for x in others) and not find(Op.HOLE, first)
+    return first if is_shared and first.free <= {part.batch} else build.TRUE
 
 
 class _Block:
@@ -72,10 +86,11 @@ class _Block:
         self._rows, self._number, self._tiles = rows, number, KeyTiles(k, part, config, place)
         self._pieces, self._unit = (1, 1) if rounds_weights(part) else PIECES[part.operands]
 
-    def emit(self) -> None:
+    def emit(self, starts_early: bool) -> None:
         k, part, place, tiles = self._k, self._part, self._place, self._tiles
-        tiles.prefetch()
-        k.pdl_wait()
+        if starts_early:
+            tiles.prefetch()
+            k.pdl_wait()
         values = (
             substitute(part.query, {**place.at, part.depth: x + lane(VECTOR)}) for x in tiles.depths
         )

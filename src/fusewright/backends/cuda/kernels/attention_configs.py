@@ -18,6 +18,8 @@ HEADER = 4
 KEY_PADDING, VALUE_PADDING = 64, 16
 """The bytes between rows in shared memory, which put what is read at once in different banks."""
 MAX_DEPTH, MAX_COLUMNS, MAX_STAGES = 256, 128, 4
+SPARSE_BLOCKS = 8
+"""For each SM. Fewer would end sooner with no work, but share uneven work less well."""
 LONG_CACHE = 1 << 14
 """From so many keys on, a second block on each SM gains more than a slot for the next launch."""
 
@@ -31,6 +33,8 @@ class AttentionConfig(NamedTuple):
     """The tiles that each warp can have on their way to shared memory."""
     blocks: Index
     """Split-KV aims at this many blocks."""
+    most_blocks: int
+    """If some batches may store nothing, about this many blocks share all the work."""
 
 
 def attention_config(part: Attention, gpu: Gpu) -> AttentionConfig | None:
@@ -51,4 +55,4 @@ def attention_config(part: Attention, gpu: Gpu) -> AttentionConfig | None:
     stage = WARPS * KEYS * (2 * (depth + tile) + KEY_PADDING + VALUE_PADDING)
     stages = min(room // stage, MAX_STAGES)
     blocks = gpu.sm_count * (1 + clamp(part.key.extent // LONG_CACHE, 1))
-    return AttentionConfig(rows, tile, width, stages, blocks)
+    return AttentionConfig(rows, tile, width, stages, blocks, SPARSE_BLOCKS * gpu.sm_count)

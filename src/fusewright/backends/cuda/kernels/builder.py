@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from fusewright.backends.cuda.kernels.dialect import CUDA
@@ -12,7 +12,7 @@ from fusewright.backends.triton.gpus import Gpu
 from fusewright.ir import build, dtypes
 from fusewright.ir.dtypes import U32, DType
 from fusewright.ir.expr import Expr, find
-from fusewright.ir.index import ZERO, Index, Var
+from fusewright.ir.index import ZERO, Index, Var, ceil_div, clamp, delinearize, product
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import KernelSpec, Store
@@ -48,6 +48,35 @@ class CudaBuilder(KernelBuilder):
         """The body starts while the previous launch still runs, and must call `pdl_wait`."""
         with super().tasks(**extents) as at:
             yield at
+
+    @contextmanager
+    def sparse_tasks(
+        self, is_wanted: Callable[..., Expr], most: int, **extents: Index
+    ) -> Iterator[tuple[Index, ...]]:
+        """For a grid in which most points may have nothing to do. `is_wanted` takes a point.
+
+        A block takes about 2 µs to start and end, even with no work. So about `most` blocks share
+        the points, and each tests all of its own at once, with a lane for each. With 4 blocks,
+        block 1 has the points 1, 5, 9 and so on, so that a run of wanted ones is spread over all.
+        """
+        counts = [*extents.values()]
+        fewest = ceil_div(points := product(counts), WARP)
+        with self.tasks(block=(count := fewest + clamp(clamp(points, most) - fewest))) as (block,):
+            stride = self.let("blocks", count, count + 1)
+
+            def point(number: Index) -> tuple[Index, ...]:
+                flat = self.let("point", clamp(number, points - 1), points)
+                return tuple(map(self.let, extents, delinearize(flat, counts), counts))
+
+            with self.phase("Find which of this block's points have work."):
+                own = block + self.thread % WARP * stride
+                test = f"{self.index(own)} < {self.index(points)}"
+                test += f" && {self.value(is_wanted(*point(own)))}"
+                wanted, turn = self.variable("wanted", U32, f"ballot({test})"), self.name("turn")
+            loop = f"for (idx {turn} = 0; {wanted}; {turn}++, {wanted} >>= 1) if ({wanted} & 1)"
+            with self.block(loop):
+                yield point(block + self.let("own_turn", turn, WARP) * stride)
+                self.sync()  # The next point reuses the shared memory.
 
     def pdl_wait(self) -> None:
         self.line("pdl_wait();")
