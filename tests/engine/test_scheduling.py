@@ -235,6 +235,15 @@ def test_beside_a_stream_a_long_prompt_lets_another_pass_unless_they_are_alike(i
     assert short.cached >= 480 if is_alike else long.computed < 100
 
 
+def test_the_tokens_that_decode_count_towards_a_chunk():
+    scheduler = Scheduler(PrefixCache({"kv": Size(99, 99, 99)}, PAGE, 64), 64, 8, True)
+    for arrivals in [Sequence([5 + i], 9) for i in range(3)], [Sequence(ids(0, 200), 1)]:
+        scheduler.waiting += arrivals
+        for sequence, span in (spans := scheduler.plan().spans).items():
+            sequence.tokens += [5] * span.wanted
+    assert [len(x.tokens) for x in spans.values()] == [1, 1, 1, 61]
+
+
 @pytest.mark.parametrize("runs_ahead", [False, True])
 def test_a_paused_sequence_holds_nothing_and_resumes_exactly(anywhere, monkeypatch, runs_ahead):
     want = anywhere.generate(ids(0, 50), max_tokens=40, temperature=1, seed=1, presence_penalty=1)
@@ -288,9 +297,8 @@ def test_by_default_old_prompts_fill_less_than_running_ones_may(anywhere, monkey
     assert model._engine.forward.capacities == {"kv": 2 * 13}
     prompts = [ids(i, 390) for i in range(7)]
     again = model.generate(prompts, max_tokens=10)
-    assert again == anywhere.generate(prompts, max_tokens=10) and any(
-        x.cached_tokens for x in again
-    )
+    assert again == anywhere.generate(prompts, max_tokens=10)
+    assert any(x.cached_tokens for x in again)
 
 
 def test_a_pool_that_cannot_grow_makes_requests_wait(plain, monkeypatch):
