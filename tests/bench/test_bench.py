@@ -10,7 +10,7 @@ from typer.testing import CliRunner
 
 import fusewright as fw
 from fusewright.bench import calls, ceilings, profile
-from fusewright.bench.llama_cpp import processes, random_file
+from fusewright.bench.llama_cpp import processes, random_file, shapes
 from fusewright.cli import app
 from tests import ROOT
 from tests.support import checkpoints, engines
@@ -82,10 +82,10 @@ def test_a_target_that_cannot_time_its_kernels_says_so():
 
 @pytest.fixture
 def random_gguf(tmp_path, monkeypatch):
-    sizes = {"vocab_size": 2000, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
-    sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2}
-    monkeypatch.setattr(random_file, "SETTINGS", random_file.SETTINGS | sizes)
-    random_file.write(path := tmp_path / "random.gguf")
+    layer = shapes._norms(64, "attn ffn") | shapes._attention(64, 4, 2, 16) | shapes._mlp(64, 96)
+    small = shapes.ModelShape("llama", 2000, False, shapes._keys(64, 96, 4, 2, 16), [layer] * 2)
+    monkeypatch.setitem(shapes.SHAPES, "small", small)
+    random_file.write(path := tmp_path / "random.gguf", "small")
     return path
 
 
@@ -111,7 +111,7 @@ def test_random_weights_keep_activations_in_range(random_gguf):
     logits = fw.load_model(random_gguf, target="cpu").logits(range(50))
     assert 0.5 < logits.std() < 2
     with pytest.raises(fw.Error, match="exists already"):
-        random_file.write(random_gguf)
+        random_file.write(random_gguf, "small")
 
 
 @pytest.mark.parametrize(

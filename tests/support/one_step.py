@@ -10,15 +10,19 @@ from fusewright.engine.tracing import ModelTracer
 from fusewright.models.state import PAGE
 
 
+def source(path, **options):
+    return ModelSource.of(path, LoadOptions.checked(**options))
+
+
 def stages(path, ranks=1, prefers_fp16=False, **options):
     """Each rank's stages. A whole model is one stage."""
-    source = ModelSource.of(path, LoadOptions.checked(**options))
-    base, extras = (source.checkpoint, source.format), (source.loras, source.options.kv_cache)
+    found = source(path, **options)
+    base, extras = (found.checkpoint, found.format), (found.loras, found.options.kv_cache)
     if ranks > 1:
         tracers = (RankTracer(*base, rank, ranks, *extras) for rank in range(ranks))
-        return [x.stages(source.network, prefers_fp16) for x in tracers]
+        return [x.stages(found.network, prefers_fp16) for x in tracers]
     tracer = ModelTracer(*base, *extras)
-    program = tracer.trace(source.network, prefers_fp16)
+    program = tracer.trace(found.network, prefers_fp16)
     return [[RankStage(program, tracer.bind, tracer.states, ["logits"])]]
 
 
@@ -33,23 +37,26 @@ def logits(every, ids, adapters=(0,)):
     given = {"tokens": np.array(ids)[places], "positions": places, "sampled": [0]}
     given |= {"wanted": range(len(rows)), "sequences": rows, "pages": rows, "adapters": adapters}
     given["table"] = np.arange(len(adapters))[:, None]
+    given |= {"offsets": range(0, len(rows) + 1, len(ids)), "slots": range(len(adapters))}
     values = {name: np.array(x, np.int32) for name, x in given.items()}
 
-    def argument(stage, i, parameter):
+    def argument(own, stage, i, parameter):
         if i in stage.states:
             shape = len(adapters), *(x.offset for x in parameter.shape[1:])
             return np.full(shape, 255, np.uint8).astype(parameter.dtype)
         name = parameter.name.split(".")[-1]
-        return np.asarray(stage.bind[i]) if i in stage.bind else values[name]
+        return np.asarray(stage.bind[i]) if i in stage.bind else (own | values)[name]
 
+    kept = [{} for _ in every]
     for each in zip(*every, strict=True):
         results = [
-            fw.evaluate(x.program, *(argument(x, *y) for y in enumerate(x.program.parameters)))
-            for x in each
+            fw.evaluate(x.program, *(argument(own, x, *y) for y in enumerate(x.program.parameters)))
+            for own, x in zip(kept, each, strict=True)
         ]
-        values |= zip(each[0].outputs, results[0], strict=False)
-        values["residual"] = sum(x[0] for x in results)
-    return values["logits"].reshape(len(adapters), len(ids), -1)
+        for own, stage, found in zip(kept, each, results, strict=True):
+            own |= zip(stage.outputs, found, strict=False)
+        values[each[0].outputs[0]] = sum(x[0] for x in results)
+    return kept[0]["logits"].reshape(len(adapters), len(ids), -1)
 
 
 def distance(got, want):

@@ -189,7 +189,9 @@ class Checkpoint:
         """The same for a matrix that is stored as [..., inputs, outputs] if it is in floats."""
         stored = self.weight(name, (*shape[:-2], shape[-1], shape[-2]))
         if stored.format:
-            raise next(iter(stored.parts.values())).error("is both transposed and quantized")
+            raise next(iter(stored.parts.values())).error(
+                "is quantized with its outputs last", "that is not supported"
+            )
         return changed(stored, shape, lambda x: x.swapaxes(-1, -2))
 
     def has_weight(self, name: str) -> bool:
@@ -268,9 +270,9 @@ def section(
 
 def changed(weight: StoredWeight, shape: Shape, change: Callable[[Array], Array]) -> StoredWeight:
     """A float weight that gets this shape by `change` whenever it is read."""
-    stored = weight.parts["values"]
-    if stored.shape != weight.shape:
-        raise weight.mismatch()
+    stored = weight.parts.get("values")
+    if weight.format or not stored or stored.shape != weight.shape:
+        raise weight.mismatch(" of floats")
     made = replace(stored, shape=shape, read=lambda: change(np.asarray(stored)))
     return StoredWeight({"values": made}, shape)
 

@@ -4,9 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple, TypeAlias
 
-from fusewright.checkpoints.checkpoint import Checkpoint, Shape, StoredWeight, section, stacked
+import numpy as np
+
+from fusewright.checkpoints.checkpoint import (
+    Checkpoint,
+    Shape,
+    StoredWeight,
+    changed,
+    section,
+    stacked,
+)
 
 _OLDER_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
 OnJoin: TypeAlias = Callable[[str, Mapping[str, int], int], None]
@@ -74,6 +84,21 @@ class Lookup:
                     whole + suffix, [*parts.values()], number, groups
                 )
         self._on_join(whole, parts, groups)
+
+    def columns(self, name: str, sections: Sequence[int], count: int) -> list[str]:
+        """Defines a vector for each column of a float matrix, and gives their names.
+
+        A kernel then reads each one in order. Ranks share each of the `sections` of its rows.
+        """
+        whole, names = (
+            self.weight(name, (sum(sections), count)),
+            [f"{name}[{i}]" for i in range(count)],
+        )
+        for i, each in enumerate(names):
+            column = changed(whole, whole.shape[:1], partial(np.take, indices=i, axis=1))
+            parts = {"values": replace(column.parts["values"], name=each)}
+            self.define(each, replace(column, parts=parts, sections=sections))
+        return names
 
     def experts(
         self, module: str, kind: str, shape: Shape, layout: ExpertLayout

@@ -66,9 +66,13 @@ def bench(
         bool,
         typer.Option(
             "--write-random",
-            help="Only write MODEL, as a GGUF file of Llama-3-8B's shape in random Q4_0.",
+            help="Only write MODEL, as a GGUF file with random weights in Q4_0.",
         ),
     ] = False,
+    like: Annotated[
+        str | None,
+        typer.Option(help="Its shape: llama-3-8b (the default), qwen3.5-0.8b or gemma-3-1b."),
+    ] = None,
     profile: Annotated[
         bool, typer.Option("--profile", help="Time each kernel against its roofline.")
     ] = False,
@@ -93,7 +97,13 @@ def bench(
         common.only_for(
             "a model that runs here, and not for --url",
             **{"only": only, "define": define, "llama_bench": llama_bench, "profile": profile},
-            **{"write_random": write_random, "batch": batch, "size": size, "entry": entry},
+            **{
+                "write_random": write_random,
+                "like": like,
+                "batch": batch,
+                "size": size,
+                "entry": entry,
+            },
             **{"quantization": quantization, "target": target != "auto", "threads": threads},
             **{"activations": activations, "revision": revision},
         )
@@ -113,8 +123,9 @@ def bench(
     if write_random:
         if not model:
             raise Error("--write-random needs the name of the file to write")
-        random_file.write(Path(model))
+        random_file.write(Path(model), like or "llama-3-8b")
         return
+    common.only_for("--write-random", like=like)
     output = checked_output(output, input_names(model, define, llama_bench))
     if str(define) == STDIN:
         exec(stdin_text(), {"__name__": "<stdin>"})

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
-from operator import add
+from itertools import accumulate
+from operator import add, mul
 from typing import NamedTuple
 
 from fusewright.models.context import ForwardContext
@@ -19,33 +20,26 @@ def causal_convolution(
     ctx: ForwardContext,
     xs: Sequence[Tensor],
     name: str,
-    widths: Mapping[str, int],
     taps: int,
-    bias: bool,
+    bias: bool = False,
+    activation: Callable[[Tensor], Tensor] = lambda y: y,
 ) -> list[Tensor]:
     """Convolves each channel of some "up" layers' results with taps of its own.
 
-    The module `name` holds the taps of all of `xs`, whose channels over all ranks are `widths`.
+    The module `name` holds the taps of all of `xs`, one after another.
     """
-    parts = {f"{name}.{part}": width for part, width in widths.items()}
-    ctx.stored.split(name, parts)
-
-    def weight(suffix: str, *shape: int) -> Tensor:
-        each = [
-            ctx.weight(f"{x}.{suffix}", n, *shape, role="up", is_exact=True)
-            for x, n in parts.items()
-        ]
-        return concat(each, axis=0)
-
-    x, kernel = concat(xs, axis=1), weight("weight", taps)
+    widths = [x.shape[1] * (ctx.ranks.total if ctx.role("up") else 1) for x in xs]
+    vectors = ctx.stored.columns(f"{name}.weight", widths, taps)
+    vectors += ctx.stored.columns(f"{name}.bias", widths, 1) if bias else []
+    weights = [ctx.weight(each, sum(widths), role="up") for each in vectors]
 
     def step(earlier: tuple[Tensor, ...], row: Tensor) -> tuple[tuple[Tensor, ...], Tensor]:
         seen = *earlier, row
-        return seen[1:], reduce(add, (each * kernel[:, i] for i, each in enumerate(seen)))
+        return seen[1:], activation(reduce(add, (*map(mul, seen, weights), *weights[taps:])))
 
-    y = ctx.states.scan(step, [x.shape[1:]] * (taps - 1), x) if taps > 1 else x * kernel[:, 0]
-    ends = [sum(each.shape[1] for each in xs[:i]) for i in range(1, len(xs))]
-    return [*split(y + weight("bias") if bias else y, ends, axis=1)]
+    x = concat(xs, axis=1)
+    y = ctx.states.scan(step, [x.shape[1:]] * (taps - 1), x) if taps > 1 else step((), x)[1]
+    return [*split(y, [*accumulate(each.shape[1] for each in xs[:-1])], axis=1)]
 
 
 class ShortConvolution(NamedTuple):
@@ -63,7 +57,5 @@ class ShortConvolution(NamedTuple):
         layers = {f"{name}.in_proj.{part}": self.width for part in "bcx"}
         ctx.stored.split(f"{name}.in_proj", layers)
         b, c, x = up(ctx, x, layers, self.bias)
-        [y] = causal_convolution(
-            ctx, [b * x], f"{name}.conv", {"x": self.width}, self.taps, self.bias
-        )
+        [y] = causal_convolution(ctx, [b * x], f"{name}.conv", self.taps, self.bias)
         return down(ctx, c * y, f"{name}.out_proj", self.width, self.bias)

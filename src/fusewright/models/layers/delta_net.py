@@ -57,8 +57,9 @@ class GatedDeltaNet(NamedTuple):
         keys, values = self.key_heads * self.key_size, self.value_heads * self.value_size
         widths = {"q": keys, "k": keys, "v": values}
         *qkv, z, b, a = up(ctx, x, self._projections(ctx, name, widths))
-        mixed = causal_convolution(ctx, qkv, f"{name}.conv1d", widths, self.taps, False)
-        q, k, v = map(self.activation.function, mixed)
+        q, k, v = causal_convolution(
+            ctx, qkv, f"{name}.conv1d", self.taps, False, self.activation.function
+        )
         q, k = (_unit_length(split_heads(ctx, y, self.key_size)) for y in (q, k))
         q, k = (
             tile(y, (1, sharing, 1)) if self.is_tiled else repeat(y, sharing, 1) for y in (q, k)
@@ -98,7 +99,7 @@ def _unit_length(x: Tensor) -> Tensor:
 
 def _delta_rule(carry: tuple[Tensor], row: tuple[Tensor, ...]) -> tuple[tuple[Tensor], Tensor]:
     q, k, v, decay, beta = row
-    state = carry[0] * decay[:, None, None]  # [heads, key_size, value_size]
-    change = (v - (state * k[..., None]).sum(axis=-2)) * beta[:, None]
-    state = state + k[..., None] * change[:, None]
+    [state] = carry  # [heads, key_size, value_size]
+    change = (v - (state * k[..., None]).sum(axis=-2) * decay[:, None]) * beta[:, None]
+    state = state * decay[:, None, None] + k[..., None] * change[:, None]
     return (state,), (state * q[..., None]).sum(axis=-2)

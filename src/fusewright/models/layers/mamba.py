@@ -46,10 +46,9 @@ class Mamba2(NamedTuple):
         }
         ctx.stored.split(f"{name}.in_proj", layers)
         z, *xbc, dt = up(ctx, x, layers, self.bias)
-        mixed = causal_convolution(
-            ctx, xbc, f"{name}.conv1d", widths, self.taps, self.convolution_bias
+        x, b, c = causal_convolution(
+            ctx, xbc, f"{name}.conv1d", self.taps, self.convolution_bias, self.activation.function
         )
-        x, b, c = map(self.activation.function, mixed)
         x, sharing = split_heads(ctx, x, self.size), self.heads // self.groups
         b, c = (repeat(split_heads(ctx, y, self.state_size), sharing, axis=1) for y in (b, c))
         rate, offset, skip = (
