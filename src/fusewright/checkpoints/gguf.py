@@ -140,7 +140,7 @@ class Gguf(Checkpoint):
         return self._own_name(name) in self._entries
 
     def skip(self, module: str) -> None:
-        self._skipped.add(self._own_name(f"{module}.weight"))
+        self._skipped |= {self._own_name(module + x) for x in ("", ".weight", ".bias")}
 
     def weight(self, name: str, shape: Shape) -> StoredWeight:
         if not (own := self._own_name(name)):

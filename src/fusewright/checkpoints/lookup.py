@@ -43,6 +43,8 @@ class Lookup:
         self._checkpoint, self._on_join = checkpoint, on_join
         self._parts: dict[str, _Part] = {}
         self._defined: dict[str, StoredWeight] = {}
+        self.other_names: Callable[[str], Sequence[str]] = lambda _: ()
+        """A family whose checkpoints spell a name in several ways sets this."""
 
     def weight(self, name: str, shape: Shape, is_transposed: bool = False) -> StoredWeight:
         if name in self._defined:
@@ -54,14 +56,18 @@ class Lookup:
             return section(whole, part.sections, part.number, part.groups)
         if is_transposed:
             return self._checkpoint.transposed_weight(name, shape)
-        return self._checkpoint.weight(name, shape)
+        return self._checkpoint.weight(self._stored_name(name) or name, shape)
 
     def has(self, name: str) -> bool:
-        return name in self._defined or name in self._parts or self._checkpoint.has_weight(name)
+        return name in self._defined or name in self._parts or bool(self._stored_name(name))
+
+    def _stored_name(self, name: str) -> str | None:
+        return next(filter(self._checkpoint.has_weight, (name, *self.other_names(name))), None)
 
     def skip(self, module: str) -> None:
         """Lets the checkpoint hold a module that the network has no use for."""
-        self._checkpoint.skip(module)
+        for name in module, *self.other_names(module):
+            self._checkpoint.skip(name)
 
     def define(self, name: str, weight: StoredWeight) -> None:
         """Makes `name` stand for a weight that was put together from stored ones."""

@@ -16,7 +16,9 @@ from fusewright.models.network import Network
 from fusewright.tensor.core import Tensor
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
+INDEXED = "indexed_attention"
 _OLDER_KINDS = {"mamba": LINEAR, "attention": FULL}
+_OLDER_KINDS |= dict.fromkeys(["deepseek_sparse_attention", "qwen_sparse_attention"], INDEXED)
 
 
 class Layer(Protocol):

@@ -10,6 +10,9 @@ kinds of state, and each state is a donated argument whose first axis counts pag
 All the states of a kind share its page numbers. Paged KV is a gather through a block table: if a
 sequence's row of the table is [7, 3], its token 40 lies in slot 8 of page 3. The compiler fuses
 that gather into attention.
+
+A compressed cache has one entry for each group of `rate` tokens. It lies in the page of the group's
+last token, and so is shared and rewound with that token. Its pages have PAGE / rate slots, or one.
 """
 
 from __future__ import annotations
@@ -19,6 +22,7 @@ from itertools import count
 from typing import Any, TypeAlias
 
 from fusewright.ir.dtypes import F32, I32, DType
+from fusewright.tensor.arrange import arange, repeat
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.indexing import Trusted
 from fusewright.tensor.pointwise import where
@@ -46,20 +50,28 @@ class States:
         """int32 [tokens], from an argument that has a value for each sequence."""
         return self._input(name, SEQUENCES)[self._sequences()]
 
-    def append(self, new: Tensor, dtype: DType, window: int | None = None) -> Tensor:
+    def append(self, new: Tensor, dtype: DType, window: int | None = None, rate: int = 1) -> Tensor:
         """Writes [tokens, heads, size] into a new paged state.
 
         It gives all that each token's sequence holds there, as [tokens, heads, capacity, size].
         What lies past a token's position or before its window is garbage, and must be masked.
+        With a `rate`, only the last token of each group writes, and the capacity counts groups.
         """
         kind, (_, heads, size) = f"{WINDOW}{window}" if window else FULL, new.shape
-        pool = self._pool(kind, (heads, PAGE, size), dtype)
-        places = self._input(f"{kind}.pages", TOKENS), slice(None), self._positions % PAGE
-        pool = pool.at[Trusted(places)].set(new, unique_indices=True)
+        pool = self._pool(kind, (heads, -(-PAGE // rate), size), dtype)
+        pages, slots = self._input(f"{kind}.pages", TOKENS), self._positions % PAGE
+        if rate == 1:
+            pool = pool.at[Trusted((pages, slice(None), slots))].set(new, unique_indices=True)
+        else:
+            pages = where((self._positions + 1) % rate == 0, pages, -1)
+            pool = pool.at[pages, :, slots // rate].set(new, unique_indices=True, mode="drop")
         self.updated.append(pool)
         table = self._input(f"{kind}.table", SEQUENCES, BLOCKS)[self._sequences()]
-        held = pool[Trusted(table)]  # [tokens, blocks, heads, PAGE, size]
-        return held.swapaxes(1, 2).reshape(new.shape[0], heads, -1, size)
+        held = pool[Trusted(table)]  # [tokens, blocks, heads, slots, size]
+        held = held if rate == 1 else repeat(held, rate, axis=3)[:, :, :, :PAGE]
+        held = held.swapaxes(1, 2).reshape(new.shape[0], heads, -1, size)
+        last_tokens = arange(rate - 1, held.shape[2] + rate - 1, rate)
+        return held if rate == 1 else held[Trusted((..., last_tokens, slice(None)))]
 
     def scan(
         self, step: Callable[[Any, Any], tuple[Any, Any]], shapes: Sequence[Sequence[int]], xs: Any

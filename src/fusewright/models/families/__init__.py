@@ -2,6 +2,8 @@
 
 from fusewright.models.families import (
     deepseek,
+    deepseek4,
+    deepseek32,
     gemma,
     gemma4,
     glm,
@@ -18,16 +20,20 @@ from fusewright.models.families import (
     phi,
     qwen,
     qwen3_next,
+    qwen4,
 )
 from fusewright.models.network import Network
 
 BUILT_IN: dict[str, type[Network]] = {
     "deepseek_v3": deepseek.DeepseekV3,
+    "deepseek_v32": deepseek32.DeepseekV32,
+    "deepseek_v4": deepseek4.DeepseekV4,
     "gemma2": gemma.Gemma2,
     "gemma3_text": gemma.Gemma3,
     "gemma4_text": gemma4.Gemma4,
     "glm4_moe": glm.Glm4Moe,
     "glm4_moe_lite": deepseek.Glm4MoeLite,
+    "glm_moe_dsa": deepseek32.Glm5,
     "gpt_neox": neox.NeoX,
     "gpt_oss": gpt_oss.GptOss,
     "granite": granite.Granite,
@@ -53,6 +59,8 @@ BUILT_IN: dict[str, type[Network]] = {
     "qwen3_moe": qwen.Qwen3Moe,
     "qwen3_next": qwen3_next.Qwen3Next,
     "qwen3_vl_text": qwen.Qwen3Vl,
+    "qwen4_moe_text": qwen4.Qwen4Moe,
+    "qwen4_text": qwen4.Qwen4,
     "smollm3": llama.SmolLm3,
 }
 """By `model_type`."""

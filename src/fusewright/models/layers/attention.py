@@ -18,6 +18,7 @@ from fusewright.models.layers.norms import RmsNorm
 from fusewright.models.layers.rope import Rope
 from fusewright.tensor.arrange import arange, broadcast_to, concat, repeat
 from fusewright.tensor.core import Tensor
+from fusewright.tensor.indexing import Trusted
 from fusewright.tensor.pointwise import log1p, where
 from fusewright.tensor.reductions import matmul, softmax
 
@@ -25,22 +26,41 @@ Score = Callable[[Tensor, Tensor, Tensor], Tensor]
 """From [tokens, heads, 1, capacity] scores, their queries' positions and their keys', to others."""
 
 
+class Chosen(NamedTuple):
+    """The entries of a cache that each token attends to, in sparse attention."""
+
+    entries: Tensor
+    """int32 [tokens, budget]."""
+    used: Tensor
+    """int32 [tokens]. Only so many of a row count, and the others may point at garbage."""
+
+    def of(self, ctx: ForwardContext, held: Tensor) -> Tensor:
+        """[tokens, heads, capacity, size] -> [tokens, heads, budget, size]."""
+        places = arange(held.shape[0])[:, None], slice(None), self.entries
+        return ctx.ranges.derive(held[Trusted(places)].swapaxes(1, 2), np.asarray, held)
+
+
 def cached(
-    ctx: ForwardContext, new: Tensor, window: int | None = None, beside: Tensor | None = None
+    ctx: ForwardContext,
+    new: Tensor,
+    window: int | None = None,
+    beside: Tensor | None = None,
+    rate: int = 1,
 ) -> Tensor:
     """Adds [tokens, KV heads, size] to a new cache, and reads [tokens, KV heads, capacity, size].
 
     It holds float16 under 16-bit or quantized weights, if the values are proved to fit that.
     bfloat16 would have the range with no proof, but it has three bits fewer, which keys need.
     Keys come with their queries `beside` them, which must fit too where matmuls take float16.
+    With a `rate`, it keeps only what the last of each so many tokens gives.
     """
     alike = [new] if beside is None or not ctx.prefers_fp16 else [new, beside]
     dtype: DType = F16 if ctx.is_narrow and all(map(ctx.ranges.fits_float16, alike)) else F32
     if ctx.cache_format:
-        decoded = ctx.cache_format(new, partial(ctx.states.append, window=window))
+        decoded = ctx.cache_format(new, partial(ctx.states.append, window=window, rate=rate))
         held = decoded.astype(dtype if ctx.prefers_fp16 else F32)
     else:
-        held = ctx.states.append(new, dtype, window)
+        held = ctx.states.append(new, dtype, window, rate)
     return ctx.ranges.derive(held, np.asarray, new)
 
 
@@ -55,21 +75,21 @@ def attend(
     is_chunked: bool = False,
     score: Score | None = None,
     sinks: Tensor | None = None,
+    chosen: Chosen | None = None,
 ) -> Tensor:
     """Causal attention with GQA, from [tokens, heads, size] to [tokens, heads, size of a value].
 
     `keys` and `values` come from `cached`, with the same `window`. A token sees that many, itself
     included, or if it `is_chunked`, those in its own run of that many. A tensor for `scale` is
     [tokens]. `sinks` is [heads], the score of one more key whose value is zero.
+    With `chosen`, a token reads those keys and no others.
     """
-    tokens, heads, _ = q.shape
-    is_narrow = ctx.prefers_fp16 and keys.dtype == F16 and ctx.ranges.fits_float16(q)
-    queries, bounded = q[:, :, None].astype(F16 if is_narrow else F32), values
-    keys, values = (repeat(x, heads // x.shape[1], axis=1) for x in (keys, values))
-    # The scores are [tokens, heads, 1, capacity]. Flash attention never stores them.
-    scores = matmul(queries, keys.mT, dtype=F32)
+    (tokens, heads, _), last = q.shape, ctx.positions
+    if chosen:
+        keys, values, last = chosen.of(ctx, keys), chosen.of(ctx, values), chosen.used - 1
+    scores = products(ctx, q, keys)  # Flash attention never stores them.
     scores *= scale[:, None, None, None] if isinstance(scale, Tensor) else scale
-    key_at, query_at = arange(keys.shape[2]), ctx.positions[:, None, None, None]
+    key_at, query_at = arange(keys.shape[2]), last[:, None, None, None]
     visible = key_at <= query_at
     if window is not None:
         visible &= key_at > (query_at // window * window - 1 if is_chunked else query_at - window)
@@ -79,8 +99,20 @@ def attend(
     else:
         sink = broadcast_to(sinks.astype(F32)[:, None, None], (tokens, heads, 1, 1))
         weights = softmax(concat([scores, sink], axis=-1))[..., :-1]
-    mixed = matmul(weights.astype(values.dtype), values, dtype=F32)
-    return ctx.ranges.derive(mixed[:, :, 0], np.asarray, bounded)
+    return ctx.ranges.derive(weighted_sum(weights, values), np.asarray, values)
+
+
+def products(ctx: ForwardContext, q: Tensor, keys: Tensor) -> Tensor:
+    """Of [tokens, heads, size] with cached keys, as [tokens, heads, 1, capacity]."""
+    is_narrow = ctx.prefers_fp16 and keys.dtype == F16 and ctx.ranges.fits_float16(q)
+    keys = repeat(keys, q.shape[1] // keys.shape[1], axis=1)
+    return matmul(q[:, :, None].astype(F16 if is_narrow else F32), keys.mT, dtype=F32)
+
+
+def weighted_sum(weights: Tensor, values: Tensor) -> Tensor:
+    """Of cached values by [tokens, heads, 1, capacity], as [tokens, heads, size]."""
+    values = repeat(values, weights.shape[1] // values.shape[1], axis=1)
+    return matmul(weights.astype(values.dtype), values, dtype=F32)[:, :, 0]
 
 
 class Temperature(NamedTuple):
@@ -137,11 +169,9 @@ class Attention(NamedTuple):
     def sharded_sizes(self) -> dict[str, int]:
         return {"num_attention_heads": self.heads, "num_key_value_heads": self.kv_heads}
 
-    def __call__(self, ctx: ForwardContext, x: Tensor, name: str) -> Tensor:
-        return self.attended(ctx, x, name, self._capped if self.soft_cap else None)
-
-    def attended(self, ctx: ForwardContext, x: Tensor, name: str, score: Score | None) -> Tensor:
-        """The layer, with a function of the scores in place of its soft cap."""
+    def __call__(
+        self, ctx: ForwardContext, x: Tensor, name: str, chosen: Chosen | None = None
+    ) -> Tensor:
         label = (self.cache, "kv") if self.cache else name
         is_writer = ctx.shared((label, "writer"), lambda: name) == name
         found = self._projected(ctx, x, name, is_writer)
@@ -156,7 +186,8 @@ class Attention(NamedTuple):
         keys, values = ctx.shared(label, write)
         scale = self.scale * self.temperature(ctx) if self.temperature else self.scale
         sinks = ctx.weight(f"{name}.sinks", self.heads, role="up") if self.has_sinks else None
-        options = {"is_chunked": self.is_chunked, "score": score, "sinks": sinks}
+        score = self._capped if self.soft_cap else None
+        options = {"is_chunked": self.is_chunked, "score": score, "sinks": sinks, "chosen": chosen}
         y = attend(ctx, q, keys, values, scale, self.window, **options)  # type: ignore[arg-type]
         if self.is_gated:
             gate = ACTIVATIONS["sigmoid"].function(split_heads(ctx, found["gate"], self.size))

@@ -16,7 +16,7 @@ import numpy as np
 from fusewright.checkpoints.config import MAX_HEAD_SIZE, Settings
 from fusewright.ir.dtypes import Array
 from fusewright.models.context import ForwardContext
-from fusewright.models.layers.attention import Score, Temperature, attend, cached
+from fusewright.models.layers.attention import Chosen, Temperature, attend, cached
 from fusewright.models.layers.linear import down, linear, merge_heads, split_heads, up
 from fusewright.models.layers.norms import RmsNorm
 from fusewright.models.layers.rope import Rope, kind_of, rope_section, yarn_gain
@@ -68,14 +68,19 @@ class LatentAttention(NamedTuple):
         return NORM(ctx, narrow, f"{name}.q_a_layernorm")
 
     def attended(
-        self, ctx: ForwardContext, x: Tensor, source: Tensor, name: str, score: Score | None = None
+        self,
+        ctx: ForwardContext,
+        x: Tensor,
+        source: Tensor,
+        name: str,
+        chosen: Chosen | None = None,
     ) -> Tensor:
         """The layer, with its queries made from `source`."""
         q, entry, latent = self._queries(ctx, source, name), *self._entry(ctx, x, name)
         keys = cached(ctx, entry, beside=q)  # [tokens, 1, capacity, latent + rotated]
         values = ctx.ranges.derive(keys[..., : self.latent_size], np.asarray, latent)
         scale = self.scale * self.temperature(ctx) if self.temperature else self.scale
-        mixed = attend(ctx, q, keys, values, scale, score=score)
+        mixed = attend(ctx, q, keys, values, scale, chosen=chosen)
         module, outputs = f"{name}.v_b_proj", self.heads * self.value_size
         up_v = ctx.weight(f"{module}.weight", outputs, self.latent_size, role="up")
         y = _each_head(ctx, mixed, up_v.reshape(-1, self.value_size, self.latent_size))

@@ -51,13 +51,14 @@ class Rope:
     def interleaved(self, is_interleaved: bool = True) -> Rope:
         return replace(self, is_interleaved=is_interleaved)
 
-    def __call__(self, ctx: ForwardContext, x: Tensor) -> Tensor:
+    def __call__(self, ctx: ForwardContext, x: Tensor, lag: int = 0) -> Tensor:
         """Rotates the first values of each head in [tokens, heads, size]. Others pass unchanged.
 
         The result has all first members of pairs, and then all second ones. That order is the
-        same for queries and keys, so their products do not see it.
+        same for queries and keys, so their products do not see it. With a `lag`, each token is
+        taken to stand so many positions earlier.
         """
-        cosine, sine = ctx.shared(self, lambda: self.tables(ctx, ctx.positions))
+        cosine, sine = self.tables(ctx, lag)
         half = len(self.frequencies)
         a, b, rest = split(x, [half, 2 * half], axis=-1)
         if self.is_interleaved:
@@ -65,8 +66,11 @@ class Rope:
         y = concat([a * cosine - b * sine, b * cosine + a * sine, rest], axis=-1)
         return ctx.ranges.derive(y, lambda bound: bound * max(self.gain, 1), x)
 
-    def tables(self, ctx: ForwardContext, positions: Tensor) -> tuple[Tensor, Tensor]:
+    def tables(self, ctx: ForwardContext, lag: int = 0) -> tuple[Tensor, Tensor]:
         """The cosines and the sines, as [tokens, 1, pairs]."""
+        return ctx.shared((self, lag), lambda: self._tables(ctx, ctx.positions - lag))
+
+    def _tables(self, ctx: ForwardContext, positions: Tensor) -> tuple[Tensor, Tensor]:
         long = self.long_frequencies
         frequencies = long if ctx.is_long and long is not None else self.frequencies
         angles = positions[..., None, None].astype(F32) * frequencies.astype(F32)

@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from fusewright.checkpoints.checkpoint import StoredWeight, changed
 from fusewright.checkpoints.config import Settings
-from fusewright.ir.dtypes import F32
+from fusewright.ir.dtypes import F32, I32, Array
 from fusewright.models.context import ForwardContext
-from fusewright.tensor.arrange import arange, take_along_axis
+from fusewright.tensor.arrange import arange, materialize, take_along_axis
 from fusewright.tensor.core import Tensor
-from fusewright.tensor.pointwise import where
+from fusewright.tensor.indexing import Trusted
+from fusewright.tensor.pointwise import clip, where
 from fusewright.tensor.ranking import MAX_PASSES
 from fusewright.tensor.reductions import matmul, softmax, topk
 
@@ -34,6 +39,8 @@ class Router(NamedTuple):
     """The tensor, if any, that is added to the scores for the choice, but not for the weights."""
     bias: bool = False
     module: str = "gate"
+    hashed_tokens: int = 0
+    """With hash routing, a table lists the experts for each of so many token ids."""
 
     @staticmethod
     def read(config: Settings, **others: Any) -> Router:
@@ -57,7 +64,9 @@ class Router(NamedTuple):
     def __call__(self, ctx: ForwardContext, x: Tensor, name: str) -> tuple[Tensor, Tensor]:
         """The weights and the ids of each token's experts, both [tokens, top_k]."""
         logits = self.logits(ctx, x, name)
-        if not self.choice_bias and self.top_groups == self.groups:
+        if self.hashed_tokens:
+            ids = self._hashed(ctx, name)
+        elif not self.choice_bias and self.top_groups == self.groups:
             best, ids = topk(logits, self.top_k)
             if self.scoring is softmax and self.normalizes:
                 return softmax(best) * self.gain, ids
@@ -75,6 +84,21 @@ class Router(NamedTuple):
         chosen = take_along_axis(self.scoring(logits), ids, axis=-1)
         total = chosen.sum(axis=-1, keepdims=True) + 1e-20 if self.normalizes else 1
         return chosen / total * self.gain
+
+    def _hashed(self, ctx: ForwardContext, name: str) -> Tensor:
+        table, shape = f"{name}.{self.module}.tid2eid", (self.hashed_tokens, self.top_k)
+        stored = ctx.stored.weight(table, shape)
+
+        def checked(ids: Array) -> Array:
+            if not np.isin(ids, range(self.experts)).all():
+                raise stored.parts["values"].error(f"must name experts below {self.experts}")
+            return ids
+
+        floats = replace(changed(stored, shape, checked).parts["values"], dtype=F32)
+        ctx.stored.define(table, StoredWeight({"values": floats}, shape))
+        ctx.stored.skip(f"{name}.{self.choice_bias}")
+        ids = ctx.weight(table, *shape, is_exact=True)[Trusted(ctx.tokens)].astype(I32)
+        return materialize(clip(ids, 0, self.experts - 1))  # Its readers then need no check.
 
     def _for_choice(self, ctx: ForwardContext, scores: Tensor, name: str) -> Tensor:
         if self.choice_bias:

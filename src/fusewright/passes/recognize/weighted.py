@@ -4,6 +4,13 @@ An MLP has the same formula, and is better off as two matmuls. So this takes onl
 a matrix that grows with a length squared. Heads must be small, keys and values must be no bound
 weights, and there must be many keys: a symbolic number, or else a large one under a mask or in
 several heads.
+
+A sum of scores over a few heads has this form too, as in the indexer of sparse attention:
+
+    score[token, j] = sum(weight[token, h] * relu(dot(q[token, h], k[j])) for h)
+
+Here the roles are swapped. The cached keys `j` are the rows, a token's heads are their keys, and
+the weights are values of one column, or ones. Nothing as large as [token, h, j] is stored.
 """
 
 from __future__ import annotations
@@ -14,14 +21,21 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from fusewright.ir import dtypes
-from fusewright.ir.build import cast
+from fusewright.ir.build import cast, const
 from fusewright.ir.expr import Expr, find, walk
 from fusewright.ir.graph import Compute, Node, is_map, ordered
 from fusewright.ir.index import Var, product, var
-from fusewright.ir.ops import Attend, Attending, Op
+from fusewright.ir.ops import Attend, Attending, Fold, Op
 from fusewright.ir.rewrite import substitute
 from fusewright.passes.graph.rebuild import RebuildContext, Trail, rebuild
-from fusewright.passes.graph.structure import is_dot, near_reads, sources, upstream, value_reads
+from fusewright.passes.graph.structure import (
+    is_dot,
+    is_fold,
+    near_reads,
+    sources,
+    upstream,
+    value_reads,
+)
 from fusewright.passes.recognize.attention import attention_read, half_of
 from fusewright.passes.recognize.scores import as_one_dot
 
@@ -43,13 +57,14 @@ def without_softmax(
         inner = Counter(source for each in (node, *between) for source in each.inputs)
         return all(inner[x] == readers[x] for x in between)
 
-    matches = ((x, _match(x, is_bound)) for x in nodes if is_dot(x))
+    sums = (x for x in nodes if isinstance(x, Compute) and _is_sum(x))
+    matches = ((x, _match(x, is_bound) or _match_heads(x)) for x in sums)
     chosen = {x: found.side for x, found in matches if found and is_private(x, found.dots)}
     if not chosen:
         return list(results)
 
     def transform(node: Node, context: RebuildContext) -> Node:
-        if context.old not in chosen or not is_dot(node):
+        if context.old not in chosen or not isinstance(node, Compute) or not _is_sum(node):
             return node
         if not (found := _weights_on(node, chosen[context.old])):
             return node
@@ -70,9 +85,16 @@ class _Match(NamedTuple):
     dots: Sequence[Node]
 
 
+def _is_sum(node: Compute) -> bool:
+    is_plain = is_fold(node, Fold.SUM) and type(node) is Compute
+    return (is_plain or (is_dot(node) and not node.body.indices[1:])) and dtypes.is_float(
+        node.dtype
+    )
+
+
 def _match(node: Compute, is_bound: Callable[[Node], bool]) -> _Match | None:
     keys = node.body.var.extent
-    if not dtypes.is_float(node.dtype) or node.body.indices[1:] or keys.high < MIN_KEYS:
+    if not is_dot(node) or keys.high < MIN_KEYS:
         return None
     for side in (0, 1):
         value = node.body.args[1 - side]
@@ -99,9 +121,25 @@ def _match(node: Compute, is_bound: Callable[[Node], bool]) -> _Match | None:
     return None
 
 
+def _match_heads(node: Compute) -> _Match | None:
+    """A sum over heads, whose terms would grow with two lengths: one for each operand."""
+    if node.body.var.extent.high > MIN_KEYS:
+        return None
+    for side in range(len(node.body.args)):
+        if (found := _weights_on(node, side)) and found.value.free <= found.weight.free:
+            (dot,) = find(Op.DOT, found.weight)
+            query, each_key = dot.args
+            rows = query.free - each_key.free - found.value.free
+            grows = all(any(x.extent.constant is None for x in y) for y in (rows, each_key.free))
+            if grows and dot.var.extent.high <= MAX_HEAD:
+                return found
+    return None
+
+
 def _weights_on(node: Compute, side: int) -> _Match | None:
     key, wide = var("j", node.body.var.extent), dtypes.widened(node.dtype)
-    weight, value = (substitute(node.body.args[i], {node.body.var: key}) for i in (side, 1 - side))
+    factors = *node.body.args, const(1, wide)
+    weight, value = (substitute(factors[i], {node.body.var: key}) for i in (side, 1 - side))
     if not any(is_dot(x.attr) and key in x.free for x in near_reads(weight)):
         return None
     if not (found := as_one_dot(weight, key, wide)):
