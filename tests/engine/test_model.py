@@ -173,8 +173,8 @@ def test_a_config_saved_on_windows_reads_the_same(model, folder, tmp_path):
     ("changes", "message"),
     [
         ({"model_type": "lama"}, "model_type is 'lama', which neither fusewright nor"),
-        ({"hidden_act": "gelu"}, "hidden_act is 'gelu'"),
-        ({"rope_scaling": {"rope_type": "yarn"}}, "rope_scaling.rope_type is 'yarn'"),
+        ({"hidden_act": "mish"}, "hidden_act is 'mish'"),
+        ({"rope_scaling": {"rope_type": "axial"}}, "rope_scaling.rope_type is 'axial'"),
         ({"quantization_config": {"bits": 4}}, "quantization_config.quant_method is missing"),
         ({"hidden_size": "64"}, "hidden_size must be a positive integer"),
         ({"num_hidden_layers": 3}, "lacks the tensor model.layers.2"),

@@ -82,7 +82,7 @@ def test_experts_are_quantized_and_a_warm_load_needs_no_torch(tmp_path):
     before, source.network.version = source.identity(compiler), "99"
     assert metadata.version("transformers") in repr(before)
     assert source.identity(compiler) != before
-    with pytest.raises(fw.Error, match=r"'olmoe', .* without tensor parallelism"):
+    with pytest.raises(fw.Error, match="not written for tensor parallelism"):
         RankTracer(source.checkpoint, None, 0, 2).stages(source.network, False)
     with pytest.raises(fw.Error, match=r"'olmoe', .* without adapters"):
         ModelSource._of(source.checkpoint, LoadOptions(adapters={"some": tmp_path}))

@@ -45,6 +45,9 @@ def folder(tmp_path_factory):
     (model / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
     for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"):
         shutil.copytree(model, here / name)
+    checkpoints.edit(
+        shutil.copytree(model, here / "my-model") / "config.json", model_type="my_model"
+    )
     with_tools = shutil.copytree(model, here / "Qwen/Qwen2.5-0.5B-Instruct")
     (with_tools / "chat_template.jinja").write_text("{{ tools | tojson }}{{ messages | tojson }}")
     x, *weights = fw.load_mlir(here / "examples/mlir/experts.mlir").parameters

@@ -9,7 +9,6 @@ from fusewright.engine.assemble import assembled
 from fusewright.engine.detokenizing import Detokenizer, Hidden, Stops
 from fusewright.engine.forward import Forward
 from fusewright.engine.options import LoadOptions
-from fusewright.models import ARCHITECTURES
 from fusewright.models.families.qwen import Qwen2
 from tests.support import tiny
 
@@ -46,11 +45,8 @@ def hybrid_network():
 
 def load_hybrid(folder, target="cpu"):
     tiny.save(folder, hybrid_network(), config={"model_type": "hybrid"})
-    ARCHITECTURES["hybrid"] = Hybrid
-    try:
-        return fw.load_model(folder, target=target, threads=1, max_seq_len=400)
-    finally:
-        del ARCHITECTURES["hybrid"]
+    fw.register_model("hybrid", Hybrid)
+    return fw.load_model(folder, target=target, threads=1, max_seq_len=400)
 
 
 def fresh(model, cache_memory=None, **changes):

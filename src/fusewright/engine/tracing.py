@@ -210,9 +210,10 @@ class ModelTracer:
 
 
 def _require_logits(network: Network, logits: object, wanted: Tensor) -> None:
-    shape = *wanted.shape, network.vocabulary
-    if not isinstance(logits, Tensor) or (logits.shape, logits.dtype) != (shape, F32):
-        problem = f"must return float32 logits of the shape {list(shape)}, but gave {logits!r}"
+    described = spec((*wanted.shape, network.vocabulary), F32)
+    if not isinstance(logits, Tensor) or spec_of(logits) != described:
+        shape = list(described.shape)
+        problem = f"must return float32 logits of the shape {shape}, but gave {logits!r}"
         hint = "apply the head to `ctx.select_for_logits(x)`"
         raise Error(f"{type(network).__name__} {problem}", hint=hint)
 

@@ -50,8 +50,6 @@ class Exported(Network):
         from fusewright.exported.stepwise import stepwise
         from fusewright.exported.weights import Weights
 
-        if ctx.ranks.total > 1:
-            self.refuse("tensor parallelism")
         captured = self._captured(self.short_length if ctx.is_long else None)
         weights = Weights(ctx, self._checkpoint, captured.module)
         with self._refusals():

@@ -40,6 +40,7 @@ class Branch(NamedTuple):
 class Decoder(Network):
     """Its defaults are Llama's equations. A family overrides the parts in which it differs."""
 
+    can_split = True
     embedding, final_norm = "model.embed_tokens", "model.norm"
     embedding_gain = residual_gain = logit_divisor = 1.0
     logit_cap = 0.0

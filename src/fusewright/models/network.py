@@ -21,6 +21,8 @@ class Network:
     WRAPPERS: ClassVar[tuple[str, ...]] = ()
     """The multimodal model types whose `text_config` is this network's, unless it names another."""
 
+    can_split = False
+    """Whether each branch goes `up`, comes `down` and is added with `residual`, as ranks need."""
     short_length: int | None = None
     """If `max_seq_len` may be more than this, it has other equations, as with LongRoPE."""
 

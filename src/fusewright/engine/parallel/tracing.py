@@ -65,6 +65,10 @@ class RankTracer(ModelTracer):
     def stages(
         self, network: Network, prefers_fp16: bool, is_long: bool = False
     ) -> list[RankStage]:
+        if self._count > 1 and not network.can_split:
+            problem = "names a network that was not written for tensor parallelism"
+            hint = "load it in one process, or register a network that has `can_split = True`"
+            raise network.config.error("model_type", problem, hint)
         for name, size in network.sharded_sizes.items():
             if size % self._count:
                 most = math.gcd(*network.sharded_sizes.values())

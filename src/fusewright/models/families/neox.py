@@ -54,6 +54,7 @@ class NeoX(Network):
 
     DEFAULTS = {"rotary_pct": 0.25}
     GGUF = {"gptneox": _GGUF}
+    can_split = True
 
     def __init__(self, config: Settings):
         super().__init__(config)
