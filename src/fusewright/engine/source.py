@@ -57,7 +57,10 @@ class ModelSource(NamedTuple):
         loras = Loras(options.adapters)  # A bad adapter is refused before the model's download.
 
         def vet(preview: Checkpoint) -> None:
-            _vet(str(model), preview, cls._of(preview, options).format, purpose)
+            source = cls._of(preview, options)
+            _vet(str(model), preview, source.format, purpose)
+            if isinstance(source.network, Exported):  # Only a trace tells whether it can compile.
+                ModelTracer(preview, None).trace(source.network, False, source.is_long)
 
         return cls._of(find(model, options.revision, vet), options)._replace(loras=loras)
 

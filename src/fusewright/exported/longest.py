@@ -38,8 +38,8 @@ class Longest:
 
     __lt__, __le__ = partialmethod(_compare, operator.lt), partialmethod(_compare, operator.le)
     __gt__, __ge__ = partialmethod(_compare, operator.gt), partialmethod(_compare, operator.ge)
-    __eq__ = partialmethod(_compare, operator.eq)  # type: ignore[assignment]
-    __ne__ = partialmethod(_compare, operator.ne)  # type: ignore[assignment]
+    __eq__ = partialmethod(_compare, operator.eq)
+    __ne__ = partialmethod(_compare, operator.ne)
 
     def __bool__(self) -> bool:
         return bool(self != 0)

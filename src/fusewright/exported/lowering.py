@@ -17,7 +17,7 @@ from fusewright.exported.weights import Weights
 from fusewright.frontends.aten.importer import Importer, example, is_number, line_of, lines_of
 from fusewright.frontends.aten.table import Unsupported, dtype_of
 from fusewright.ir import build, dtypes, graph
-from fusewright.ir.dtypes import F32, I64, Array
+from fusewright.ir.dtypes import F32, I64, Array, DType
 from fusewright.ir.expr import postorder
 from fusewright.ir.graph import Input
 from fusewright.ir.index import Symbol, Var, as_index
@@ -53,6 +53,8 @@ class _Lowering:
         shape = as_index(1), as_index(length)
         self._sequence = Sequence(length, Input(shape=shape, dtype=I64, position=0))
         self._values: dict[Node, Any] = {ids: Tensor(self._sequence.ids)}
+        self._stored_types: dict[Node, DType] = {}
+        """The trace is in float32, but a matmul may take a weight in the type that it came in."""
         self._buffers = dict(self._module.named_buffers(remove_duplicate=False))
         parameters = {node for node, name in self._names.items() if name not in self._buffers}
         products = (node for node in self._nodes if node.target in PRODUCTS)
@@ -68,16 +70,17 @@ class _Lowering:
                 problem = f"`{getattr(name, '__name__', name)}` cannot compile, because "
                 raise Unsupported(problem + error.problem, at=line_of(node)) from None
         for node in self._results[1:]:
-            positions = self._values[node].node
-            at = any_position(positions.shape)
-            counts = [
-                x for x, size in zip(at, positions.shape, strict=True) if size.constant is None
-            ]
-            is_whole = [x.atom.extent.atom for x in counts] == [self._sequence.length]
-            if not is_whole or inlined(positions[at]) is not build.index(counts[0]):
-                raise Unsupported("the greatest of these values is needed", at=line_of(node))
+            if not self._counts_tokens(self._values[node].node):
+                problem = "`max` cannot compile, because it is taken over the whole sequence"
+                raise Unsupported(problem, at=line_of(node))
         self._weights.skip_others()
         return self._sequence, self._values[self._results[0]].node
+
+    def _counts_tokens(self, node: graph.Node) -> bool:
+        """Whether it holds the positions from 0 to `length - 1`, perhaps several times."""
+        axes = graph.axes_of(node.shape)
+        counters = (x for x in axes if x.extent.atom is self._sequence.length)
+        return inlined(node[axes]) in map(build.index, counters)
 
     def _value(self, node: Node) -> Any:
         if node in self._names:
@@ -109,13 +112,16 @@ class _Lowering:
         vocabulary = example(self._results[0]).shape[-1]
         is_looked_up = any(x.target is aten.embedding.default for x in node.users)
         if is_looked_up and example(node).shape[0] >= vocabulary:
-            return self._weights.tensor(name, role="embedding").astype(dtype)
+            table = self._weights.tensor(name, role="embedding")
+            self._stored_types[node] = table.dtype
+            return table.astype(dtype)
         if not (products := [x for x, y in self._matrices.items() if y.parameter is node]):
             return self._weights.tensor(name, is_exact=True).astype(dtype)
         role = "head" if products[0] is next(reversed(self._matrices)) else ""
         axis, is_router = self._matrices[products[0]].depth_axis, matrices.is_router(products[0])
         weight = self._weights.tensor(name, axis, role, is_exact=is_router)
-        return weight.astype(dtype) if is_router else weight
+        self._stored_types[node] = F32 if is_router else weight.dtype
+        return weight.astype(dtype)
 
     def _product(self, node: Node) -> Tensor:
         """A matmul. One with a weight follows the context's rules for types."""
@@ -123,6 +129,7 @@ class _Lowering:
         a, b = (self._values[x] for x in node.args[first : first + 2])
         if matrix := self._matrices.get(node):
             x, weight = (b.mT, a) if matrix.is_left else (a, b.mT)
+            weight = weight.astype(self._stored_types.get(matrix.parameter, weight.dtype))
             # A weight that is stored in sections gets a matmul for each, so that each stays packed.
             sections = self._weights.sections.get(self._names[matrix.parameter], [])
             is_whole = sum(sections) == weight.shape[-2]
@@ -164,7 +171,7 @@ def _band(values: Array) -> Tensor:
     """
     size = values.shape[-1] if values.ndim > 1 else 0
     if size >= MIN_BAND and values.size == size * size:
-        width = np.count_nonzero(values.reshape(size, size)[-1])
+        width = int(np.count_nonzero(values.reshape(size, size)[-1]))
         band = np.tri(size, dtype=bool) & ~np.tri(size, k=-width, dtype=bool)
         if np.array_equal(values.reshape(size, size), band):
             rows, columns = arange(size)[:, None], arange(size)

@@ -66,21 +66,28 @@ def _difference(e: Expr) -> Index | None:
     return None if a is None or b is None else a - b
 
 
-def _hides(e: Expr) -> bool:
+def _hides(score: Expr) -> bool:
+    return _constant_part(score) <= HIDDEN
+
+
+def _constant_part(e: Expr) -> float:
+    """What `e` is at most, if each value that is not known, such as a dot product, is 0."""
     match e.op:
         case Op.CONST:
-            return bool(e.value <= HIDDEN)
-        case Op.ADD | Op.MIN:
-            return any(map(_hides, e.args))
+            return float(e.value)
+        case Op.CAST:
+            return _constant_part(e.args[0])
+        case Op.ADD:
+            return sum(map(_constant_part, e.args))
+        case Op.SUB:
+            return _constant_part(e.args[0]) - float(e.args[1].value or 0)
+        case Op.MIN:
+            return min(map(_constant_part, e.args))
         case Op.MAX | Op.SELECT:
-            return all(map(_hides, e.args[-2:]))
-        case Op.SUB | Op.CAST:
-            return _hides(e.args[0])
-        case Op.MUL | Op.DIV if (e.args[1].value or 0) > 0:
-            inner, by = e.args
-            if inner.op is Op.ADD:
-                return any(x.op is Op.CONST and _hides(build.op(e.op, x, by)) for x in inner.args)
-    return False
+            return max(map(_constant_part, e.args[-2:]))
+        case Op.MUL | Op.DIV if (by := float(e.args[1].value or 0)) > 0:
+            return _constant_part(e.args[0]) * (by if e.op is Op.MUL else 1 / by)
+    return 0
 
 
 def _without_zero(e: Expr) -> Expr:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NoReturn
 from fusewright import cache, progress
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.huggingface import HuggingFaceFolder
+from fusewright.concurrency import Lock
 from fusewright.errors import quoted
 from fusewright.models.context import ForwardContext
 from fusewright.models.network import Network
@@ -20,7 +21,10 @@ from fusewright.tensor.core import Tensor
 if TYPE_CHECKING:
     from fusewright.exported.capture import Capture
 
+_INSTALL = "pip install --upgrade torch transformers"
 _REGISTER = "to give it a model file of your own, see fw.register_model"
+_tracing = Lock()
+"""torch traces with settings that all threads share."""
 _latest: dict[object, Capture] = {}
 """The last trace, by its settings. A load needs it before the download, and again after."""
 
@@ -45,29 +49,33 @@ class Exported(Network):
         raise self.config.error("model_type", problem, _REGISTER)
 
     def __call__(self, ctx: ForwardContext) -> Tensor:
+        captured = self._captured(self.short_length if ctx.is_long else None)
         from fusewright.exported.logit_rows import for_logits
         from fusewright.exported.lowering import lower
         from fusewright.exported.stepwise import stepwise
         from fusewright.exported.weights import Weights
 
-        captured = self._captured(self.short_length if ctx.is_long else None)
         weights = Weights(ctx, self._checkpoint, captured.module)
         with self._refusals():
             return for_logits(ctx, stepwise(ctx, *lower(ctx, captured, weights)))
 
     def _captured(self, longer_than: int | None = None) -> Capture:
-        if found := _latest.get(key := (self._key, longer_than)):
-            return found
-        with progress.stage(f"Tracing transformers' code for {self._kind}"):
-            from fusewright.exported.capture import capture
-            from fusewright.exported.module import build
+        with _tracing:
+            if (key := (self._key, longer_than)) not in _latest:
+                _latest.clear()
+                with progress.stage(f"Tracing transformers' code for {self._kind}"):
+                    _latest[key] = self._capture(longer_than)
+            return _latest[key]
 
-            module = build(self.config)
-            with self._refusals():
-                found = capture(module, longer_than)
-        _latest.clear()
-        _latest[key] = found
-        return found
+    def _capture(self, longer_than: int | None) -> Capture:
+        try:  # All the files that need torch or transformers, so that a failure is explained once.
+            from fusewright.exported import capture, lowering, module  # noqa: F401
+        except ImportError as error:
+            problem = f"is {self._kind}, which needs a later torch or transformers: {error}"
+            raise self.config.error("model_type", problem, _INSTALL) from error
+        built = module.build(self.config)
+        with self._refusals():
+            return capture.capture(built, longer_than)
 
     @contextmanager
     def _refusals(self) -> Iterator[None]:
@@ -87,5 +95,5 @@ def _transformers_version(config: Settings) -> str:
         kind = quoted(config.values.get("model_type"))
         problem = f"is {kind}, for which fusewright has no file. It could run transformers' code"
         problem += f" instead, but {' and '.join(missing)} cannot be imported"
-        raise config.error("model_type", problem, "pip install torch transformers")
+        raise config.error("model_type", problem, _INSTALL)
     return metadata.version("transformers")

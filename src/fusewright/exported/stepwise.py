@@ -20,7 +20,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fusewright.exported.attention import MIXES_TOKENS, Attention, as_attention
 from fusewright.exported.paged import paged
@@ -48,6 +48,7 @@ from fusewright.ir.signature import Shape
 from fusewright.ir.sorting import Sorting
 from fusewright.models.context import ForwardContext
 from fusewright.models.state import TOKENS
+from fusewright.passes.graph.structure import is_fold
 from fusewright.tensor.arrange import materialize
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.nodes import TracedOp, written_at
@@ -107,7 +108,8 @@ class _Stepwise:
         self._length = as_index(sequence.length)
         self._limit = as_index(sequence.length.high)
         self._position = build.to_index(ctx.positions.node[ROW,], self._limit, trusted=True)
-        self._stand_ins: dict[Any, Any] = {}
+        self._all_rows: dict[tuple[Node, _Place], _Rows] = {}
+        self._recents: dict[tuple[_Rows, int], _Recent] = {}
         self._plans: dict[Node, _Plan] = {}
         self._built: dict[Node, Node] = {}
 
@@ -115,7 +117,7 @@ class _Stepwise:
         if logits.shape[:2] != (ONE, self._length):
             raise NotStepwise(logits, "it does not give logits for each token")
         self._vocabulary = logits.shape[2].offset
-        result = self._rows(logits, _Place(1, 1, 1))
+        result: Node = self._rows(logits, _Place(1, 1, 1))
         for node in postorder([result], self._needs):
             origin = (node.rows if isinstance(node, _Recent) else node).origin
             with written_at(origin.at, *origin.calls):
@@ -133,13 +135,13 @@ class _Stepwise:
     # Which rows a formula reads.
 
     def _rows(self, node: Node, place: _Place) -> _Rows:
-        if (node, place) not in self._stand_ins:
+        if (node, place) not in self._all_rows:
             others = (*node.shape[: place.axis], *node.shape[place.axis + 1 :])
             shape = ROW.extent, as_index(place.outers), as_index(place.lanes), *others
-            self._stand_ins[node, place] = _Rows(
+            self._all_rows[node, place] = _Rows(
                 shape=shape, dtype=node.dtype, origins=node.origins, source=node, place=place
             )
-        return self._stand_ins[node, place]  # type: ignore[no-any-return]
+        return self._all_rows[node, place]
 
     def _in_rows(self, e: Expr, reader: Node) -> Expr:
         """A formula that reads rows, in place of the sequence's tensors."""
@@ -153,29 +155,24 @@ class _Stepwise:
         if isinstance(node, _Rows | _Recent) or not sequence.varies(node):
             return load
         # Integers that are made of positions stay formulas, so that their ranges are known.
-        is_formula = is_map(node) and not (
-            dtypes.is_float(node.dtype) or sequence.reads_tokens(node)
-        )
+        is_positional = not dtypes.is_float(node.dtype) and not sequence.reads_tokens(node)
         long = [axis for axis, size in enumerate(node.shape) if sequence.is_long(size)]
-        if len(long) == 1 and not is_formula:
+        if len(long) == 1 and not (is_positional and is_map(node)):
             (axis,) = long
             others = (*at[:axis], *at[axis + 1 :])
             if found := self._locate(axis, at[axis], node.shape[axis]):
                 return self._rows(node, found[0])[(ROW, *found[1:], *others)]
             if sequence.reads_tokens(node) and (window := self._window(at[axis], node.shape[axis])):
                 rows = self._rows(node, _Place(axis, 1, 1))
-                return self._recent_of(rows, window)[
-                    ROW, at[axis], linearize(others, rows.shape[3:])
-                ]
+                column = linearize(others, rows.shape[3:])
+                return self._recent_of(rows, window)[ROW, at[axis], column]
             if not is_map(node) and (taps := self._taps(load, axis)):
                 return taps
         if is_map(node):
             return Rewriter(loads=partial(self._read, node))(node.at(at))
         if (known := inlined(load)).op is Op.CONST:
             return known
-        mixes = (
-            isinstance(node, Compute) and node.reduces and sequence.is_long(node.body.var.extent)
-        )
+        mixes = is_fold(node) and sequence.is_long(node.body.var.extent)
         raise NotStepwise(node if mixes else reader, MIXES_TOKENS)
 
     def _locate(self, axis: int, at: Index, size: Index) -> tuple[_Place, Index, Index] | None:
@@ -202,7 +199,7 @@ class _Stepwise:
             return None
         if not at_most(self._length + tap.high, node.shape[axis]):
             return None
-        inner = ROW, ZERO, ZERO, *at[:axis], *at[axis + 1 :]
+        inner = as_index(ROW), ZERO, ZERO, *at[:axis], *at[axis + 1 :]
         found, *others = (
             self._rows(node, _Place(axis, 1, 1, i))[inner] for i in range(tap.high + 1)
         )
@@ -220,12 +217,12 @@ class _Stepwise:
         return back.high + 1 if is_near and size is self._length else None
 
     def _recent_of(self, rows: _Rows, window: int) -> _Recent:
-        if (rows, window) not in self._stand_ins:
+        if (rows, window) not in self._recents:
             shape = ROW.extent, self._limit, product(rows.shape[1:])
-            self._stand_ins[rows, window] = _Recent(
+            self._recents[rows, window] = _Recent(
                 shape=shape, dtype=rows.dtype, rows=rows, window=window
             )
-        return self._stand_ins[rows, window]  # type: ignore[no-any-return]
+        return self._recents[rows, window]
 
     def _stepped(self, e: Expr) -> Expr:
         """A formula from `_in_rows`, over the rows that were built and the token's position."""
@@ -259,10 +256,8 @@ class _Stepwise:
             axes = axes_of((*rows.shape[:-1], node.axes[-1].extent))
             at = dict(zip(node.axes, self._element(rows.place, axes), strict=True))
             body = self._in_rows(substitute(node.body, at), node)
-            fields = {"shape": rows.shape, "axes": axes, "checks": ()}
-            return _Plan(
-                _stand_ins(body), lambda: replace(node, body=self._stepped(body), **fields)
-            )
+            moved = replace(node, shape=rows.shape, axes=axes, checks=())
+            return _Plan(_stand_ins(body), lambda: replace(moved, body=self._stepped(body)))
         raise NotStepwise(node, MIXES_TOKENS)
 
     def _element(self, place: _Place, axes: tuple[Var, ...]) -> Shape:
@@ -279,14 +274,10 @@ class _Stepwise:
             e = as_attention(self._sequence, node, e)
         body = self._in_rows(e, node)
         # With the embedding and RoPE's tables stored, every layer has the same kernels.
-        pinned = body.op in (Op.SIN, Op.COS) and not self._sequence.reads_tokens(node)
-        pinned |= (
-            node.origin.op == "embedding" and not node.reduces and bool(loaded_atoms(body.indices))
-        )
-        fields = {"shape": rows.shape, "dtype": node.dtype, "origins": node.origins}
-        return _Plan(
-            _stand_ins(body), lambda: Compute(body=self._stepped(body), pinned=pinned, **fields)
-        )
+        is_angle = body.op in (Op.SIN, Op.COS) and not self._sequence.reads_tokens(node)
+        is_embedding = node.origin.op == "embedding" and bool(loaded_atoms(body.indices))
+        moved = replace(node, shape=rows.shape, checks=(), pinned=is_angle or is_embedding)
+        return _Plan(_stand_ins(body), lambda: replace(moved, body=self._stepped(body)))
 
     def _update(self, rows: _Rows, node: Update) -> _Plan:
         """A scatter in which each token writes to its own row, as a router's does."""
@@ -307,8 +298,8 @@ class _Stepwise:
 
         def make() -> Node:
             target, body, only_if = map(self._stepped, parts)
-            fields = {"shape": rows.shape, "axes": axes, "checks": (), "only_if": only_if}
-            return replace(node, base=target.attr, target=target.indices, body=body, **fields)
+            placed = replace(node, shape=rows.shape, axes=axes, checks=(), base=target.attr)
+            return replace(placed, target=target.indices, body=body, only_if=only_if)
 
         return _Plan(_stand_ins(*parts), make)
 

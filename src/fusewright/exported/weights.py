@@ -21,7 +21,9 @@ from fusewright.checkpoints.checkpoint import Shape, StoredWeight
 from fusewright.checkpoints.huggingface import HuggingFaceFolder
 from fusewright.checkpoints.lookup import stacked_weights
 from fusewright.errors import Error
-from fusewright.ir.dtypes import Array
+from fusewright.ir.dtypes import F32, Array
+from fusewright.ir.graph import Input
+from fusewright.ir.index import as_index
 from fusewright.models.context import ForwardContext
 from fusewright.tensor.arrange import concat
 from fusewright.tensor.core import Tensor
@@ -95,7 +97,10 @@ class Weights:
 
     def values(self, name: str) -> Array:
         """The values of a buffer that the checkpoint holds."""
-        (stored, *_), shape = self._sources[name].names[""], tuple(self._tensors[name].shape)
+        source, shape = self._sources[name], tuple(self._tensors[name].shape)
+        if source.converter:
+            raise Error(f"{self._checkpoint.path}: the buffer {name} would need a conversion")
+        stored = source.names[""][0]
         weight = self._checkpoint.weight(stored, shape)
         if weight.format or weight.parts["values"].shape != shape:
             raise weight.mismatch()
@@ -106,6 +111,8 @@ class Weights:
     ) -> Tensor:
         """The parameter, in the module's shape. Matmuls sum over its `depth_axis`."""
         own = self._tensors[name]
+        if not self._checkpoint.files:  # Before the download, only the structure is checked.
+            return Tensor(Input(shape=tuple(map(as_index, own.shape)), dtype=F32, position=0))
         tied = (other for other, x in self._tensors.items() if x is own and self.has(other))
         if not (found := name if self.has(name) else next(tied, None)):
             raise self._checkpoint.lacks(name)
@@ -125,7 +132,7 @@ class Weights:
 
         def operand(size: int = shape[axis], **changes: Any) -> Tensor:
             resized = (*shape[:axis], size, *shape[axis + 1 :])
-            return self._converted(replace(wanted, **{"shape": resized} | changes), before)
+            return self._converted(replace(replace(wanted, shape=resized), **changes), before)
 
         match type(last).__name__:
             case "MergeModulelist" if not before and not axis:
