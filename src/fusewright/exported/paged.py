@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping
 from functools import partial
 
@@ -14,12 +13,10 @@ from fusewright.ir.index import clamp
 from fusewright.ir.ops import Attend, Op
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.models.context import ForwardContext
-from fusewright.models.layers.attention import Score, attend, cached
-from fusewright.tensor.arrange import arange, repeat
+from fusewright.models.layers.attention import attend, cached, products, visible_scores
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.nodes import TracedOp, any_position
-from fusewright.tensor.pointwise import exp, where
-from fusewright.tensor.reductions import matmul
+from fusewright.tensor.pointwise import exp
 
 
 def paged(
@@ -55,25 +52,7 @@ def paged(
         sinks = Tensor(node.sinks) if node.sinks else None
         operands = rows_of(q), keys, values[0], scale, window
         return attend(ctx, *operands, is_chunked=is_chunked, score=change, sinks=sinks)
-    scores = visible_scores(ctx, rows_of(q), keys, scale, window, is_chunked, change)
+    dots = products(ctx, rows_of(q), keys)
+    scores = visible_scores(dots, ctx.positions, scale, window, is_chunked, change)
     greatest = scores.max(axis=-1, keepdims=True)
     return exp(scores - greatest).sum(axis=-1) if node.kind is Attend.TOTAL else greatest[..., 0]
-
-
-def visible_scores(
-    ctx: ForwardContext,
-    q: Tensor,
-    keys: Tensor,
-    scale: float,
-    window: int | None,
-    is_chunked: bool,
-    score: Score | None,
-) -> Tensor:
-    """The scores just as `attend` spells them, so that its kernel gives their statistics too."""
-    keys = repeat(keys, q.shape[1] // keys.shape[1], axis=1)
-    scores = matmul(q[:, :, None], keys.mT, dtype=F32) * scale
-    key_at, query_at = arange(keys.shape[2]), ctx.positions[:, None, None, None]
-    visible = key_at <= query_at
-    if window is not None:
-        visible &= key_at > (query_at // window * window - 1 if is_chunked else query_at - window)
-    return where(visible, score(scores, query_at, key_at) if score else scores, -math.inf)

@@ -87,19 +87,33 @@ def attend(
     (tokens, heads, _), last = q.shape, ctx.positions
     if chosen:
         keys, values, last = chosen.of(ctx, keys), chosen.of(ctx, values), chosen.used - 1
-    scores = products(ctx, q, keys)  # Flash attention never stores them.
-    scores *= scale[:, None, None, None] if isinstance(scale, Tensor) else scale
-    key_at, query_at = arange(keys.shape[2]), last[:, None, None, None]
-    visible = key_at <= query_at
-    if window is not None:
-        visible &= key_at > (query_at // window * window - 1 if is_chunked else query_at - window)
-    scores = where(visible, score(scores, query_at, key_at) if score else scores, -math.inf)
+    scores = visible_scores(products(ctx, q, keys), last, scale, window, is_chunked, score)
     if sinks is None:
         weights = softmax(scores)
     else:
         sink = broadcast_to(sinks.astype(F32)[:, None, None], (tokens, heads, 1, 1))
         weights = softmax(concat([scores, sink], axis=-1))[..., :-1]
     return ctx.ranges.derive(weighted_sum(weights, values), np.asarray, values)
+
+
+def visible_scores(
+    dots: Tensor,
+    last: Tensor,
+    scale: float | Tensor,
+    window: int | None,
+    is_chunked: bool,
+    score: Score | None,
+) -> Tensor:
+    """From `products` to scores, which are minus infinity for the keys that a token cannot see.
+
+    `last` is [tokens], the last key of each. Flash attention never stores the scores.
+    """
+    scores = dots * (scale[:, None, None, None] if isinstance(scale, Tensor) else scale)
+    key_at, query_at = arange(dots.shape[3]), last[:, None, None, None]
+    visible = key_at <= query_at
+    if window is not None:
+        visible &= key_at > (query_at // window * window - 1 if is_chunked else query_at - window)
+    return where(visible, score(scores, query_at, key_at) if score else scores, -math.inf)
 
 
 def products(ctx: ForwardContext, q: Tensor, keys: Tensor) -> Tensor:
