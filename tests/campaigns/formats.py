@@ -33,23 +33,31 @@ def bound(sample, fn, *specs, **options):
     return fw.compile(fw.trace(program, *specs, *sample.parts), bind=bind, strict=True, **options)
 
 
-def check_products(name, target, counts=(1, 3, 21), activations=None, dtype="float32"):
+def check_products(name, target, activations=None, dtype="float32"):
     sample = sample_of(name, 768, 136)
-    rows = "rows" if len(counts) > 1 else counts[0]
     options = {"target": target, "activations": activations}
-    spec = fw.spec((rows, 768), dtype)
+    spec = fw.spec(("rows", 768), dtype)
     exe = bound(sample, lambda weight, x: x @ weight.astype(dtype), spec, **options)
-    for x in (random((count, 768), dtype) for count in counts):
+    for x in (random((count, 768), dtype) for count in (1, 3, 21)):
         assert_close(exe(x), wide(x) @ sample.matrix, 2e-2 if activations else None)
         assert exe.explain(x).launches == 1
+    if target.startswith("cpu"):
+        np.testing.assert_array_equal(exe(x[:1]), exe(x)[:1])
+        fw.verify(exe, x[:1])
 
 
-def check_size(name, target):
+def check_size(name, target, activations=None):
     sample = sample_of(name, 2048, 1024)
-    exe = bound(sample, lambda w, ids: w.T[ids] @ w, fw.spec((1,), "int32"), target=target)
+    exe = bound(
+        sample,
+        lambda w, ids: w.T[ids] @ w,
+        fw.spec((1,), "int32"),
+        target=target,
+        activations=activations,
+    )
     held, given = (sum(x.nbytes for x in xs) for xs in (runner_of(exe).weights, sample.parts))
     assert held <= 1.15 * given, held / given
-    assert_close(exe(np.int32([77])), sample.matrix.T[[77]] @ sample.matrix)
+    assert_close(exe(np.int32([77])), sample.matrix.T[[77]] @ sample.matrix, activations and 2e-2)
 
 
 def check_experts(name, target):
@@ -67,6 +75,7 @@ def check(name, target):
     check_products(name, target)
     if target.startswith("cpu"):
         check_products(name, target, activations="int8")
+        check_size(name, target, "int8")
     else:
         check_products(name, target, dtype="float16")
     check_size(name, target)

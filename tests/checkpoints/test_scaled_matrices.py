@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 
 import fusewright as fw
 from fusewright.checkpoints.find import find
+from fusewright.checkpoints.quantized import transposed
 from fusewright.checkpoints.rank_shard import RankShard
 from tests.checkpoints.test_containers import MIXTRAL, small
 from tests.support import quantizers
@@ -47,7 +48,7 @@ def modelopt(algorithm, **more):
 
 
 METHODS = {
-    "fp8 by block": fp8([16, 16]),
+    "fp8 by block": fp8([16, 8]),
     "fp8 by blocks that are cut short": fp8([40, 56]),
     "fp8 with exponents": fp8([16, 16], scale_fmt="ue8m0"),
     "fp8 by tensor": fp8(None),
@@ -120,7 +121,12 @@ def test_matrices_and_their_shards(name, tmp_path):
 def test_stacks_and_their_shards(name, tmp_path):
     quantizers.folder(tmp_path, model := small(**MIXTRAL), *STACKS[name], stacks=True)
     stack = "model.layers.0.mlp.experts.gate_up_proj"
-    assert check_matrix(tmp_path, stack, model.get_parameter(stack)) == 2
+    want = model.get_parameter(stack)
+    assert check_matrix(tmp_path, stack, want) == 2
+    if turned := transposed(find(tmp_path).weight(stack, tuple(want.shape))):
+        shard = RankShard(1, 2, of_inputs=True).of(turned)
+        np.testing.assert_allclose(matrix_of(shard), want.mT.chunk(2, -1)[1], 1e-6)
+    assert bool(turned) == ("fp8" in name)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +159,7 @@ FAULTS = [
     ),
     ("modelopt nvfp4", {f"{UP}.weight_scale_2": None}, {}, r"lacks the tensor .*weight_scale_2"),
     ("fp8 by block", {f"{UP}.weight_scale_inv": None}, {}, r"up_proj\.weight is F8_E4M3"),
-    ("fp8 by block", {f"{UP}.weight_scale_inv": torch.ones(5, 4)}, {}, "in blocks of 16 x 16"),
+    ("fp8 by block", {f"{UP}.weight_scale_inv": torch.ones(5, 4)}, {}, "in blocks of 16 x 8"),
     ("fp8 by block", {f"{UP}.weight": torch.ones(96, 64)}, {}, "must be float8"),
     ("fp8 by block", {}, {"weight_block_size": [0, 16]}, "two positive integers"),
     ("nvfp4", {}, {"transform_config": {"config_groups": {}}}, "transform_config is not supported"),

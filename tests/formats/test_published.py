@@ -7,10 +7,11 @@ import pytest
 
 import fusewright as fw
 from fusewright.checkpoints.gguf_types import FORMATS
+from fusewright.driver.executable import runner_of
 from fusewright.formats.define import format_named
 from fusewright.formats.grids import grid
 from tests.campaigns import formats
-from tests.support.arrays import random
+from tests.support.arrays import ISAS, assert_close, random, wide
 
 
 def decoded(parts, format, **options):
@@ -55,12 +56,46 @@ def test_the_types_that_only_ggml_decodes():
     np.testing.assert_array_equal(decoded([every], "F8_E4M3").T, want)
 
 
-@pytest.mark.parametrize(
-    ("name", "activations"),
-    [("IQ2_XXS", "int8"), ("IQ3_S", None), ("IQ1_M", None), ("Q2_K", "int8"), ("nf4", None)],
-)
-def test_one_row_on_a_cpu(name, activations):
-    formats.check_products(name, "cpu", (1,), activations)
+KERNELS = [
+    ("IQ2_XXS", None, "negate_by_word"),
+    ("IQ3_S", None, "negate_by_word"),
+    ("IQ1_M", None, "Codebook matmul"),
+    ("IQ2_XS", "int8", "table_gather"),
+    ("IQ3_XXS", "int8", "table_gather"),
+    ("IQ1_S", "int8", "table_gather"),
+    ("Q2_K", "int8", "Int8 matmul"),
+    ("TQ1_0", None, "lane for each column"),
+    ("nf4", None, "four_f32"),
+    ("nvfp4_packed", None, "four_bf16"),
+    ("fp8", None, "four_e4m3"),
+]
+
+
+@pytest.mark.parametrize(("name", "activations", "text"), KERNELS)
+def test_one_row_on_a_cpu_stays_packed_and_takes_its_fast_path(name, activations, text):
+    sample, x = formats.sample_of(name, 1024, 256), random((1, 1024))
+    target = "cpu:avx2" if "cpu:avx2" in ISAS and text.startswith("four") else "cpu"
+    exe = formats.bound(sample, lambda w, x: x @ w, x, target=target, activations=activations)
+    assert_close(exe(x), wide(x) @ sample.matrix, 2e-2 if activations else None)
+    (kernel,) = exe.explain().kernels
+    assert text in kernel.code or (text.startswith("four") and target == "cpu")
+    assert "EACH_LANE" not in kernel.code or name == "IQ1_M"
+    held = (y.nbytes for y in runner_of(exe).weights if y.nbytes != grid("IQ1_S").nbytes)
+    assert sum(held) <= 1.15 * sum(y.nbytes for y in sample.parts) + 4096
+
+
+def test_a_codebook_beside_other_weights_becomes_words():
+    """llama.cpp gives V more bits than Q and K, and all three share a launch."""
+    query, value = formats.sample_of("IQ2_S", 256, 64), formats.sample_of("Q3_K", 256, 32)
+
+    def both(weight, x):
+        return x @ weight, x @ fw.dequantize(value.parts, "Q3_K")
+
+    exe = formats.bound(query, both, x := random((1, 256)), target="cpu")
+    assert_close(exe(x), (wide(x) @ query.matrix, wide(x) @ value.matrix))
+    (kernel,) = exe.explain().kernels
+    assert "table_gather" in kernel.code
+    fw.verify(exe, x)
 
 
 @pytest.mark.gpu

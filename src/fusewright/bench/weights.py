@@ -82,7 +82,7 @@ def _in_blocks(format: Format, name: str, blocks: tuple[int, int], seed: int) ->
 
 
 def _exponents(bytes: Array) -> Array:
-    return bytes % 4 + 118
+    return np.asarray(bytes % 4 + 118)
 
 
 def _size(formula: str, sizes: Mapping[str, int]) -> int:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import numpy as np
 
 from fusewright.formats.bits import fields, merged, pack_fields, planes, runs
-from fusewright.formats.define import f16, i8, u8, weight_format
+from fusewright.formats.define import f16, i8, u8, u32, weight_format
 from fusewright.formats.minifloats import doubled_e2m1, halved_e8m0, halved_ue4m3
-from fusewright.ir.dtypes import E4M3, F16, F32, I8, I32, U8
+from fusewright.ir.dtypes import E4M3, F16, F32, I8, I32, U8, U32
 from fusewright.tensor import pointwise as fn
-from fusewright.tensor.arrange import concat, repeat, take, take_along_axis
+from fusewright.tensor.arrange import arange, concat, repeat, take, take_along_axis, tile
 from fusewright.tensor.core import Tensor
 
 _NONLINEAR = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
+_POWERS = np.repeat(3 ** np.r_[0:5, 0:5, 0:4], [8] * 5 + [4] * 5 + [1] * 4).astype(U32)
+"""For each 4 weights of TQ1_0, what brings their digits to the top of their bytes."""
 
 
 def _five_bits(low: Tensor, high: Tensor) -> Tensor:
@@ -202,26 +204,28 @@ class Q6_K:
         return (codes.astype(F32) - 32) * _by_groups(self.scale * self.factors.astype(F32), 16)
 
 
-def _ternary(bytes: Tensor, count: int) -> Tensor:
-    """The first digit of every byte, then the second, and so on.
-
-    A byte is a fraction of 256 in base 3. Multiplying it by 3 moves the next digit out of the byte:
-    200 / 256 is 0.2100..., since 200 * 3 = 2 * 256 + 88 and 88 * 3 = 1 * 256 + 8.
-    """
-    powers = 3 ** np.arange(count, dtype=I32)[:, None]
-    return merged((bytes.astype(I32)[..., None, :] * powers & 255) * 3 >> 8)
-
-
 @weight_format(values_per_block=256)
 class TQ1_0:
-    first = u8[32]
-    second = u8[16]
-    last = u8[4]
+    """A byte is a fraction of 256 in base 3, and tripling it moves the next digit out of it.
+
+    200 / 256 is 0.2100..., since 200 * 3 = 2 * 256 + 88 and 88 * 3 = 1 * 256 + 8. Each of the three
+    fields gives the first digit of all its bytes, then the second, and so on.
+    """
+
+    first = u32[8]
+    second = u32[4]
+    last = u32[1]
     scale = f16[1]
 
     def decode(self) -> Tensor:
-        digits = [_ternary(self.first, 5), _ternary(self.second, 5), _ternary(self.last, 4)]
-        return (concat(digits, axis=-1).astype(F32) - 1) * self.scale
+        """A word gives four neighbours at a time, as two pairs with 16 bits each to grow in."""
+        quad, pairs = arange(64), 0x00FF00FF
+        later = fn.where(quad < 60, tile(self.second, 16), self.last)
+        words = fn.where(quad < 40, tile(self.first, 8), later)
+        even, odd = ((((x & pairs) * _POWERS) & pairs) * 3 for x in (words, words >> 8))
+        digits = even >> 8 & 0x00030003 | odd & 0x03000300
+        codes = merged(digits[..., None] >> arange(0, 32, 8, dtype=U32) & 3)
+        return (codes.astype(F32) - 1) * self.scale
 
 
 @weight_format(values_per_block=256)
@@ -234,7 +238,7 @@ class TQ2_0:
 
 
 def _nonlinear(nibbles: Tensor) -> Tensor:
-    return take(np.array(_NONLINEAR, I8), nibbles).astype(F32)
+    return take(np.array(_NONLINEAR, F32), nibbles)
 
 
 @weight_format(values_per_block=32)

@@ -15,6 +15,9 @@ from fusewright.tensor import pointwise as fn
 from fusewright.tensor.arrange import repeat, take
 from fusewright.tensor.core import Tensor
 
+_ODD_NIBBLES = 0x6996
+"""Bit n says whether the nibble n has an odd number of ones."""
+
 
 def _entries(name: str, keys: Tensor) -> Tensor:
     return merged(take(grid(name), keys, axis=0)).astype(F32)
@@ -31,10 +34,8 @@ def _signs(bytes: Tensor) -> Tensor:
 
 def _even_signs(seven: Tensor) -> Tensor:
     """Eight signs from seven bits. The last makes the number of minus signs even."""
-    parity = seven ^ seven >> 4
-    parity ^= parity >> 2
-    parity ^= parity >> 1
-    return _signs(seven | (parity & 1) << 7)
+    seven = seven.astype(U32)
+    return _signs(seven | _ODD_NIBBLES << 7 >> ((seven ^ seven >> 4) & 15) & 128)
 
 
 def _spread(per_group: Tensor) -> Tensor:

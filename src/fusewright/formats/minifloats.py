@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from fusewright.ir.dtypes import F32, I8, I32
+from fusewright.ir.dtypes import F32, I32
 from fusewright.tensor import pointwise as fn
 from fusewright.tensor.arrange import take
 from fusewright.tensor.core import Tensor
@@ -14,7 +14,7 @@ _DOUBLED_E2M1 = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12]
 
 def doubled_e2m1(nibbles: Tensor) -> Tensor:
     """Twice the value of each 4-bit float, which is a whole number."""
-    return take(np.array(_DOUBLED_E2M1, I8), nibbles).astype(F32)
+    return take(np.array(_DOUBLED_E2M1, F32), nibbles)
 
 
 def halved_e8m0(exponent: Tensor) -> Tensor:

@@ -14,15 +14,16 @@ run.
 from __future__ import annotations
 
 import math
+from functools import partial, reduce
 from typing import NamedTuple
 
 from fusewright.ir import build, dtypes
 from fusewright.ir.access import period
-from fusewright.ir.dtypes import F32, I32, U8
+from fusewright.ir.dtypes import F32, I32, U32
 from fusewright.ir.expr import Expr, find, loaded_atoms, postorder, walk
 from fusewright.ir.index import LARGEST_SIZE, ONE, Index, Var, var
 from fusewright.ir.ops import Op
-from fusewright.ir.rewrite import Rewriter
+from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.spec import Contraction
 
 MIN_RUN, MAX_RUN = 4, 16
@@ -51,10 +52,23 @@ class LookUp(NamedTuple):
 
 
 class Sign(NamedTuple):
-    """A float constant, which is negated where bit `depth % 8` of a byte is set."""
+    """A float constant, which is negated where bit `depth % span` of a word is set."""
 
-    byte: Expr
+    word: Expr
+    span: int
     value: Expr
+
+    def bits(self, depth: Var, count: int) -> Expr:
+        """A uint32 whose low bits are the signs of the `count` aligned steps around `depth`."""
+        word = build.cast(self.word, U32)
+        if count <= self.span:
+            return build.op(Op.SHR, word, build.index(depth % self.span // count * count, U32))
+        own, first = build.op(Op.AND, word, (1 << self.span) - 1), depth // count * count
+        moved = (
+            build.op(Op.SHL, substitute(own, {depth: first + step}), step)
+            for step in range(0, count, self.span)
+        )
+        return reduce(partial(build.op, Op.OR), moved)
 
 
 class Codebook(NamedTuple):
@@ -92,6 +106,19 @@ def has_codebooks(part: Contraction) -> bool:
     pairs = ((w.value, x.column) for x in part.sections for w in x.weights)
     others = [x.extent.typical for w, x in pairs if not codebook_of(w, x, part.depth).look_ups]
     return 16 * sum(others) < part.typical_columns
+
+
+def needs_unpacking(codebook: Codebook) -> bool:
+    """Whether some key or byte of signs must be computed, and is not just read."""
+    values = [x.key for x in codebook.look_ups.values()] + [x.word for x in codebook.signs.values()]
+    return not all(map(plain_load, values))
+
+
+def plain_load(e: Expr) -> Expr | None:
+    """The load that `e` is, but for conversions that change no integer."""
+    while e.op is Op.CAST and e.bounds == e.args[0].bounds and dtypes.is_integer(e.dtype):
+        e = e.args[0]
+    return e if e.op is Op.LOAD and not e.children else None
 
 
 def additive_weights(part: Contraction) -> list[Additive]:
@@ -133,7 +160,7 @@ def _additive(weight: Expr, column: Var, depth: Var) -> Additive | None:
 def codebook_of(weight: Expr, column: Var, depth: Var) -> Codebook:
     """It has no parts if the weight has no codebook."""
     found = Codebook({}, {}, [])
-    if not any(_in_place(load, column, depth) for load in find(Op.LOAD, weight)):
+    if not any(look_up_in_place(load, column, depth) for load in find(Op.LOAD, weight)):
         return found
 
     def parts(e: Expr) -> tuple[Expr, ...]:
@@ -143,7 +170,7 @@ def codebook_of(weight: Expr, column: Var, depth: Var) -> Codebook:
         if sign := _sign(e, depth):
             found.signs[e] = sign
             return ()
-        in_place = _in_place(e, column, depth)
+        in_place = look_up_in_place(e, column, depth)
         if look_up := (e.dtype == F32 and in_place) or _tabulated(e, depth) or in_place:
             found.look_ups[e] = look_up
             return ()
@@ -157,7 +184,7 @@ def _is_slow(e: Expr, depth: Var) -> bool:
     return period(e, depth) % MIN_RUN == 0
 
 
-def _in_place(e: Expr, column: Var, depth: Var) -> LookUp | None:
+def look_up_in_place(e: Expr, column: Var, depth: Var) -> LookUp | None:
     """`e` as a look-up, if it loads neighbours from where a weight's own key points."""
     keys = loaded_atoms(e.indices) if e.op is Op.LOAD else []
     keys = [x for x in keys if {column, depth} <= x.free]
@@ -179,11 +206,12 @@ def _sign(e: Expr, depth: Var) -> Sign | None:
     for bit in find(Op.AND, e) if dtypes.widened(e.dtype) == F32 else ():
         if (moved := bit.args[0]).op is not Op.SHR or bit.args[1].value != 1:
             continue
-        byte, shift = moved.args
-        if build.as_known_index(shift) is depth % 8 and period(byte, depth) % 8 == 0:
+        word, shift = moved.args
+        spans = (x for x in (8, 16, 32) if build.as_known_index(shift) is depth % x)
+        if (span := next(spans, 0)) and period(word, depth) % span == 0:
             plain, flipped = (Rewriter(exact={bit: build.const(x, bit.dtype)})(e) for x in (0, 1))
             if plain.value and flipped.value == -plain.value:
-                return Sign(build.cast(byte, U8), plain)
+                return Sign(word, span, plain)
     return None
 
 

@@ -73,6 +73,8 @@ class Preferences(NamedTuple):
     """Whether weights from vector codebooks have a kernel, which reads their keys as they lie."""
     keys_layout: Callable[[int, int, int], Layout] | None = None
     """The layout for the keys of additive codebooks, if a second kernel wants those repacked."""
+    shuffles_bytes: bool = False
+    """Whether it looks up a table of 16 floats a byte at a time, so that narrow ones are faster."""
     prologue_columns: float = math.inf
     """With few rows and more columns than this, a prologue is better off as its own launch."""
     finds_runs: bool = False

@@ -44,7 +44,7 @@ def _from_bits(bits: Expr) -> Expr:
     return build.make(Op.BITCAST, F32, bits)
 
 
-def _e4m3_as_half(pattern: Expr) -> Expr:
+def e4m3_as_half(pattern: Expr) -> Expr:
     """The float16 that is 1/256 of an e4m3fn, subnormals included.
 
     Sign-extended and shifted up by 7, the code has its sign in bit 15, a copy of it in bit 14, and
@@ -60,7 +60,7 @@ def _e4m3_as_half(pattern: Expr) -> Expr:
 def decode(pattern: Expr, dtype: DType) -> Expr:
     """The float32 value of a bit pattern."""
     if dtype == E4M3:
-        return op(Op.MUL, cast(_e4m3_as_half(pattern), F32), 256)
+        return op(Op.MUL, cast(e4m3_as_half(pattern), F32), 256)
     if dtype == E5M2:  # It is the upper byte of a float16.
         return cast(build.make(Op.BITCAST, F16, op(Op.SHL, cast(pattern, U16), 8)), F32)
     fmt, code = _encoding_of(dtype), cast(pattern, I32)

@@ -20,6 +20,7 @@ from fusewright.passes.fusion.fuse import Fused
 from fusewright.passes.graph.rebuild import Trail
 from fusewright.passes.launches.fills import Fills, Repack
 from fusewright.passes.launches.plan import Planner
+from fusewright.passes.weights.codebook_words import CodebookWords
 from fusewright.passes.weights.exact_codes import use_exact_codes
 from fusewright.passes.weights.int8 import use_int8
 from fusewright.passes.weights.packing import PackedArray
@@ -112,6 +113,11 @@ class Lowering:
     def settle_updates(self) -> list[Fused]:
         kernels, self.aliases = in_place.settle_updates(self.kernels, self.results, self.donated)
         return kernels
+
+    def restate_codebooks(self) -> list[Fused]:
+        if not self.preferences.reads_codebooks:
+            return self.kernels
+        return self.map_matmuls(CodebookWords(self.bound_nodes, self.int8).restated)
 
     def use_exact_codes(self) -> list[Fused]:
         return self.map_matmuls(lambda x: use_exact_codes(x, self.bound_nodes, self.preferences))

@@ -23,6 +23,7 @@ from fusewright.passes.fusion.fuse import fuse
 from fusewright.passes.fusion.in_place import distinct_results
 from fusewright.passes.graph.column_folds import split_column_folds
 from fusewright.passes.graph.float8_tables import decode_tables
+from fusewright.passes.graph.narrow_tables import narrow_tables
 from fusewright.passes.graph.orient import orient
 from fusewright.passes.graph.rounding import keep_roundings
 from fusewright.passes.graph.scatter import order_writes
@@ -52,6 +53,8 @@ class PassStage(NamedTuple):
 GRAPH = PassStage("graph", "results", {
     "simplify":          lambda s: simplify(s.results, s.signature, s.trail),
     "float8_tables":     lambda s: decode_tables(s.results, s.is_bound, s.data, s.trail),
+    "narrow_tables":     lambda s: narrow_tables(
+                             s.results, s.is_bound, s.data, s.preferences, s.trail),
     "short_sums":        lambda s: unroll_short_sums(s.results, s.trail),
     "scattered_weights": lambda s: gather_scatters(s.results, s.is_bound, s.data, s.trail),
     "update_views":      lambda s: update_through_views(s.results, s.donated, s.trail),
@@ -77,6 +80,7 @@ FUSION = PassStage("fusion", "kernels", {
 })
 # The same kernels, which may read repacked copies of bound weights.
 WEIGHTS = PassStage("weights", "kernels", {
+    "codebook_words":    Lowering.restate_codebooks,
     "repack":            lambda s: s.repacker.repack(s.kernels),
     "tied_lookups":      lambda s: [s.repacker.share_with_lookups(x) for x in s.kernels],
     "products":          lambda s: s.map_parts(round_products),

@@ -91,12 +91,23 @@ class Code:
     def remember(self, key: Hashable, text: str) -> None:
         self._scopes[-1].known[key] = text
 
-    def define(self, key: Hashable, free: Collection[Var], emit: Callable[[], str]) -> str:
-        """The name of a value. The first time, `emit` writes it as far out as `free` allows."""
+    def define(
+        self,
+        key: Hashable,
+        free: Collection[Var],
+        emit: Callable[[], str],
+        *,
+        is_costly: bool = False,
+    ) -> str:
+        """The name of a value. The first time, `emit` writes it as far out as `free` allows.
+
+        Only a costly one leaves a sealed scope, so it must be safe to compute anywhere.
+        """
         if (found := self.lookup(key)) is not None:
             return found
         scopes = self._scopes
-        depth = max(i for i, x in enumerate(scopes) if x.sealed or not x.bound.isdisjoint(free))
+        stops = ((x.sealed and not is_costly) or not x.bound.isdisjoint(free) for x in scopes)
+        depth = max((i for i, stop in enumerate(stops) if stop), default=0)
         self._scopes = scopes[: depth + 1]
         text = scopes[depth].known[key] = emit()
         self._scopes = scopes

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fusewright.backends.cpu import partial_dots
+from fusewright.backends.cpu import fours, partial_dots
 from fusewright.backends.cpu.gemm import ROWS
 from fusewright.backends.cpu.gemv import FEW_ROWS
 from fusewright.backends.cpu.gemv_tasks import COLUMNS
@@ -30,7 +30,8 @@ def keys_layout(columns: int, runs: int, per_word: int) -> Layout:
 
 def preferences_for(isa: Isa) -> Preferences:
     return PREFERENCES._replace(
-        keys_layout=keys_layout if isa.lanes == partial_dots.LANES else None
+        keys_layout=keys_layout if isa.lanes == partial_dots.LANES else None,
+        shuffles_bytes=isa.lanes == fours.LANES,
     )
 
 

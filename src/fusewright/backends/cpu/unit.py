@@ -11,6 +11,8 @@ HEADERS = {
     "pairs.h": "multiply_pairs",
     "staging.h": "next_rows",
     "prefetch.h": "request_",
+    "tables.h": "table_gather",
+    "fours.h": "four_floats",
     "sort.h": "radix_",
 }
 """Each header is included if a kernel calls that function."""

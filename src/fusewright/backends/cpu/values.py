@@ -6,19 +6,30 @@ loads are contiguous, which are the same for all lanes, and which must be gather
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
 from fusewright.backends.codegen.c_emitter import CEmitter
 from fusewright.backends.codegen.emitter import MAX_PLAIN_SUM, FoldStep, guards
+from fusewright.backends.cpu import fours
 from fusewright.backends.cpu.dialect import C, element, shuffle, suffix
 from fusewright.backends.cpu.toolchain import Isa
 from fusewright.ir import build, index
 from fusewright.ir.access import lane_offsets
-from fusewright.ir.dtypes import I32, I64, DType
+from fusewright.ir.dtypes import I32, I64, U32, DType
 from fusewright.ir.expr import Expr
-from fusewright.ir.index import ONE, ZERO, Atom, Index, IndexLike, Loaded, Var, as_index
+from fusewright.ir.index import (
+    LARGEST_SIZE,
+    ONE,
+    ZERO,
+    Atom,
+    Index,
+    IndexLike,
+    Loaded,
+    Var,
+    as_index,
+)
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import substitute
 from fusewright.ir.spec import KernelSpec
@@ -119,6 +130,8 @@ class Values(CEmitter):
         return name
 
     def _emit(self, e: Expr) -> str:
+        if one := self._one_of_four(e):
+            return self._among_four(*one)
         match e.op:
             case Op.CONST:
                 return C.constant(e.value, e.dtype)
@@ -142,14 +155,35 @@ class Values(CEmitter):
         for key in (atom for atom in x.atoms if isinstance(atom, Loaded) and atom.fits):
             rest, size = x - key, key.limit.constant
             longest = (4 if self.isa.is_arm else 2) * self.lanes
-            if size and size <= longest and lane not in rest.free and e.dtype.itemsize <= 4:
+            if not size or lane in rest.free or e.dtype.itemsize > 4:
+                continue
+            if size <= longest:
                 return self._looked_up(e, rest, size, key)
+            if lane is self._full and e.dtype.itemsize == 4 and size <= LARGEST_SIZE:
+                start, keys = self.address(build.load(e.attr, [rest])), build.cast(key.value, U32)
+                return f"(v{kind})table_gather({start}, {self.value(keys)})"
         gathered = f"EACH_LANE({kind}, lane, {live}, {self.one_element(e)})"
         distances = lane_offsets(x, lane) if lane.high + 1 == self.lanes else None
         shuffled = distances and shuffle(e.dtype, self.address(e), distances)
         if not shuffled or lane is self._full:
             return shuffled or gathered
         return f"{live} == W ? {shuffled} : {gathered}"
+
+    def _one_of_four(self, e: Expr) -> fours.OneOfFour | None:
+        return fours.one_of_four(e) if self.lanes == fours.LANES and self.lane_of(e) else None
+
+    def _operands(self, e: Expr) -> Sequence[Expr]:
+        return [one.word] if (one := self._one_of_four(e)) else super()._operands(e)
+
+    def _among_four(self, word: Expr, shift: int, table: Expr | None) -> str:
+        text = f"four_e4m3({self.value(word)})"
+        if table:
+            split = f"planes_of({self.address(table)}, {table.dtype.itemsize})"
+            hold = partial(self._constant, "byte_planes", "planes", split)
+            planes = self.define(split, (), hold, is_costly=True)
+            text = f"four_{element(table.dtype)}(&{planes}, {self.value(word)}, {shift % 8})"
+        floats = self.define(text, word.free, partial(self._constant, "four_floats", "four", text))
+        return f"{floats}.of[{shift // 8}]"
 
     def _looked_up(self, e: Expr, start: Index, size: int, key: Loaded) -> str:
         """A gather from a table that is short enough to stay in registers, as a shuffle."""

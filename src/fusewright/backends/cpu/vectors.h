@@ -231,6 +231,15 @@ INLINE vf32 negate_by_bits(vf32 x, const u8 *bytes, i64 first) {
 #endif
 }
 
+/* The same from a word of bits, at a constant `first`. Vectors that share it share its broadcast. */
+INLINE vf32 negate_by_word(vf32 x, const u32 *word, const int first) {
+#if W == 16
+    return negate_by_bits(x, (const u8 *)word + first / 8, 0);
+#else
+    return (vf32)((vu32)x ^ (splat_u32(*word) << (31 - first - IOTA(vu32)) & 1u << 31));
+#endif
+}
+
 /* A table look-up: picks lanes of two vectors by numbers that are computed. */
 #ifdef NEON
 #define BYTE_KEYS(keys, count) (uint8x16_t)(((vu32)(keys) & (count - 1)) * 0x04040404 + 0x03020100)

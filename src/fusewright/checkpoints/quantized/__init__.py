@@ -13,12 +13,13 @@ import re
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.quantized.bitsandbytes import BitsAndBytes
 from fusewright.checkpoints.quantized.compressed import CompressedTensors
+from fusewright.checkpoints.quantized.matrices import transposed
 from fusewright.checkpoints.quantized.method import QuantMethod
 from fusewright.checkpoints.quantized.minifloats import FbgemmFp8, Fp8, ModelOpt, Mxfp4
 from fusewright.checkpoints.quantized.packed import LAYOUT_KEYS, Awq, Gptq
 from fusewright.errors import quoted
 
-__all__ = ["FILES", "ROUNDING_ONLY", "QuantMethod", "method_of"]
+__all__ = ["FILES", "ROUNDING_ONLY", "QuantMethod", "method_of", "transposed"]
 
 FILES = {
     "quantize_config.json": "gptq",

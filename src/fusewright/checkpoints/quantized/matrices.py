@@ -26,6 +26,23 @@ def has_any(name: str, suffixes: Sequence[str], tensors: Collection[str]) -> boo
     return any(x in tensors for x in spellings(name.removesuffix(".weight"), suffixes))
 
 
+def transposed(weight: StoredWeight) -> StoredWeight | None:
+    """The transpose, if the weight has a byte for each value. Its arrays are copied when read."""
+    if not weight.format or weight.format.name not in ("fp8", "int8"):
+        return None
+
+    def swapped(shape: Shape) -> Shape:
+        return *shape[:-2], shape[-1], shape[-2]
+
+    parts = {
+        name: derived(x, swapped(x.shape), x.dtype, lambda array: array.swapaxes(-1, -2).copy())
+        for name, x in weight.parts.items()
+    }
+    options, (outputs, inputs) = {"block": swapped(weight.options["block"])}, weight.granularity
+    shape = swapped(weight.shape)
+    return StoredWeight(parts, shape, weight.format, options, granularity=(inputs, outputs))
+
+
 class ScaledMatrix:
     """One matrix, or a stack of experts' matrices, on its way to a `StoredWeight`."""
 

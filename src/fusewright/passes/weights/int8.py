@@ -15,7 +15,6 @@ import numpy as np
 
 from fusewright.ir import dtypes
 from fusewright.ir.build import cast, const, op
-from fusewright.ir.codebooks import has_codebooks
 from fusewright.ir.dtypes import F32, I32, U32, Array
 from fusewright.ir.expr import Expr, loaded_atoms
 from fusewright.ir.graph import Node
@@ -44,8 +43,6 @@ def use_int8(part: Contraction, data: Mapping[Node, Array], has_kernels: bool) -
             raise _Unfit("this target has no int8 kernels")
         if part.accumulator != F32:
             raise _Unfit(f"the sums are {part.accumulator.name}")
-        if has_codebooks(part):
-            raise _Unfit("the weights are looked up in codebooks")
         return _with_forms(part, data)
     except _Unfit as reason:
         return replace(part, why_not_int8=str(reason))

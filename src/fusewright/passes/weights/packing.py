@@ -35,9 +35,9 @@ from fusewright.ir import build, dtypes
 from fusewright.ir.access import period
 from fusewright.ir.build import cast, op
 from fusewright.ir.dtypes import I32, U8, U16, U32
-from fusewright.ir.expr import Expr
+from fusewright.ir.expr import Expr, walk
 from fusewright.ir.graph import Node, Origin
-from fusewright.ir.index import Index, Var, as_index, clamp, linearize, var
+from fusewright.ir.index import Div, Index, Var, as_index, clamp, linearize, var
 from fusewright.ir.layout import Axis, Digit, Layout, Preferences, offset_on_axis, position
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import substitute
@@ -71,6 +71,8 @@ class PackedArray:
     """If it joins narrow terms: the arrays whose bits it holds side by side, lowest first."""
     single_plane: bool = False
     """Whole codes lie side by side with bits to spare, as ten of 3 bits do in a word."""
+    cycle: tuple[int, int] = (1, 1)
+    """(used, span), if each `span` groups only repeat their first `used`, which alone are kept."""
 
     @cached_property
     def group(self) -> int:
@@ -97,7 +99,8 @@ class PackedArray:
     @property
     def bits_per_weight(self) -> float:
         """The bits that it holds for each column and step of depth, over all batches."""
-        return self.bits / self.group * self.batch.extent.typical
+        used, span = self.cycle
+        return self.bits / self.group * used / span * self.batch.extent.typical
 
     @property
     def _field_bits(self) -> int:
@@ -110,7 +113,7 @@ class PackedArray:
 
     @cached_property
     def planes(self) -> list[Plane]:
-        length = -(-self.depth.extent.offset // self.group)
+        length = -(-self.depth.extent.offset // self.group) * self.cycle[0] // self.cycle[1]
         lay_out = self.preferences.layout if self.group == 1 else self.preferences.terms_layout
         per_word = 32 // self._field_bits if self._is_code else 1
         layout = lay_out(self.column.extent.offset, length, per_word)
@@ -126,7 +129,8 @@ class PackedArray:
 
     def read(self, column: Index, depth: Index) -> Expr:
         """An expression that gives `value` from the repacked copy."""
-        at: dict[Axis, Index] = {"column": column, "depth": depth // self.group}
+        group, (used, span) = depth // self.group, self.cycle
+        at: dict[Axis, Index] = {"column": column, "depth": group // span * used + group % used}
 
         def word(plane: Plane) -> Expr:
             words = math.prod(digit.extent for digit in plane.layout.words)
@@ -165,7 +169,7 @@ class PackedArray:
 
     def fill(self, plane: Plane) -> Loop:
         """The kernel that makes a plane. Padding repeats the last column or step."""
-        node, layout = plane.node, plane.layout
+        node, layout, (used, span) = plane.node, plane.layout, self.cycle
         digits = [var(f"d{i}", digit.extent) for i, digit in enumerate(layout.words)]
         word = linearize(digits, node.shape[1:])
 
@@ -175,7 +179,8 @@ class PackedArray:
                 return offset_on_axis(layout.words, word, axis) + inside
 
             column = clamp(at("column"), self.column.extent - 1)
-            depth = clamp(at("depth") * self.group, self.depth.extent - 1)
+            group = at("depth") // used * span + at("depth") % used
+            depth = clamp(group * self.group, self.depth.extent - 1)
             value = substitute(self.value, {self.column: column, self.depth: depth})
             if not self._widths:
                 return value
@@ -187,6 +192,25 @@ class PackedArray:
         place = build.load(Buffer(node, node.dtype), [linearize(axes, node.shape)])
         value = reduce(partial(op, Op.OR), map(element, range(count)))
         return make_loop(axes, (Store(place, value),))
+
+
+def without_repeats(array: PackedArray) -> PackedArray:
+    """Keep only one copy of the groups that recur within a block.
+
+    `words[k // 256, k // 4 % 8]` has groups of 4 steps, and of each 64 groups only 8 differ.
+    """
+    depth, group = array.depth, array.group
+    atoms = (atom for e in walk(array.value) for x in e.indices for atom in x.atoms)
+    blocks = (x.by.constant or 0 for x in atoms if isinstance(x, Div) and x.x.atom is depth)
+    block = max(blocks, default=0)
+    if not 1 < group < block or block % group or depth.extent.offset % block:
+        return array
+    span = block // group
+    for used in (x for x in range(2, span) if span % x == 0):
+        first = depth // block * block + depth // group % used * group
+        if substitute(array.value, {depth: first}) is array.value:
+            return replace(array, cycle=(used, span))
+    return array
 
 
 def in_whole_words(arrays: Sequence[PackedArray]) -> list[PackedArray]:
@@ -201,7 +225,7 @@ def joined(arrays: Sequence[PackedArray]) -> dict[PackedArray, PackedArray]:
     holders, alike = {x: x for x in arrays}, defaultdict(list)
     for array in arrays:
         if array.group > 1 and (array.bits == 16 or array.is_small_integer):
-            alike[array.group, array.batch].append(array)
+            alike[array.group, array.batch, array.cycle].append(array)
     for members in alike.values():
         if len(members) > 1 and (bits := sum(x.bits for x in members)) <= 32:
             starts = accumulate((x.bits for x in members), initial=0)

@@ -17,8 +17,8 @@ So a quantized format is cut at its codes and scales, and a float one at its ele
 knowledge of either. The walk goes from the arrays up, and keeps each value's cheapest cut.
 
 A cut may be a little dearer than the arrays below it, since it saves work. But no weight may grow
-by more than `growth.MAX_GROWTH` in all. One that does is cut again with a tighter allowance, and in
-the end is read as it lies.
+by more than `growth.MAX_GROWTH` in all. One that does is cut again with a tighter allowance and
+without the copies of groups that recur, and in the end is read as it lies.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from fusewright.ir.codebooks import additive_weights, codebook_of, has_codebooks
+from fusewright.ir.codebooks import additive_weights, codebook_of, has_codebooks, needs_unpacking
 from fusewright.ir.dtypes import Array
 from fusewright.ir.expr import Expr, find, loaded_atoms, walk
 from fusewright.ir.graph import Node
@@ -41,7 +41,7 @@ from fusewright.ir.spec import Contraction, Part, Weight, rewritten
 from fusewright.passes.fusion.fuse import Fused
 from fusewright.passes.weights.exact_codes import lies_ready, with_exact_codes
 from fusewright.passes.weights.growth import overgrown
-from fusewright.passes.weights.packing import PackedArray, in_whole_words, joined
+from fusewright.passes.weights.packing import PackedArray, in_whole_words, joined, without_repeats
 
 ALLOWANCES = (1.2, 0.2), (1.1, 0.1), (1.0, 0.0)
 """For each attempt, the factor by which one cut may exceed what lies below it, and the bits for
@@ -108,14 +108,16 @@ class Repacker:
                 preferences._replace(terms_layout=preferences.keys_layout),
                 False,
             )
-        elif keeps_keys and has_codebooks(part):
-            return part
-        if exact := with_exact_codes(part, self._bound, preferences):
+        looks_up = keeps_keys and has_codebooks(part)
+        if exact := not looks_up and with_exact_codes(part, self._bound, preferences):
             preferences = preferences.for_int8()
 
         def repacked(weight: Weight, column: Var) -> Weight:
-            if keeps_keys and codebook_of(weight.value, column, part.depth).look_ups:
-                return weight  # With a lane for each column, every weight would be a gather.
+            codebook = codebook_of(weight.value, column, part.depth) if keeps_keys else None
+            # Keys are unpacked with a lane for each column, but no other work of theirs is.
+            unpacks = looks_up and codebook and needs_unpacking(codebook)
+            if codebook and (looks_up or codebook.look_ups) and not unpacks:
+                return weight
             if exact and preferences.multiplies_codes and lies_ready(weight.value, part.depth):
                 return weight
             # Where an index picks among experts, all are repacked, and the index picks a copy.
@@ -158,7 +160,7 @@ class Repacker:
         for e in walk(value):
             cut = {x: None for child in e.children for x in cuts[child]}
             first[e] = {x: None for child in e.children for x in first[child]}
-            if e.op is Op.LOAD:
+            if e.op is Op.LOAD and not self._is_table(e, column):
                 cut[e.attr.key] = first[e][e.attr.key] = None
             if _is_all_packed(first[e]) and cost(cut) > allowance(first[e]):
                 cut = first[e]
@@ -166,10 +168,13 @@ class Repacker:
                 fixed.add(e)
                 batches = batch if batch in e.free else var("b", 1)
                 array = PackedArray(e, batches, column, depth, preferences)
+                array = without_repeats(array) if attempt else array
                 most = cost(cut) if _is_all_packed(cut) else allowance(cut)
                 if column in e.free and cut and cost({array: None}) <= most:
                     cut = {array: None}
-                    first[e] = first[e] if _is_all_packed(first[e]) else cut
+                    joins = len(first[e]) > 1 or e.op is Op.BITCAST
+                    if not _is_all_packed(first[e]) or (joins and cost(cut) == cost(first[e])):
+                        first[e] = cut
             cuts[e] = cut
         # Each cut may be cheap alone and all of them dear, as the bytes of a block's own table are.
         if cost(cuts[value]) > 2 * cost({x.attr.key: None for x in find(Op.LOAD, value)}):
@@ -184,6 +189,12 @@ class Repacker:
     def _read(self, array: PackedArray, column: Index, depth: Index) -> Expr:
         holder = self.holders[array]
         return holder.member(array, holder.read(column, depth))
+
+    def _is_table(self, load: Expr, column: Var) -> bool:
+        """Whether it reads a bound array that all columns share, by keys of their own."""
+        keys = loaded_atoms(load.indices)
+        start = Rewriter(dict.fromkeys(keys, 0)).index(load.indices[0])
+        return load.attr.key in self._bound and column in load.free and column not in start.free
 
     def _is_fixed(self, e: Expr) -> bool:
         static = not symbols_in(*e.indices, *(x.extent for x in e.free))
