@@ -18,7 +18,7 @@ import fusewright as fw
 from fusewright.bench.batch import Batch
 from fusewright.ir.arrays import to_numpy
 from tests import ROOT
-from tests.support import families, ranks, tiny
+from tests.support import deepseek4, families, ranks, tiny
 from tests.support.checkpoints import interpreted
 from tests.support.families import FAMILIES, IDS
 from tests.support.one_step import distance
@@ -27,8 +27,9 @@ GGUF_SAMPLES = ROOT / "tests/models/gguf"
 NOT_IN_GGUF = """
     qwen3-moe-dense-layer gemma-3-scaled gpt-oss-clamped llama-4-chunked lfm2-biased
     deepseek-v3-no-query-latent nemotron-3-latent granite-4-dense
+    qwen4 qwen4-moe deepseek-v4-short-groups
 """.split()
-"""These have settings that the converter does not write."""
+"""These have settings that the converter does not write, or it does not take their family."""
 
 
 def through_the_engine(model, network=None):
@@ -95,6 +96,8 @@ def convert(source, names):
     for name in names or [x for x in FAMILIES if x not in NOT_IN_GGUF]:
         with tempfile.TemporaryDirectory() as folder:
             folder = families.save(Path(folder), network := families.network(name))
+            if name == "deepseek-v4":
+                deepseek4.republish(folder, network, has_fp8=False)
             logits[name] = families.logits(network, IDS[:30])[-4:]
             config = json.loads((folder / "config.json").read_text())
             if config["model_type"] == "granitemoehybrid":

@@ -132,6 +132,21 @@ def test_rounded_weights_with_no_softmax_pass_over_unwritten_slots(target):
     assert_close(fw.compile(program, target=target)(q, k, v, flags), want)
 
 
+@pytest.mark.parametrize("is_weighted", [True, False])
+def test_scores_that_are_summed_over_heads(is_weighted, target):
+    def index(xp, q, k, weights):
+        terms = xp.maximum(q @ k.T, 0)
+        terms = xp.where(causal(xp, terms[:, 0])[:, None], terms, 0)
+        return (terms * weights[..., None] if is_weighted else terms).sum(axis=1)
+
+    specs = map(fw.spec, [("tokens", 5, 16), ("keys", 16), ("tokens", 5)])
+    program = fw.trace(lambda q, k, weights: index(fw, q, k, weights), *specs)
+    executable = fw.compile(program, target=target, strict=True)
+    args = random((3, 5, 16)), random((150, 16), seed=1), random((3, 5), seed=2)
+    assert_close(executable(*args), index(np, *map(wide, args)))
+    assert [x.kind for x in executable.explain(*args).kernels] == ["attention"]
+
+
 def test_an_mlp_stays_two_matmuls():
     specs = map(fw.spec, [(300, 64), (64, 1024), (1024, 64)])
     program = fw.trace(lambda x, up, down: fw.maximum(x @ up, 0) @ down, *specs)

@@ -29,6 +29,13 @@ GEMMA4 = {**HEAD, **WINDOW, "global_head_dim": 32, "final_logit_softcapping": 3.
 NEMOTRON = {**HEAD, **SHARED, "moe_shared_expert_intermediate_size": 24, "mamba_num_heads": 4}
 NEMOTRON |= {"mamba_head_dim": 16, "ssm_state_size": 8, "n_groups": 2, "chunk_size": 16}
 LLAMA4 = {**HEAD, "intermediate_size": 16, "intermediate_size_mlp": 64, "num_local_experts": 4}
+INDEXER = {"index_topk": 18, "index_head_dim": 16, "index_n_heads": 16}
+"""With fewer heads many scores are 0, and transformers has no rule for such ties."""
+QWEN4 = {"hc_lowrank": 8, "indexer_n_heads": 16, "indexer_head_dim": 16, "indexer_budget": 12}
+CSA, HCA = "compressed_sparse_attention", "heavily_compressed_attention"
+DEEPSEEK4 = {**WINDOW, **INDEXER, "index_topk": 3, "head_dim": 32, "num_key_value_heads": 1}
+DEEPSEEK4 |= {"q_lora_rank": 32, "o_groups": 2, "o_lora_rank": 16, "num_hash_layers": 1}
+DEEPSEEK4 |= {"intermediate_size": 32, "n_routed_experts": 4, "num_experts_per_tok": 2}
 VISION = {"hidden_size": 16, "intermediate_size": 16}
 QWEN_VISION = {**VISION, "depth": 1, "num_heads": 2, "out_hidden_size": 32}
 PLAIN_VISION = {**VISION, "num_hidden_layers": 1, "num_attention_heads": 2}
@@ -79,6 +86,8 @@ FAMILIES = {
     "qwen3-next": text("qwen3_next", DELTA_MOE),
     "qwen3.5": tower("qwen3_5", text("qwen3_5_text", DELTA, MROPE), QWEN_VISION),
     "qwen3.5-moe": tower("qwen3_5_moe", text("qwen3_5_moe_text", DELTA_MOE, MROPE), QWEN_VISION),
+    "qwen4": tower("qwen4", text("qwen4_text", DELTA, MROPE, QWEN4), QWEN_VISION),
+    "qwen4-moe": text("qwen4_moe_text", DELTA_MOE, QWEN4, indexer_compress_ratio=3, hc_count=3, output_gate_type="sigmoid"),
     "gemma-2": text("gemma2", GEMMA, attn_logit_softcapping=0.5, final_logit_softcapping=3.0),
     "gemma-3": tower("gemma3", text("gemma3_text", GEMMA, num_hidden_layers=6, intermediate_size=16, num_attention_heads=2, rope_parameters=GEMMA3_ROPE), PLAIN_VISION),
     "gemma-3-scaled": text("gemma3_text", HEAD, WINDOW, layer_types=[FULL, LOCAL]),
@@ -92,8 +101,12 @@ FAMILIES = {
     "mistral-small-4": tower("mistral3", text("mistral4", MLA, SHARED, MISTRAL_YARN), PIXTRAL),
     "deepseek-v3": text("deepseek_v3", MLA, SHARED, yarn(1e3, 8.0, mscale=0.7, mscale_all_dim=0.7), first_k_dense_replace=1, n_routed_experts=8, n_group=4, topk_group=2),
     "deepseek-v3-no-query-latent": text("deepseek_v3", MLA, SHARED, first_k_dense_replace=1, q_lora_rank=None, rope_interleave=False, attention_bias=True, n_shared_experts=2, norm_topk_prob=False),
+    "deepseek-v3.2": text("deepseek_v32", MLA, SHARED, INDEXER, yarn(1e3, 8.0, mscale=1.0, mscale_all_dim=1.0), first_k_dense_replace=1),
+    "deepseek-v4": text("deepseek_v4", DEEPSEEK4, yarn(1e3, 8.0), num_hidden_layers=3, compress_ratios=[0, 4, 128], swiglu_limit=0.5),
+    "deepseek-v4-short-groups": text("deepseek_v4", DEEPSEEK4, layer_types=[HCA, CSA], compress_rates={CSA: 3, HCA: 12}, hc_mult=2, hc_sinkhorn_iters=1, mlp_bias=True, scoring_func="sigmoid"),
     "glm-4.5": text("glm4_moe", HEAD, SHARED, attention_bias=True, use_qk_norm=True),
     "glm-4.7-flash": text("glm4_moe_lite", MLA, SHARED),
+    "glm-5": text("glm_moe_dsa", MLA, SHARED, INDEXER, num_hidden_layers=3, first_k_dense_replace=2, index_topk_pattern="FSF"),
     "minimax-m2": text("minimax_m2", HEAD, rotary_dim=8, intermediate_size=16, num_local_experts=4, num_experts_per_tok=2),
     "nemotron-3": text("nemotron_h", NEMOTRON, routed_scaling_factor=2.5, num_hidden_layers=4),
     "nemotron-3-latent": text("nemotron_h", NEMOTRON, moe_latent_size=16, mlp_bias=True, use_bias=True, time_step_limit=[0.5, 0.9], num_hidden_layers=4),
@@ -106,9 +119,10 @@ FAMILIES = {
 # fmt: on
 
 
-def network(name):
+def network(name, **changes):
     """No norm, bias or gate keeps a value that hides it, and float16 holds every weight."""
     config = FAMILIES[name]()
+    config.get_text_config().update(changes)
     is_tower = "text_config" in config.sub_configs
     kind = (
         transformers.AutoModelForImageTextToText if is_tower else transformers.AutoModelForCausalLM
@@ -118,6 +132,9 @@ def network(name):
     for tensor in {x.data_ptr(): x for x in model.state_dict().values()}.values():
         if tensor.is_floating_point():
             tensor.copy_(((tensor + 0.12 * torch.randn_like(tensor)) * 64).round() / 64)
+    for name, table in model.named_buffers():
+        if name.endswith("tid2eid"):
+            table.random_(config.n_routed_experts)
     return model.eval().requires_grad_(False)
 
 
