@@ -79,8 +79,7 @@ class TokenizerConfig:
         if pieces := self._pieces:
             extra = self._own_extra() + _listed(self._map, _EXTRA) or pieces.added(bool(kind))
             if pieces.adds_prefix and not kind:
-                flags = ({x: getattr(token, x) for x in ("content", *_FLAGS)} for token in added)
-                added = [AddedToken(**x | {"normalized": False}) for x in flags]
+                added = [*map(_unnormalized, added)]
         names = {x.content for x in named.values()}
         known = {x.content for x in [*added, *tokenizer.get_added_tokens_decoder().values()]}
         added += {repr(x): x for x in [*named.values(), *extra] if x.content not in known}.values()
@@ -194,6 +193,10 @@ def _token(file: Settings, key: str, value: Any) -> AddedToken:
         if all(isinstance(x, bool) for x in flags.values()):
             return AddedToken(value["content"], **flags)
     raise file.error(key, f"holds {quoted(value)}, which is no token")
+
+
+def _unnormalized(token: AddedToken) -> AddedToken:
+    return AddedToken(token.content, **{x: x != "normalized" and getattr(token, x) for x in _FLAGS})
 
 
 def _listed(file: Settings, key: str) -> list[AddedToken]:

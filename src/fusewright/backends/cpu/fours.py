@@ -13,7 +13,8 @@ from typing import NamedTuple
 from fusewright.ir import build, minifloats
 from fusewright.ir.build import cast, op
 from fusewright.ir.dtypes import BF16, F32, I32, U32
-from fusewright.ir.expr import Expr, loaded_atoms
+from fusewright.ir.expr import Expr
+from fusewright.ir.index import Loaded
 from fusewright.ir.ops import Op
 
 LANES = 8
@@ -30,7 +31,7 @@ class OneOfFour(NamedTuple):
 def one_of_four(e: Expr) -> OneOfFour | None:
     if e.op is Op.LOAD and e.dtype in (F32, BF16):
         key = e.indices[0].atom
-        if loaded_atoms(e.indices) == [key] and key.limit.constant == 16:
+        if isinstance(key, Loaded) and key.limit.constant == 16:
             field = _field(key.value, 4)
             return field and OneOfFour(*field, build.load(e.attr, [0]))
     elif (byte := minifloats.byte_behind(e)) and (field := _field(byte, 8)):

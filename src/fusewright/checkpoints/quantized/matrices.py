@@ -23,7 +23,9 @@ def spellings(module: str, suffixes: Sequence[str]) -> list[str]:
 
 
 def has_any(name: str, suffixes: Sequence[str], tensors: Collection[str]) -> bool:
-    return any(x in tensors for x in spellings(name.removesuffix(".weight"), suffixes))
+    if name.endswith(".weight"):
+        return any(f"{name}_{x}" in tensors for x in suffixes)
+    return any(x in tensors for x in spellings(name, suffixes))
 
 
 def transposed(weight: StoredWeight) -> StoredWeight | None:

@@ -75,7 +75,7 @@ class Mxfp4(QuantMethod):
     name = "mxfp4"
 
     def holds(self, name: str, tensors: Collection[str]) -> bool:
-        return f"{name.removesuffix('.weight')}_blocks" in tensors
+        return f"{name}_blocks" in tensors
 
     def weight(self, module: str, shape: Shape, find: Find) -> StoredWeight:
         def with_flat_rows(name: str, required: bool) -> StoredArray | None:
