@@ -24,7 +24,7 @@ from tests import ROOT
 from tests.conftest import HAS_GPU
 from tests.support import checkpoints, cuda_driver, foreign, host_cuda
 from tests.support.arrays import assert_close, packed, random, unpacked, wide
-from tests.support.cuda_driver import Driver
+from tests.support.cuda_driver import Driver, check_small_copies
 from tests.support.foreign import CupyArray, JaxArray
 from tests.support.lean_start import started
 
@@ -124,6 +124,16 @@ def test_pinned_memory_that_the_gpu_may_yet_write_is_left_alone(driver):
     driver.is_busy = False
     backend.fetch(tokens)
     assert len(driver.called("cuMemHostAlloc")) == 2
+
+
+def test_small_copies_take_no_copy_engine(driver):
+    check_small_copies()
+    placed = (backend := targets.backend_for("cuda")).copy(X)
+    driver.calls.clear()
+    backend.assign(placed, X * 2)
+    backend.assign(placed[0], placed[1])
+    assert backend.fetch(placed[0]).read() == (X[1] * 2).tolist()
+    assert not [x for x in driver.calls if x[0].startswith("cuMemcpy")]
 
 
 def test_a_recording_is_one_graph_that_holds_its_memory(driver):

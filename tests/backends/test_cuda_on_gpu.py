@@ -17,6 +17,7 @@ from fusewright.ir.dtypes import U8
 from tests import ROOT
 from tests.support import checkpoints
 from tests.support.arrays import assert_close, packed, random, softmax, unpacked, wide
+from tests.support.cuda_driver import check_small_copies
 from tests.support.lean_start import started
 
 pytestmark = pytest.mark.gpu
@@ -130,6 +131,10 @@ def test_new_threads_may_call_and_record_at_once(either_way):
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(8)))
+
+
+def test_small_copies(either_way):
+    check_small_copies()
 
 
 def test_a_bad_index_and_too_little_memory_are_reported(either_way):

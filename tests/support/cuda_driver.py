@@ -15,8 +15,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fusewright.backends import targets
 from fusewright.backends.cuda import nvrtc
-from fusewright.backends.cuda.runtime import api, device
+from fusewright.backends.cuda.runtime import api, copies, device
 from fusewright.backends.triton.gpus import NVIDIA
 
 OUT_OF_MEMORY, INVALID_VALUE, INVALID_CONTEXT, NOT_READY, WHILE_CAPTURING = 2, 1, 201, 600, 900
@@ -222,6 +223,10 @@ class Driver:
             raise Refused(INVALID_VALUE)
         # A real driver learns the number of arguments from the cubin.
         pointers = (ctypes.POINTER(ctypes.c_uint64) * 128).from_address(table)
+        if function.code in (copies.COPY.code, copies.PUT.code):
+            is_put = function.code == copies.PUT.code
+            source = ctypes.addressof(pointers[2].contents) if is_put else pointers[2][0]
+            return self.doMemcpyDtoDAsync(pointers[0][0], source, pointers[1][0], config.hStream)
         attributes = config.attrs[: config.numAttrs]
         pdl = any(x.value.programmaticStreamSerializationAllowed for x in attributes)
         shape = config.gridDimX, config.blockDimX, config.sharedMemBytes, pdl
@@ -231,6 +236,20 @@ class Driver:
             self.capturing[launch.stream].append(launch)
         else:
             self.run(launch)
+
+
+def check_small_copies():
+    """In, across and out, by the kernels and just past what they take. Neighbours stay intact."""
+    backend, random = targets.backend_for("cuda"), np.random.default_rng(0)
+    for size in 1, 4, 12, 1000, copies.MAX_BYTES, copies.MAX_BYTES + 4:
+        for start in 4, 5:
+            want = random.integers(0, 256, size + 9, np.uint8)
+            first, second = backend.copy(want), backend.copy(want)
+            want[start:][:size] = (new := random.integers(0, 256, 2 * size, np.uint8)[::2])
+            backend.assign(first[start : start + size], new)
+            backend.assign(second[start : start + size], first[start : start + size])
+            assert backend.fetch(second[start : start + size]).read() == new.tolist()
+            assert backend.fetch(second).read() == want.tolist()
 
 
 def forget():

@@ -91,7 +91,7 @@ class CudaRuntime(ABC):
         if is_torch(array) and (array.is_cpu or not isinstance(memory, CudaArray)):
             self.device.torch.assign(array, memory)
         elif (place := self.view(array)) is not None:
-            self.device.fill(place, self._source(memory))
+            self._overwrite(place, self._source(memory))
         elif foreign.is_here(self._context, array):  # It is strided, so CuPy lays it out.
             dense = sys.modules["cupy"].empty(array.shape, array.dtype)
             self.assign(dense, memory)
@@ -99,6 +99,14 @@ class CudaRuntime(ABC):
             array[...] = dense
         else:
             write_into(array, memory)
+
+    def _overwrite(self, place: Memory, source: Memory) -> None:
+        assert source.nbytes == place.nbytes
+        with self._context.current():
+            if self.device.copy_small(place.data_ptr(), source, stream := self._context.stream()):
+                self.device.pool.note_work(stream)
+            else:
+                self.device.fill(place, source)
 
     def _source(self, array: Any) -> Memory:
         """The array where it lies on this card, or else on the host."""
@@ -108,7 +116,8 @@ class CudaRuntime(ABC):
         context, cu, dtype = self._context, self._context.cu, as_dtype(memory.dtype)
         with context.current():
             mailbox, stream = self.device.mailboxes.take(memory.shape[0], dtype), context.stream()
-            ok(cu.cuMemcpyDtoHAsync(mailbox.address, memory.data_ptr(), memory.nbytes, stream))
+            if not self.device.copy_small(mailbox.address, memory, stream):
+                ok(cu.cuMemcpyDtoHAsync(mailbox.address, memory.data_ptr(), memory.nbytes, stream))
             mailbox.expect(stream)
             self.device.pool.note_work(stream)
 

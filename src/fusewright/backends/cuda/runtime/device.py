@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Sequence
 from functools import cache
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from fusewright.backends.cuda.runtime import copies
 from fusewright.backends.cuda.runtime.api import card, ok
-from fusewright.backends.cuda.runtime.context import Context, torch_is_active
+from fusewright.backends.cuda.runtime.context import Context, Stream, torch_is_active
 from fusewright.backends.cuda.runtime.launch import Cubin, Function, Launcher, load
 from fusewright.backends.cuda.runtime.memory import CudaArray, Mailboxes, Pool
 from fusewright.backends.interface import Memory
@@ -27,7 +29,7 @@ class Device:
     def __init__(self, number: int):
         self.context = Context(number)
         self.pool, self.mailboxes = Pool(self.context), Mailboxes(self.context)
-        self.launcher = Launcher(card(number))
+        self.launcher, self._has_pdl = Launcher(card(number)), card(number).capability >= 90
         self.unread = self._lasting_zeros(FAULT_WORDS, I64)
         """This stands for memory that a launch has no use for, or whose content nobody reads."""
         self.counters = Counters(self._lasting_zeros(POOLED_COUNTERS, I32), self.zeros)
@@ -69,6 +71,20 @@ class Device:
             else:
                 ok(cu.cuMemcpyDtoDAsync(memory.data_ptr(), source.data_ptr(), size, stream))
             self.pool.note_work(stream)
+
+    def copy_small(self, address: int, source: Memory, stream: Stream) -> bool:
+        """Like `fill`, by a kernel, if that is the faster. Call it inside `context.current`.
+
+        The next launch may start before this copy ends, so it is not for weights.
+        """
+        is_on_host, size = isinstance(source, np.ndarray), source.nbytes
+        start = 0 if is_on_host else source.data_ptr()
+        if not self._has_pdl or not copies.fits(size, address, start):
+            return False
+        given = array("Q", source.tobytes() + bytes(size % 8)) if is_on_host else [start]
+        kernel = self.function(copies.PUT if is_on_host else copies.COPY)
+        self.launcher.launch([(kernel, 1, (), (address, size, *given))], (), stream)
+        return True
 
     def zeros(self, count: int) -> Memory:
         """So many of int32, which are cleared on the current stream."""
