@@ -147,7 +147,8 @@ DEVICE void pdl_launch_dependents() {}
 DEVICE void pdl_wait() { host::self().has_waited = true; }
 DEVICE void hold_slot() { pdl_wait(); }
 DEVICE void __nanosleep(int) {}
-DEVICE void pause(unsigned) {}
+DEVICE unsigned clock() { return 0; }
+DEVICE void pause(unsigned, unsigned = 0) {}
 DEVICE void prefetch_l2(const void *at) { (void)*(const volatile char *)at; }
 DEVICE int arrive(int *counter) { return (*counter)++; }
 DEVICE void atomicMax(int *at, int x) { *at = *at > x ? *at : x; }

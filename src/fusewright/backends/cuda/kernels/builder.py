@@ -94,7 +94,13 @@ class CudaBuilder(KernelBuilder):
         """Starts here those loads of `roots` that depend on no other load."""
         for load in find(Op.LOAD, *roots):
             is_direct = not load.children and self.has_values(load.free - LANES.keys())
-            if is_direct and (load.attr in self.bound or not only_bound):
+            if not is_direct or self.lookup(load) or (only_bound and load.attr not in self.bound):
+                continue
+            if dtypes.is_half(load.dtype) and lies_in_pairs(load, load.dtype, VECTOR):
+                # Widening it here would wait for the load, so that is left to its first use.
+                pairs = self.variable("pairs", U32, self.in_pairs(load, load.dtype), VECTOR // 2)
+                self.remember(load, CUDA.widen(f"unpaired({pairs})", load.dtype, VECTOR))
+            else:
                 self.value(load)
 
     def copy_async(

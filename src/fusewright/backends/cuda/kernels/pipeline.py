@@ -6,7 +6,7 @@ start. It then waits until at most two requests are pending, reads item 0 from s
 item 3 into that stage.
 
 The first requests go out before the previous launch has ended (PDL). Memory is therefore busy while
-that launch finishes, and while this one reads its activations. They go out no faster than memory
+that launch finishes, and while this one reads its activations. They go out about as fast as memory
 serves them, because a longer queue would delay the small loads that the running launch waits for.
 """
 
@@ -30,8 +30,8 @@ from fusewright.ir.index import ZERO, Index, Var, clamp
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import Contraction
 
-BYTES_PER_CYCLE = 19
-"""One SM's share of an H200's memory."""
+BYTES_PER_CYCLE = 24
+"""A little over one SM's share of an H200's memory, which is 18."""
 
 
 class Place(NamedTuple):
@@ -63,10 +63,13 @@ class Pipeline:
         self.tiles = count if count.constant else k.let("tiles", count, config.tiles + 1)
 
     def start(self) -> None:
-        with self._k.loop("stage", self._config.stages, sealed=True) as stage:
-            if self._config.budget.is_slotted and stage is not ZERO:
-                cycles = self._config.stage_bytes // BYTES_PER_CYCLE
-                self._k.line(f"if ({self._k.index(stage)}) pause({cycles});")
+        k, config = self._k, self._config
+        is_paced = config.budget.is_slotted and config.stages > 1
+        began = k.variable("began", U32, "clock()") if is_paced else ""
+        with k.loop("stage", config.stages, sealed=True) as stage:
+            if is_paced:
+                due = k.index(stage * (config.stage_bytes // BYTES_PER_CYCLE))
+                k.line(f"if ({k.index(stage)}) pause({due}, {began});")
             self._request(stage, stage)
 
     @contextmanager

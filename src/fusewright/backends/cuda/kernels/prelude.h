@@ -120,6 +120,12 @@ template <int N> DEVICE vec<u32, N> load_pairs(const u16 *from) {
 #endif
 }
 
+template <int N> DEVICE vec<u16, 2 * N> unpaired(vec<u32, N> pairs) {
+    vec<u16, 2 * N> halves;
+    EACH(i, 2 * N) halves.at[i] = pairs.at[i / 2] >> i % 2 * 16;
+    return halves;
+}
+
 /* True in the last of `count` blocks, which sees the others' stores. It resets the counter. */
 DEVICE bool arrives_last(int *counter, int count) {
     __syncthreads();
