@@ -147,6 +147,17 @@ def test_loops_and_folds():
     assert_close(result(executable, x, ids), work(x, ids, np))
 
 
+def test_a_norm_of_heads_whose_halves_change_places():
+    def turned(xp, x):
+        x = x / xp.sqrt((x * x).mean(-1, keepdims=True))
+        return xp.concat([-x[:, 64:], x[:, :64] * 2], axis=-1)
+
+    x = random((11, 128))
+    executable = fw.compile(fw.trace(lambda x: turned(fw, x), x), target="cuda")
+    assert_close(executable(x), turned(np, wide(x)))
+    assert "for (idx vector" not in executable.explain(x).kernels[0].code
+
+
 def test_a_norm_of_long_rows_and_an_argmax_that_blocks_split():
     x, gain, logits = random((3, 4104)), random((4104,), "float16"), random((2, 40001))
     logits[0, [39999, 123, 20000]], logits[1, [30000, 35000]] = 9, np.nan

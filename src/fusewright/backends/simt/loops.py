@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 from fusewright.backends.codegen.segments import Spelling, fold_segment, segment
 from fusewright.backends.codegen.span import Span
 from fusewright.backends.simt.builder import KernelBuilder
@@ -32,10 +34,10 @@ def emit_loop(k: KernelBuilder, part: Loop, per_thread: int = 1) -> None:
     if _row_folds(part):
         height = k.threads // (team := _team(k, part, per_thread))
         with k.tasks(row_tile=ceil_div(part.row.extent, height)) as (tile,):
-            _emit_rows(k, part, Span.block(part.row, tile, height), team)
+            _emit_rows(k, part, Span.block(part.row, tile, height), team, per_thread)
         return
     width = _width(part)
-    is_light = not find(Op.FOLD, *exprs_in(part)) and len([*walk(*exprs_in(part))]) <= MAX_LIGHT
+    is_light = not find(Op.FOLD, *exprs_in(part)) and _is_light(part)
     _emit_elementwise(k, part, width, max(per_thread // width, 1) if is_light else 1)
 
 
@@ -54,9 +56,7 @@ def _emit_elementwise(k: KernelBuilder, part: Loop, width: int, vectors: int) ->
         own = [(tile * vectors + i) * k.threads + k.thread for i in range(vectors)]
         with k.below((own[0], count)):
             stores = [stores_at(clamp(x, count - 1) if i else x) for i, x in enumerate(own)]
-            # No load could move above a store, so all values come first.
-            for store in (x for each in stores for x in each if own[1:] and x.repeat is ONCE):
-                k.value(store.value)
+            _compute(k, (x for each in stores for x in each if own[1:]))
             k.finish(stores[0], {})
             for flat, each in zip(own[1:], stores[1:], strict=True):
                 with k.below((flat, count)):
@@ -92,6 +92,13 @@ def emit_tail(k: KernelBuilder, loop: Loop, rows: Span, columns: Span, by_rows: 
         k.finish(loop.stores, at)
 
 
+def _is_light(part: Loop) -> bool:
+    """Whether a result takes few operations, and no fold of its own."""
+    exprs = exprs_in(part)
+    has_folds = any(part.column in x.free for x in find(Op.FOLD, *exprs))
+    return not has_folds and len([*walk(*exprs)]) <= MAX_LIGHT
+
+
 def _row_folds(part: Loop) -> list[Expr]:
     return [x for x in find(Op.FOLD, *exprs_in(part)) if x.free <= {part.row} and is_long(x)]
 
@@ -109,15 +116,29 @@ def _team(k: KernelBuilder, part: Loop, per_thread: int = 1) -> int:
     return max(fitted(k.threads, ceil_div(length, terms)) for length in lengths)
 
 
-def _emit_rows(k: KernelBuilder, part: Loop, rows: Span, team: int) -> None:
+def _emit_rows(k: KernelBuilder, part: Loop, rows: Span, team: int, per_thread: int = 1) -> None:
+    """If a thread has at most `per_thread` results of light work, they are unrolled."""
     width, height = _width(part), k.threads // team
+    trips, left = divmod(part.column.extent.constant or 0, team * width)
+    is_unrolled = not left and 1 < trips <= per_thread // width and _is_light(part)
     with k.loop("row_group", ceil_div(rows.count, height), sealed=True) as group:
         row = group * height + k.thread // team
         stores = rewritten(part.stores, Rewriter({part.row: k.nearest("row", rows, row)}))
         reduce_together(k, exprs_in(stores), team)
         k.comment(f"Each team of {team} threads computes a row's results.")
-        with (
-            k.below((row, rows.count)),
-            k.loop("vector", part.column.extent // width, k.thread % team, team) as vector,
-        ):
-            k.finish(stores, {part.column: vector * width + lane(width)})
+        with k.below((row, rows.count)):
+            if is_unrolled:
+                own = ((i * team + k.thread % team) * width + lane(width) for i in range(trips))
+                unrolled = [y for x in own for y in rewritten(stores, Rewriter({part.column: x}))]
+                _compute(k, unrolled)
+                k.finish(unrolled, {})
+                return
+            with k.loop("vector", part.column.extent // width, k.thread % team, team) as vector:
+                k.finish(stores, {part.column: vector * width + lane(width)})
+
+
+def _compute(k: KernelBuilder, stores: Iterable[Store]) -> None:
+    """No load could move above a store, so unrolled work computes all its values first."""
+    for store in stores:
+        if store.repeat is ONCE:
+            k.value(store.value)

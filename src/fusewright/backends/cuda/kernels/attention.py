@@ -91,16 +91,19 @@ class _Block:
         if starts_early:
             tiles.prefetch()
             k.pdl_wait()
-        values = (
-            substitute(part.query, {**place.at, part.depth: x + lane(VECTOR)}) for x in tiles.depths
-        )
-        query = [word for x in values for word in k.pairs("query", x, part.operands)]
+        query: list[str] = []
+
+        def compute_query() -> None:
+            for depth in tiles.depths:
+                value = substitute(part.query, {**place.at, part.depth: depth + lane(VECTOR)})
+                query.extend(k.pairs("query", value, part.operands))
+
         k.load_early(*(substitute(x, place.at) for x in (part.keys, part.values)))
         own = tiles.key_range(part.start, part.stop)
         with k.below((place.kv_split, own.used_splits)):
             k.line("OnlineSoftmax softmax;")
             sums = [k.mma_sums("acc") for _ in range(self._config.columns // KEYS)]
-            with tiles.each(own) as (first, words):
+            with tiles.each(own, compute_query) as (first, words):
                 self._accumulate(self._scores(first, own.stop, query, words[:2]), words[2:], sums)
             self._merge(sums, own.used_splits)
         if k.all_below((place.kv_split, own.used_splits)):

@@ -7,7 +7,7 @@ global memory by the threads that need them.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -139,17 +139,23 @@ class KeyTiles:
         return [x + 2 * self._place.quad_lane + i for x in (0, MMA_ROWS) for i in (0, 1)]
 
     @contextmanager
-    def each(self, own: KeyRange) -> Iterator[tuple[Index, list[list[str]]]]:
-        """A loop over tiles. It gives the first key, and pairs of two keys and of four values."""
+    def each(
+        self, own: KeyRange, meanwhile: Callable[[], None]
+    ) -> Iterator[tuple[Index, list[list[str]]]]:
+        """A loop over tiles. It gives the first key, and pairs of two keys and of four values.
+
+        `meanwhile` emits what comes before the loop, while the first tiles are on their way.
+        """
         k, part, any_key = self._k, self._part, ZERO + var("any_key", self._part.key.extent)
         some = (
             self._at(x, any_key, var("vector", 2) * VECTOR + lane(VECTOR)) for x in self._arrays
         )
         if self._config.stages > 1 and all(lies_in_pairs(x, part.operands, VECTOR) for x in some):
-            with k.tiles(), self._pipelined(own) as tile:
+            with k.tiles(), self._pipelined(own, meanwhile) as tile:
                 yield tile
             k.sync()  # What follows reuses the pipeline's shared memory.
             return
+        meanwhile()
         with self._loop(own, own.stop) as first:
             k.comment("Compute a tile of keys and of values.")
             words = []
@@ -163,7 +169,9 @@ class KeyTiles:
             yield first, words
 
     @contextmanager
-    def _pipelined(self, own: KeyRange) -> Iterator[tuple[Index, list[list[str]]]]:
+    def _pipelined(
+        self, own: KeyRange, meanwhile: Callable[[], None]
+    ) -> Iterator[tuple[Index, list[list[str]]]]:
         k, place, stages = self._k, self._place, self._config.stages
         pitches = {x: (2 * x.length + x.padding) // 4 for x in self._arrays}
         rings = {x: k.tile("ring", U32, stages, WARPS, KEYS, n) for x, n in pitches.items()}
@@ -178,6 +186,7 @@ class KeyTiles:
         k.comment(f"Request the first {stages} tiles.")
         with k.loop("stage", stages, sealed=True) as stage:
             request(own.first + stage * own.step, stage)
+        meanwhile()
         following = k.index_variable("next_stage", "0")
         with self._loop(own, own.stop) as first:
             k.comment("Take a tile of keys and of values from the pipeline, and request another.")
