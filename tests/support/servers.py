@@ -131,6 +131,7 @@ def main():
     from fusewright import cli
     from fusewright.backends.cpu.backend import CpuBackend
     from fusewright.backends.interface import Fetch
+    from fusewright.engine import loop
     from fusewright.engine.forward import Forward
 
     folder, run = Path(os.environ["STEPS"]), Forward.run
@@ -144,6 +145,7 @@ def main():
         return run(self, spans)
 
     Forward.run = upset
+    loop.MAX_SEQUENCES = loop.MAX_ON_HOST  # So that one request can fill a GPU's step too.
     if os.environ.get("RUNS_AHEAD"):
         CpuBackend.fetch = lambda _, x: Fetch(x.copy().tolist, int)
         CpuBackend.finish = lambda _: None
