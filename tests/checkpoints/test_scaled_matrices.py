@@ -1,5 +1,7 @@
 """Folders whose matrices are bytes or nibbles with scales, against their own packages' decoders."""
 
+import json
+import warnings
 from functools import partial
 
 import numpy as np
@@ -12,7 +14,7 @@ from fusewright.checkpoints.find import find
 from fusewright.checkpoints.quantized import transposed
 from fusewright.checkpoints.rank_shard import RankShard
 from tests.checkpoints.test_containers import MIXTRAL, small
-from tests.support import quantizers
+from tests.support import containers, quantizers
 from tests.support.checkpoints import ON_GPU, check, edit, traced
 from tests.support.quantizers import FLOAT8, MXFP4, NVFP4, ByName
 
@@ -145,6 +147,45 @@ def test_a_model_in_mixed_precision(tmp_path):
 def changed(folder, tensors):
     state = load_file(folder / "model.safetensors") | tensors
     save_file({name: x for name, x in state.items() if x is not None}, folder / "model.safetensors")
+
+
+def test_modelopts_own_file_and_its_scales_for_activations(tmp_path):
+    quantizers.folder(tmp_path, model := small(), quantizers.modelopt_nvfp4, None)
+    settings = {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(settings))
+    names = f"{UP}.input_scale", "model.layers.0.self_attn.k_proj.k_scale"
+    changed(tmp_path, {name: torch.tensor(0.1) for name in names})
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", fw.SourceWarning)
+        check(tmp_path, model, "interpreted")
+
+
+def test_gpt_oss(tmp_path):
+    model = small(**MIXTRAL | {"kind": "gpt_oss", "head_dim": 16})
+    model.save_pretrained(tmp_path)
+    for name, stack in model.named_parameters():
+        if stack.ndim == 3:
+            made, stack.mT[...] = quantizers.gpt_oss(stack.mT)
+            changed(tmp_path, {name: None} | {name + x: part for x, part in made.items()})
+    edit(tmp_path / "config.json", quantization_config={"quant_method": "mxfp4"})
+    check(tmp_path, model, "interpreted")
+
+
+def test_the_scales_beside_a_gguf_files_matrices(tmp_path):
+    model, gains = small(**MIXTRAL), np.float32([0.5, 2, 0.25, 1.5])
+
+    def with_scales(writer, tensors):
+        for name in "attn_q", "attn_k":
+            tensors[f"blk.0.{name}.scale"] = gains[:1], None
+        tensors["blk.0.attn_q.input_scale"] = gains[1:2], None
+        tensors["blk.0.ffn_down_exps.scale"] = gains, None
+
+    path = containers.gguf_file(tmp_path / "m.gguf", model, ["Q8_0", "F16"], with_scales)
+    layer = model.model.layers[0]
+    layer.self_attn.q_proj.weight *= 0.5
+    layer.self_attn.k_proj.weight *= 0.5
+    layer.mlp.experts.down_proj *= torch.from_numpy(gains)[:, None, None]
+    check(path, model, "interpreted")
 
 
 TABLE = f"{UP}.weight.quant_map"
