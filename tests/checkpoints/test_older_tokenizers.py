@@ -105,6 +105,8 @@ def test_a_vocabulary_and_merges(kind, tmp_path):
     ours, lines = write(tmp_path, files), ["#version: 0.2", *map(" ".join, model["merges"])]
     (tmp_path / "merges.txt").write_text("\n".join(lines) + "\n")
     assert_same_ids(tmp_path, ours, source)
+    (tmp_path / "merges.txt").write_bytes(" \r".join(lines).encode())
+    assert write(tmp_path, files).tokenizer.to_str() == ours.tokenizer.to_str()
     (tmp_path / "merges.txt").write_bytes("\r\n".join([*lines[:2], "no such"]).encode())
     with pytest.raises(fw.Error, match=r"merges\.txt: line 3 is no merge"):
         _ = write(tmp_path, files).tokenizer

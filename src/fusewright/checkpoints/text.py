@@ -119,7 +119,7 @@ def read_tokenizer(folder: Path) -> Tokenizer:
     """The tokenizer as tokenizer.json alone describes it, with no truncation or padding."""
     if not (path := folder / "tokenizer.json").exists():
         hint = "save the model's tokenizer there; model.logits works without one"
-        raise Error(f"{folder} has no tokenizer.json", hint=hint)
+        raise Error(f"{folder} has no tokenizer.json, tokenizer.model or vocab.json", hint=hint)
     text = read_text(path, MAX_TOKENIZER)
     require_room_for_tokenizer(text.count(","))
     with tokenizing(f"cannot read {path}"):

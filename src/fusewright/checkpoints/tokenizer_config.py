@@ -172,10 +172,12 @@ def source_in(folder: Path) -> str | None:
 
 def _from_merges(folder: Path) -> Tokenizer:
     vocabulary, path = read_json(folder / "vocab.json"), folder / "merges.txt"
-    merges = []
-    for number, line in enumerate(read_text(path, MAX_TOKENIZER).split("\n"), 1):
+    merges, lines = [], read_text(path, MAX_TOKENIZER).splitlines()
+    if not lines:
+        raise Error(f"{path} is empty", hint="download or save it again")
+    for number, line in enumerate(lines, 1):
         if line.strip() and not line.startswith("#version"):
-            first, _, second = line.removesuffix("\r").partition(" ")
+            first, _, second = line.strip().partition(" ")
             if not {first, second, first + second} <= vocabulary.keys():
                 raise Error(f"{path}: line {number} is no merge of two tokens in vocab.json")
             merges.append((first, second))
