@@ -161,8 +161,10 @@ class HuggingFaceFolder(Checkpoint):
 
     def transposed_weight(self, name: str, shape: Shape) -> StoredWeight:
         """A method that packs a matrix under names of its own has put its outputs first."""
-        is_packed = self._own_name(name) not in self._tensors
-        return self.weight(name, shape) if is_packed else super().transposed_weight(name, shape)
+        if self._own_name(name) not in self._tensors:
+            return self.weight(name, shape)
+        stored = self.weight(name, (*shape[:-2], shape[-1], shape[-2]))
+        return quantized.transposed(stored) or super().transposed_weight(name, shape)
 
     def _own_name(self, name: str) -> str:
         return next((y for x in self._aliases(name) for y in _placed(x) if self._has(y)), name)
