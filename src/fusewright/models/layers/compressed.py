@@ -20,14 +20,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fusewright.ir.dtypes import F32
+from fusewright.ir.dtypes import F32, I32
 from fusewright.models.context import ForwardContext
 from fusewright.models.layers.attention import Chosen, cached, products, weighted_sum
 from fusewright.models.layers.indexers import Indexer
 from fusewright.models.layers.linear import down, split_heads, up
 from fusewright.models.layers.norms import RmsNorm
 from fusewright.models.layers.rope import Rope
-from fusewright.tensor.arrange import arange, concat, split, stack
+from fusewright.tensor.arrange import arange, concat, materialize, split, stack
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.indexing import Trusted
 from fusewright.tensor.pointwise import exp, maximum, where
@@ -50,7 +50,7 @@ class Compressor(NamedTuple):
         values, gates = up(ctx, x, layers, role="")
         bias = ctx.weight(f"{name}.position_bias", rate, groups * size, is_exact=True)
         gates += bias[Trusted(ctx.positions % rate)]
-        steps = arange(groups * rate)
+        steps = arange(groups * rate, dtype=I32)
         at = ctx.positions[:, None] + 1 - groups * rate + steps
         places = Trusted((arange(x.shape[0])[:, None], steps // rate, maximum(at, 0)))
         values, gates = (  # [tokens, groups * rate, size]
@@ -60,7 +60,9 @@ class Compressor(NamedTuple):
         gates = where(at[..., None] >= 0, gates, -math.inf)
         powers = exp(gates - gates.max(axis=1, keepdims=True))
         mean = (powers * values).sum(axis=1, keepdims=True) / powers.sum(axis=1, keepdims=True)
-        return _rotated(ctx, self.rope, self.norm(ctx, mean, f"{name}.kv_norm"), lag=rate - 1)
+        # The norm and RoPE read it several times, and each would compute it again.
+        entry = self.norm(ctx, materialize(mean), f"{name}.kv_norm")
+        return _rotated(ctx, self.rope, entry, lag=rate - 1)
 
 
 class CompressedAttention(NamedTuple):

@@ -106,8 +106,7 @@ class MixedStreams(NamedTuple):
             return divided(divided(x, -1), -2), None
 
         first = divided(softmax(logits) + self.epsilon, -2)
-        last: Tensor = scan(step, first, length=self.iterations - 1)[0]
-        return last
+        return materialize(scan(step, first, length=self.iterations - 1)[0])
 
 
 def _exact(ctx: ForwardContext, x: Tensor, name: str, outputs: int) -> Tensor:
