@@ -16,7 +16,7 @@ GGUF_INDEXER = {
     "index_head_dim": "attention.indexer.key_length",
     "index_topk": "attention.indexer.top_k",
 }
-_OWN, _SHARED = "full", "shared"
+_OWN, _SHARED, _PATTERN = "full", "shared", "index_topk_pattern"
 
 
 def _gguf_settings(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
@@ -93,21 +93,23 @@ class Glm5(DeepseekV32):
     GGUF = {"glm-dsa": _GGUF}
     indexer_is_interleaved = True
 
+    def __init__(self, config: Settings):
+        if isinstance(letters := config.values.get(_PATTERN), str):
+            words = [{"F": _OWN, "S": _SHARED}.get(x, x) for x in letters]
+            config = config.with_values({_PATTERN: words})
+        super().__init__(config)
+
     def chooser(self, i: int) -> int:
         return max(x for x in range(i + 1) if self.indexer_kinds[x] == _OWN)
 
     @cached_property
     def indexer_kinds(self) -> list[str]:
-        config, name = self.config, "indexer_types"
+        config = self.config
         period = config.optional_count("index_topk_freq") or 1
         offset = config.optional_count("index_skip_topk_offset", MAX_LAYERS)
         each = (max(i - offset + 1, 0) % period for i in range(self.layer_count))
         implied = [_SHARED if x else _OWN for x in each]
-        if not config.has(name) and config.has("index_topk_pattern"):
-            name = "index_topk_pattern"
-            if isinstance(letters := config.values[name], str):
-                words = [{"F": _OWN, "S": _SHARED}.get(x, x) for x in letters]
-                self.config = config.with_values({name: words})
+        name = next(filter(config.has, ("indexer_types", _PATTERN)), "indexer_types")
         if (kinds := self.layer_kinds(implied, [_OWN, _SHARED], name))[0] == _SHARED:
             raise config.error(name, "leaves the first layer no indexer to share")
         return kinds

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from functools import partial, reduce
+from functools import partial
 from typing import Any
 
 from fusewright.checkpoints.config import MAX_HEAD_SIZE, MAX_LAYERS, Settings
@@ -68,7 +68,9 @@ _PUBLISHED = {
 
 def _other_names(name: str) -> list[str]:
     """transformers saves a mixture of both, and has a third name for the norm of the keys."""
-    own = reduce(lambda x, rule: re.sub(*rule, x), _PUBLISHED.items(), name)
+    own = name
+    for pattern, published in _PUBLISHED.items():
+        own = re.sub(pattern, published, own)
     return [own, own.removeprefix("model."), own.replace("attn.kv_norm", "attn.norm")]
 
 

@@ -64,7 +64,9 @@ class Qwen4Moe(Qwen3Next):
         if self.kinds[i] != LINEAR:
             attention = BlockSparseAttention(self.attention(i), self.indexer, self.norm)
             return Branch(attention, "self_attn", None), mlp
-        gate = Activation.read(config, "output_gate_type", config.values.get("hidden_act", "silu"))
+        gate = Activation.read(
+            config, "output_gate_type", config.values.get("hidden_act") or "silu"
+        )
         return Branch(GatedDeltaNet.read(config)._replace(gate=gate), "linear_attn", None), mlp
 
     @cached_property

@@ -39,7 +39,7 @@ from fusewright.passes.graph.structure import (
 from fusewright.passes.recognize.attention import attention_read, half_of
 from fusewright.passes.recognize.scores import as_one_dot
 
-MAX_HEAD, MIN_KEYS = 576, 256
+MAX_HEAD, MIN_KEYS, MAX_SUMMED_HEADS = 576, 256, 256
 
 
 def without_softmax(
@@ -123,7 +123,8 @@ def _match(node: Compute, is_bound: Callable[[Node], bool]) -> _Match | None:
 
 def _match_heads(node: Compute) -> _Match | None:
     """A sum over heads, whose terms would grow with two lengths: one for each operand."""
-    if node.body.var.extent.high > MIN_KEYS:
+    lengths = sum(size.constant is None for size in node.shape)
+    if lengths < 2 or node.body.var.extent.high > MAX_SUMMED_HEADS:
         return None
     for side in range(len(node.body.args)):
         if (found := _weights_on(node, side)) and found.value.free <= found.weight.free:
