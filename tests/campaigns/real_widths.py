@@ -36,6 +36,8 @@ CONFIGS = {
     "granitemoehybrid": {"hidden_size": 1536, "num_attention_heads": 12, "num_local_experts": 0, "mamba_n_heads": 48, "mamba_d_state": 128},
     "lfm2": {"hidden_size": 2048, "num_attention_heads": 32, "full_attn_idxs": [1]},
     "olmo3": {"hidden_size": 4096, "num_attention_heads": 32, "layer_types": [LOCAL, FULL], "sliding_window": 64},
+    "glm_moe_dsa": {"hidden_size": 2048, "num_attention_heads": 32, "first_k_dense_replace": 2, "index_topk": 128},
+    "qwen4_text": {"hidden_size": 2048, "num_attention_heads": 16, "layer_types": [LINEAR, FULL], "indexer_budget": 128},
 }
 # fmt: on
 IDS = (np.arange(300) * 37 % 1000).tolist()
