@@ -30,6 +30,8 @@ NOT_IN_GGUF = """
     qwen4 qwen4-moe deepseek-v4-short-groups
 """.split()
 """These have settings that the converter does not write, or it does not take their family."""
+FUSED_QKV = "smollm3", "qwen3.5-moe"
+_OLDER_KINDS = {families.LINEAR: "mamba", families.FULL: "attention"}
 
 
 def through_the_engine(model, network=None):
@@ -101,13 +103,19 @@ def convert(source, names):
             logits[name] = families.logits(network, IDS[:30])[-4:]
             config = json.loads((folder / "config.json").read_text())
             if config["model_type"] == "granitemoehybrid":
-                config["layer_types"] = ["mamba", "attention"]
+                config["layer_types"] = [_OLDER_KINDS[x] for x in config["layer_types"]]
             (folder / "config.json").write_text(json.dumps(config))
             found = get_model_architecture(ModelBase.load_hparams(folder, False), ModelType.TEXT)
             kind = conversion.get_model_class(found)
             without_vocabulary(ModelBase)
             kind.no_mtp, file = True, GGUF_SAMPLES / f"{name}.gguf"
-            kind(folder, gguf.LlamaFileType.MOSTLY_F16, file, model_name=name).write()
+            kind(
+                folder,
+                gguf.LlamaFileType.MOSTLY_F16,
+                file,
+                model_name=name,
+                fuse_qkv=name in FUSED_QKV,
+            ).write()
     np.savez(table, **logits)
 
 

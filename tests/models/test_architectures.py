@@ -59,6 +59,13 @@ def test_pythia(target):
     assert divergence(want[190:], decoded_logits(model, ids, 190)) < 5e-3
 
 
+def test_a_mistral_whose_layers_differ(tmp_path):
+    kinds = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 7}
+    reference = oracle(checkpoints.save(tmp_path, kind="ministral", head_dim=16, **kinds))
+    edit(tmp_path / "config.json", model_type="mistral")
+    check(tmp_path, reference, "interpreted")
+
+
 OLDER = {
     "llama 3": {"rope_theta": 500.0, "rope_scaling": {**LLAMA_3, "rope_theta": None}},
     "linear rope": {"rope_scaling": {"type": "linear", "factor": 4}},
@@ -84,7 +91,7 @@ def test_settings_as_transformers_4_spelled_them(name, tmp_path):
         ("llama", {"rope_interleaved": True}, "rope_interleaved is not supported"),
         ("llama", {"is_causal": False}, "is_causal is not supported"),
         ("llama", {"num_key_value_heads": 3}, "num_key_value_heads must divide"),
-        ("mistral", {"layer_types": ["full_attention"] * 2}, "layer_types is not supported"),
+        ("mixtral", {"layer_types": ["full_attention"] * 2}, "layer_types is not supported"),
         ("qwen2", {"layer_types": ["chunked_attention"] * 2}, "layer_types holds 'chunked"),
         ("qwen3", {"layer_types": ["full_attention"]}, "layer_types must have 2 entries"),
         ("gpt_neox", {"hidden_act": "mish"}, "hidden_act is 'mish'"),

@@ -11,8 +11,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import fusewright as fw
+from fusewright.checkpoints.gguf_dialect import GgufHeader
+from fusewright.models.families.deepseek import gguf_router
 from tests.campaigns.families import GGUF_SAMPLES, through_the_engine
-from tests.support import families, one_step
+from tests.support import checkpoints, families, one_step
 from tests.support.checkpoints import edit, interpreted, traced
 from tests.support.families import FAMILIES
 from tests.support.one_step import distance
@@ -53,7 +55,7 @@ def test_two_ranks(name, tmp_path):
     assert distance(one_step.logits(one_step.stages(folder, 2), IDS[:9])[0], want[:9]) < 1e-4
 
 
-@pytest.mark.parametrize("name", ["qwen3.5", "deepseek-v3"])
+@pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v3", "smollm3"])
 def test_two_ranks_of_a_gguf_file(name):
     file = GGUF_SAMPLES / f"{name}.gguf"
     got = one_step.logits(one_step.stages(file, 2), IDS[:9])[0]
@@ -100,19 +102,71 @@ def test_activations_past_float16(name, tmp_path):
     assert distance(interpreted(folder, IDS[:9], prefers_fp16=True), want) < 2e-2
 
 
-@pytest.mark.parametrize(
-    ("name", "modules"),
-    [("phi-3", "qkv_proj gate_up_proj"), ("qwen3.5", "q_proj in_proj_qkv out_proj")],
-)
-def test_an_adapter_of_joined_modules(name, modules, tmp_path):
-    folder, _ = saved(tmp_path / "model", name)
-    config = peft.LoraConfig(r=4, target_modules=modules.split(), init_lora_weights=False)
+def adapter(folder, name, modules, **settings):
+    config = peft.LoraConfig(r=4, target_modules=modules, init_lora_weights=False, **settings)
     adapted = peft.get_peft_model(families.network(name), config).requires_grad_(False)
-    adapted.save_pretrained(tmp_path / "lora")
-    for ranks in 1, 2:
-        stages = one_step.stages(folder, ranks, adapters={"a": tmp_path / "lora"})
-        got = one_step.logits(stages, IDS[:5], adapters=[1])[0]
-        assert distance(got, families.logits(adapted, IDS[:5])) < 1e-4
+    adapted.save_pretrained(folder)
+    return families.logits(adapted, IDS[:5])
+
+
+def adapted_logits(path, lora, ranks=1):
+    return one_step.logits(one_step.stages(path, ranks, adapters={"a": lora}), IDS[:5], [1])[0]
+
+
+@pytest.mark.parametrize(("name", "ranks"), [("phi-3", 2), ("qwen3.5", 2), ("nemotron-3", 1)])
+def test_an_adapter_of_joined_and_reordered_modules(name, ranks, tmp_path):
+    """With "all-linear", it also adapts a vision tower."""
+    modules = ["q_proj", "in_proj"] if name == "nemotron-3" else "all-linear"
+    alphas = {"qkv_proj": 20, "q_proj": 20}
+    want = adapter(lora := tmp_path / "lora", name, modules, alpha_pattern=alphas)
+    assert distance(adapted_logits(saved(tmp_path / "model", name)[0], lora, ranks), want) < 1e-4
+    assert distance(adapted_logits(GGUF_SAMPLES / f"{name}.gguf", lora), want) < 3e-3
+
+
+def test_an_adapter_beside_a_towers_weights(tmp_path):
+    folder, _ = saved(tmp_path, "gemma-3")
+    want = adapter(folder, "gemma-3", ["q_proj", "v_proj"])
+    assert distance(interpreted(folder, IDS[:5]), want) < 1e-4
+
+
+def test_an_adapter_beside_matrices_that_have_their_outputs_last(tmp_path):
+    model = checkpoints.network("gpt2", num_hidden_layers=1)
+    families.save(tmp_path, model)
+    settings = {"target_modules": ["attn.c_proj"], "fan_in_fan_out": True}
+    adapted = peft.get_peft_model(model, peft.LoraConfig(init_lora_weights=False, **settings))
+    adapted.requires_grad_(False).save_pretrained(tmp_path)
+    got = one_step.logits(one_step.stages(tmp_path), IDS[:5])[0]
+    assert distance(got, families.logits(adapted, IDS[:5])) < 1e-4
+
+
+def test_an_adapter_of_what_mla_absorbs_is_refused(tmp_path):
+    adapter(tmp_path, "deepseek-v3", ["kv_b_proj"])
+    with pytest.raises(fw.Error, match=r"adapts model\.layers\.0\.self_attn\.kv_b_proj"):
+        adapted_logits(GGUF_SAMPLES / "deepseek-v3.gguf", tmp_path)
+
+
+def test_keys_that_published_gguf_files_lack(tmp_path):
+    def without(name, key):
+        data = (GGUF_SAMPLES / f"{name}.gguf").read_bytes()
+        assert data.count(key) == 1
+        (file := tmp_path / f"{name}.gguf").write_bytes(data.replace(key, key.upper()))
+        return file
+
+    want = np.load(GGUF_SAMPLES / "logits.npz")["gpt-oss"]
+    assert distance(interpreted(without("gpt-oss", b"yarn_truncate"), IDS)[-4:], want) < 2e-3
+    gemma = one_step.source(without("gemma-2", b"sliding_window")).network
+    assert [x[0].layer.window for x in gemma.layers] == [4096, None]
+    header = GgufHeader({"block_count": 61, "expert_count": 256}, tmp_path, "", {}, None)
+    assert [gguf_router(header)[x] for x in ("n_group", "topk_group")] == [8, 4]
+
+
+def test_a_tower_with_no_head(tmp_path):
+    folder, _ = saved(tmp_path, "qwen3.5")
+    tensors = load_file(file := folder / "model.safetensors")
+    save_file({name: x for name, x in tensors.items() if "lm_head" not in name}, file)
+    edit(folder / "config.json", tie_word_embeddings=None)
+    with pytest.raises(fw.Error, match=r"lacks the tensor lm_head\.weight"):
+        traced(folder)
 
 
 def test_tensors_that_published_checkpoints_also_hold(tmp_path):
@@ -140,7 +194,12 @@ OLDER = {
     },
     "phi-4-mini": {"rope_scaling": {"type": "su", **families.LONG}, "rope_parameters": None}
     | {"rope_theta": 1e3, "partial_rotary_factor": 0.75},
-    "nemotron-3": {"layers_block_type": None, "hybrid_override_pattern": "ME*-"},
+    "gemma-2": {"hidden_activation": None},
+    "nemotron-3": {
+        "mlp_hidden_act": None,
+        "layers_block_type": None,
+        "hybrid_override_pattern": "ME*-",
+    },
     "granite-4-h": {"layer_types": ["mamba", "attention"], "time_step_limit": [0, np.inf]},
     "minimax-m2": {"rope_parameters": None, "rope_theta": 5e6, "rotary_dim": 8},
 }

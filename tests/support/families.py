@@ -112,6 +112,7 @@ FAMILIES = {
     "nemotron-3-latent": text("nemotron_h", NEMOTRON, moe_latent_size=16, mlp_bias=True, use_bias=True, time_step_limit=[0.5, 0.9], num_hidden_layers=4),
     "granite-4-h": text("granitemoehybrid", GAINS, intermediate_size=16, num_local_experts=4, shared_intermediate_size=24, layer_types=[LINEAR, FULL], position_embedding_type="nope"),
     "granite-4-dense": text("granitemoehybrid", GAINS, num_local_experts=0, num_experts_per_tok=0, shared_intermediate_size=64, layer_types=[LINEAR, FULL], mamba_n_groups=2, position_embedding_type="rope"),
+    "granite-4-attention": text("granitemoehybrid", GAINS, num_local_experts=0, num_experts_per_tok=0, shared_intermediate_size=48, layer_types=[FULL] * 2, position_embedding_type="rope"),
     "lfm2": text("lfm2", layer_types=["conv", FULL], block_multiple_of=16),
     "lfm2-biased": text("lfm2", full_attn_idxs=[0], conv_bias=True, conv_L_cache=2, block_auto_adjust_ff_dim=False),
     "olmo-3": text("olmo3", WINDOW, layer_types=[LOCAL, FULL], rope_parameters=OLMO_ROPE, max_position_embeddings=128),

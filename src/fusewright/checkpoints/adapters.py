@@ -15,6 +15,7 @@ from fusewright.checkpoints.checkpoint import Shape, StoredArray
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.files import read_json
 from fusewright.checkpoints.tensor_files import Tensors
+from fusewright.checkpoints.towers import OTHER_TOWERS, placed_names, plain_name
 from fusewright.errors import Error
 from fusewright.ir.dtypes import F32, Array, is_float
 
@@ -67,7 +68,8 @@ class Adapter:
             if isinstance(stored, Error):
                 raise stored
             name = name.removeprefix("base_model.model.").replace(".base_layer.", ".")
-            name = _HEAD.sub(head, name)
+            if OTHER_TOWERS.match(name := _HEAD.sub(head, name)):
+                continue
             if found := _FACTOR.fullmatch(name):
                 modules.setdefault(found[1], {})[found[2] or found[3] or "lengths"] = stored
             else:
@@ -81,7 +83,9 @@ class Adapter:
             raise odd.error("is no part of LoRA, and replaces none of the model's", _HINT)
         changed: Tensors = {**whole}
         for module, factors in modules.items():
-            w = changed.get(name := f"{module}.weight", base.get(name))
+            names = f"{module}.weight", *placed_names(plain_name(f"{module}.weight"))
+            name = next((x for x in names if x in base), names[0])
+            w = changed.get(name, base.get(name))
             if not (isinstance(w, StoredArray) and len(w.shape) == 2 and is_float(w.dtype)):
                 problem = "which the model does not hold as a matrix of floats"
                 raise Error(f"{self.file} adapts {name[:200]}, {problem}", hint=_HINT)
@@ -109,8 +113,9 @@ class Adapter:
 
     def _merged(self, module: str, matrix: StoredArray, factors: Factors) -> StoredArray:
         """`W + scale * B @ A`. DoRA then scales each row to the length that it has learned."""
-        # An embedding's factors make the transpose of its table.
+        # An embedding's factors make the transpose of its table, as do those of GPT-2's layers.
         is_transposed = any("lora_embedding" in x.name for x in factors.values())
+        is_transposed |= self.config.flag("fan_in_fan_out") and module != "lm_head"
         outputs, inputs = matrix.shape[:: -1 if is_transposed else 1]
         scale = self.scale(module, self.rank(factors, outputs, inputs, str(matrix)))
 

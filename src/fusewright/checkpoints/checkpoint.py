@@ -194,6 +194,10 @@ class Checkpoint:
             )
         return changed(stored, shape, lambda x: x.swapaxes(-1, -2))
 
+    def as_part(self, name: str, weight: StoredWeight) -> StoredWeight:
+        """The weight `name`, from its section of a tensor that holds others too."""
+        return weight
+
     def has_weight(self, name: str) -> bool:
         """Whether it has a weight that the settings neither promise nor rule out."""
         return False
@@ -265,7 +269,7 @@ def section(
         own = rows.reshape(*lead, -1, run, inputs)[..., start:stop, :].reshape(*lead, -1, inputs)
         return own if held.ndim > 1 else own[:, 0]
 
-    return replace(joined, view=view, sections=sections if groups == 1 else ())
+    return replace(joined, view=view, sections=sections if groups == 1 else joined.sections)
 
 
 def changed(weight: StoredWeight, shape: Shape, change: Callable[[Array], Array]) -> StoredWeight:

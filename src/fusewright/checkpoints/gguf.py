@@ -154,9 +154,13 @@ class Gguf(Checkpoint):
                 return changed(weight, shape, undo)
         if "query_key_value" in name:
             return interleave_qkv_heads(weight, size)
-        if self._dialect.permutes_heads and re.search(r"\.attn_[qk]\.", own):
-            return replace(weight, view=regrouped(-1, size // 2, 2, 1))
-        return weight
+        return self.as_part(name, weight)
+
+    def as_part(self, name: str, weight: StoredWeight) -> StoredWeight:
+        if not (self._dialect.permutes_heads and re.search(r"\.[qk]_proj\.", name)):
+            return weight
+        unpermuted = regrouped(-1, self.config.values["head_dim"] // 2, 2, 1)
+        return replace(weight, view=lambda held: unpermuted(weight.view(held)))
 
     def finish(self) -> None:
         """A file holds only what its model uses, so an unread tensor is an unsupported feature."""

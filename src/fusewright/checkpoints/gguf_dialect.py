@@ -34,6 +34,7 @@ TENSORS = {
     "post_attention_layernorm": "ffn_norm post_attention_norm",
     **{f"self_attn.{x}_proj": f"attn_{x}" for x in "qkv"},
     **{f"self_attn.{x}_norm": f"attn_{x}_norm" for x in "qk"},
+    "self_attn.qkv_proj": "attn_qkv",
     "self_attn.o_proj": "attn_output",
     **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
     "mlp.gate": "ffn_gate_inp",

@@ -19,6 +19,7 @@ from fusewright.checkpoints.checkpoint import (
 )
 from fusewright.checkpoints.config import TEXT, Settings
 from fusewright.checkpoints.files import read_json, shard_in
+from fusewright.checkpoints.towers import OTHER_TOWERS, placed_names
 from fusewright.concurrency import cached_property
 from fusewright.errors import Error
 from fusewright.ir.dtypes import is_half
@@ -36,11 +37,8 @@ _TIED_PAIRS = (
     ("gpt_neox.embed_in.weight", "embed_out.weight"),
 )
 """The names of the embedding and of the head, which `tie_word_embeddings` makes one matrix."""
-_UNUSED = re.compile(
-    r"(inv_freq|attention\.(masked_)?bias)$"
-    r"|^(model\.)?(mtp|visual|(vision|audio)_\w+|embed_(vision|audio)|multi_modal_projector)\."
-)
-"""Buffers that older versions of transformers saved, multi-token heads, and other towers."""
+_UNUSED_BUFFERS = re.compile(r"(inv_freq|attention\.(masked_)?bias)$")
+"""Buffers that older versions of transformers saved."""
 _DRAFT_LAYERS = "num_nextn_predict_layers", "num_mtp_layers"
 """With these, the layer after the last is a multi-token head."""
 
@@ -50,9 +48,8 @@ class HuggingFaceFolder(Checkpoint):
         self.path, values = path, read_json(path / "config.json")
         self.config, self.method = Settings(values, path / "config.json"), None
         key = "quantization_config"
-        stated = [x.section(key) for x in (self.config, self.config.section(TEXT)) if x.has(key)][
-            :1
-        ]
+        place = self.config if self.config.has(key) else self.config.section(TEXT)
+        stated = [place.section(key)] if place.has(key) else []
         # Settings from other files are kept among these, so that they count toward the identity.
         if beside := next((name for name in quantized.FILES if (path / name).exists()), None):
             values[beside] = read_json(path / beside)
@@ -73,8 +70,8 @@ class HuggingFaceFolder(Checkpoint):
     @property
     def is_narrow(self) -> bool:
         arrays = [x for x in self._tensors.values() if isinstance(x, StoredArray)]
-        return self.is_quantized or 2 * sum(x.nbytes for x in arrays if is_half(x.dtype)) > sum(
-            x.nbytes for x in arrays
+        return self.is_quantized or (
+            bool(arrays) and is_half(max(arrays, key=lambda x: x.nbytes).dtype)
         )
 
     def _find_files(self) -> list[Path]:
@@ -130,18 +127,20 @@ class HuggingFaceFolder(Checkpoint):
         return {name: x.shape for name, x in self._tensors.items() if isinstance(x, StoredArray)}
 
     def skip(self, module: str) -> None:
-        starts = _placed(f"{module}.")
+        starts = placed_names(f"{module}.")
         self._read.update(x for x in self._tensors if f"{x}.".startswith(starts))
 
     def finish(self) -> None:
         text = self.config.with_values(self.config.section(TEXT).values)
         if any(map(text.values.get, _DRAFT_LAYERS)):
             self.skip(f"model.layers.{text.values.get('num_hidden_layers')}")
-        unread = [x for x in self._tensors if x not in self._read and not _UNUSED.search(x)]
+        unread = [x for x in self._tensors if x not in self._read]
         warn_of_unused(self.path, [x for x in unread if not self._is_harmless(x)], "config.json")
 
     def _is_harmless(self, name: str) -> bool:
-        """A scale for activations, or a bias of zeros, which old releases of AutoGPTQ all write."""
+        """Whether it cannot change a text. Old releases of AutoGPTQ write biases of zeros."""
+        if _UNUSED_BUFFERS.search(name) or OTHER_TOWERS.match(name):
+            return True
         if self.method and quantized.ROUNDING_ONLY.search(name):
             return True
         stored = self._tensors[name]
@@ -167,7 +166,7 @@ class HuggingFaceFolder(Checkpoint):
         return quantized.transposed(stored) or super().transposed_weight(name, shape)
 
     def _own_name(self, name: str) -> str:
-        return next((y for x in self._aliases(name) for y in _placed(x) if self._has(y)), name)
+        return next((y for x in self._aliases(name) for y in placed_names(x) if self._has(y)), name)
 
     def _aliases(self, name: str) -> list[str]:
         """The names that a weight may have, best first. A tied matrix may have either of two."""
@@ -189,9 +188,3 @@ class HuggingFaceFolder(Checkpoint):
 
 def _squeezed(shape: Shape) -> list[int]:
     return [x for x in shape if x != 1]
-
-
-def _placed(name: str) -> tuple[str, ...]:
-    """A name, and those that it has where the network is the text tower of a multimodal model."""
-    inner = re.sub(r"^model\.", "model.language_model.", name)
-    return name, inner, f"language_model.{name}", re.sub(r"^model\.", "backbone.", name)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,9 +17,10 @@ from fusewright.checkpoints.checkpoint import (
     section,
     stacked,
 )
+from fusewright.checkpoints.lora import Lora
+from fusewright.ir.dtypes import Array
 
 _OLDER_NAMES = {"gate": "w1", "up": "w3", "down": "w2"}
-OnJoin: TypeAlias = Callable[[str, Mapping[str, int], int], None]
 
 
 class ExpertLayout(NamedTuple):
@@ -39,8 +40,8 @@ class _Part(NamedTuple):
 
 
 class Lookup:
-    def __init__(self, checkpoint: Checkpoint, on_join: OnJoin = lambda *_: None):
-        self._checkpoint, self._on_join = checkpoint, on_join
+    def __init__(self, checkpoint: Checkpoint, loras: Sequence[Lora] = ()):
+        self._checkpoint, self._loras = checkpoint, loras
         self._parts: dict[str, _Part] = {}
         self._defined: dict[str, StoredWeight] = {}
         self.other_names: Callable[[str], Sequence[str]] = lambda _: ()
@@ -53,7 +54,7 @@ class Lookup:
             sizes = [*shape]
             sizes[-len(shape[-2:])] = sum(part.sections)
             whole = self.weight(part.whole, tuple(sizes), is_transposed)
-            return section(whole, part.sections, part.number, part.groups)
+            return self._checkpoint.as_part(name, section(whole, *part[1:]))
         if is_transposed:
             return self._checkpoint.transposed_weight(name, shape)
         return self._checkpoint.weight(self._stored_name(name) or name, shape)
@@ -76,11 +77,13 @@ class Lookup:
     def join(self, whole: str, parts: Mapping[str, int], groups: int = 1) -> None:
         """Says that the module `whole` may hold these modules, with so many outputs each.
 
-        It has no effect if the first part is stored alone, or `whole` is not stored at all. For
+        No weight changes if the first part is stored alone, or `whole` is not stored at all. For
         `groups`, see `checkpoint.section`.
         """
         if not self.has(f"{next(iter(parts))}.weight") and self.has(f"{whole}.weight"):
             self.split(whole, parts, groups)
+        for lora in self._loras:  # It may have been trained on a checkpoint that joins them.
+            lora.split(whole, parts, groups)
 
     def split(self, whole: str, parts: Mapping[str, int], groups: int = 1) -> None:
         """The same for parts that are stored in no other way."""
@@ -89,7 +92,13 @@ class Lookup:
                 self._parts[name + suffix] = _Part(
                     whole + suffix, [*parts.values()], number, groups
                 )
-        self._on_join(whole, parts, groups)
+        for lora in self._loras:
+            lora.split(whole, parts, groups)
+
+    def reordered(self, module: str, order: Array, of_inputs: bool = False) -> None:
+        """Says that a stored output or input `i` is `order[i]` in transformers, for adapters."""
+        for lora in self._loras:
+            lora.reorder(module, order, of_inputs)
 
     def columns(self, name: str, sections: Sequence[int], count: int) -> list[str]:
         """Defines a vector for each column of a float matrix, and gives their names.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from itertools import accumulate
@@ -16,6 +15,7 @@ from fusewright import paths
 from fusewright.checkpoints import hub_names
 from fusewright.checkpoints.adapters import CONFIG, WEIGHTS, Adapter, Factors
 from fusewright.checkpoints.checkpoint import StoredArray, StoredWeight, versions
+from fusewright.checkpoints.towers import plain_name
 from fusewright.errors import Error
 from fusewright.ir.dtypes import F32, Array, DType, is_float
 
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
 MAX_RANK = 1024
 HEAD = "lm_head"
 """The name of every network's head here."""
-_IN_TOWER = re.compile(r"^(model\.language_model|language_model\.model|backbone)\.")
 _HINT = "merge this adapter with PEFT's merge_and_unload, and load the result as a model"
 
 
@@ -49,6 +48,22 @@ class StoredStacks(NamedTuple):
     b: dict[str, StoredWeight]
 
 
+class _Module(NamedTuple):
+    """A module's factors, and which of their outputs and inputs are a weight's, in its order."""
+
+    name: str
+    """As PEFT saved it, which is what its patterns match."""
+    factors: Factors
+    outputs: Array | slice = slice(None)
+    all_outputs: int = 0
+    """Those of the factors, if they are not just the weight's."""
+    inputs: Array | slice = slice(None)
+
+    def with_outputs(self, chosen: Array, among: int) -> _Module:
+        total = self.all_outputs or among
+        return self._replace(outputs=np.arange(total)[self.outputs][chosen], all_outputs=total)
+
+
 class Lora:
     """One adapter. Its tensors are checked as the model asks for each module."""
 
@@ -58,48 +73,60 @@ class Lora:
         if name := next(filter(self.config.values.get, ["use_dora", "modules_to_save"]), None):
             raise self.config.error(name, "is not supported", _HINT)
         modules, self._whole = adapter.tensors(head=HEAD)
-        self.modules = {_IN_TOWER.sub("model.", name): x for name, x in modules.items()}
-        self._outputs: dict[str, Array] = {}
-        """For a part of a joined module, which of that one's outputs are its own."""
+        self.modules = {plain_name(name): _Module(name, x) for name, x in modules.items()}
         if not self.modules:
             raise Error(f"{self.file} holds no LoRA factors")
 
     def split(self, whole: str, parts: Mapping[str, int], groups: int) -> None:
         """Replaces a module by its parts, as in `Lookup.join`. They all have its factor A."""
-        if factors := self.modules.pop(whole, None):
+        if whole in self.modules and not parts.keys() & self.modules.keys():
             run = np.repeat(np.arange(len(parts)), [x // groups for x in parts.values()])
+            owners, module = np.tile(run, groups), self.modules.pop(whole)
             for number, name in enumerate(parts):
-                self.modules[name], self._outputs[name] = factors, np.tile(run, groups) == number
+                self.modules[name] = module.with_outputs(
+                    np.flatnonzero(owners == number), len(owners)
+                )
 
-    def rank(self, module: str, outputs: int, inputs: int) -> int:
+    def reorder(self, name: str, order: Array, of_inputs: bool) -> None:
+        """For a weight whose output or input `i` is `order[i]` of the one that was trained."""
+        if module := self.modules.get(name):
+            ordered = (
+                module._replace(inputs=order)
+                if of_inputs
+                else module.with_outputs(order, len(order))
+            )
+            self.modules[name] = ordered
+
+    def rank(self, name: str, outputs: int, inputs: int) -> int:
         """0 if it leaves the module as it is."""
-        if not (factors := self.modules.get(module)):
+        if not (module := self.modules.get(name)):
             return 0
-        outputs = len(self._outputs.get(module, range(outputs)))
-        rank = self._adapter.rank(factors, outputs, inputs, f"the model's {module}")
+        factors, outputs = module.factors, module.all_outputs or outputs
+        rank = self._adapter.rank(factors, outputs, inputs, f"the model's {module.name}")
         if rank > MAX_RANK:
             raise factors["A"].error(f"has the rank {rank}, but the limit is {MAX_RANK}", _HINT)
         return rank
 
-    def change(self, module: str) -> Change:
-        factors: Factors = self.modules[module]
+    def change(self, name: str) -> Change:
+        own, factors, outputs, _, inputs = self.modules[name]
         (a, a_powers), (b, b_powers) = _normalized(factors["A"], 1), _normalized(factors["B"], 0)
         with np.errstate(over="ignore"):
-            scale = self._adapter.scale(module, len(a))
-            gains = np.ldexp(scale, a_powers + b_powers).astype(F32)
+            gains = np.ldexp(self._adapter.scale(own, len(a)), a_powers + b_powers).astype(F32)
         if not np.isfinite(gains).all():
-            raise Error(f"{self.file}: its change to {module[:200]} is too large for float32")
-        return Change(a, gains, b[self._outputs.get(module, ...)].T)
+            raise Error(f"{self.file}: its change to {own[:200]} is too large for float32")
+        return Change(a[:, inputs], gains, b[outputs].T)
 
     def require_applied(self, applied: Collection[str], ends: Mapping[str, StoredWeight]) -> None:
         """Refuses any tensor that would be ignored. `ends` are the embedding and the head."""
-        if module := next((x for x in self.modules if x not in applied), None):
+        if module := next(
+            (x.name for name, x in self.modules.items() if name not in applied), None
+        ):
             problem = f"adapts {module[:200]}, which is none of the model's plain linear layers"
-            hint = "check that it was trained on this model; experts and routers cannot be adapted"
+            hint = "check its base model; experts, routers and kv_b_proj cannot be adapted"
             raise Error(f"{self.file} {problem}", hint=hint)
         # PEFT saves an adapted embedding or head whole too, though training left it as it was.
         for name, stored in self._whole.items():
-            if not (weight := ends.get(name)):
+            if not (weight := ends.get(plain_name(name))):
                 raise stored.error("is no LoRA factor", _HINT)
             if not _holds(weight, stored):
                 hint = "if training left it as it was, save with save_embedding_layers=False"
@@ -122,10 +149,6 @@ class Loras:
     def identity(self) -> object:
         """A cache key that changes whenever an adapter does."""
         return self.settings, versions(self.files)
-
-    def split(self, whole: str, parts: Mapping[str, int], groups: int) -> None:
-        for lora in self.each:
-            lora.split(whole, parts, groups)
 
     def changes(self, module: str) -> dict[int, Change]:
         """By place in `each`, for the adapters that have the module."""

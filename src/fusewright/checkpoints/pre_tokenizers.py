@@ -132,7 +132,9 @@ _FAMILIES = {
     ),
     "qwen2 deepseek-r1-qwen": _by(_ONE_DIGIT, has_nfc=True),
     "kormo f2llmv2 domyn-edge megrez stablelm2 hunyuan solar-open grok-2": _by(_ONE_DIGIT),
-    "qwen35": _by(_words(_DIGIT, _any(_SUFFIX, f"{_LEAD}{_MARKED}+"), _UNMARKED_SIGNS)),
+    "qwen35": _by(
+        _words(_DIGIT, _any(_SUFFIX, f"{_LEAD}{_MARKED}+"), _UNMARKED_SIGNS), has_nfc=True
+    ),
     "laguna": _by(_LINES, _ONE_DIGIT),
     "ufakzeka": _by(_words(_DIGIT, _LEAD + r"\p{L}+")),
     "seed-coder": _by(_words(_DIGIT, signs=_SIGN + "+")),

@@ -56,7 +56,7 @@ class ModelTracer:
     ):
         self._checkpoint, self._quantization = checkpoint, quantization
         self._loras, self._adapted = loras or Loras(), set[str]()
-        self._stored, self._ranks = Lookup(checkpoint, self._loras.split), Ranks()
+        self._stored, self._ranks = Lookup(checkpoint, self._loras.each), Ranks()
         self._ends: dict[str, StoredWeight] = {}
         self._cache_format = CACHE_FORMATS[kv_cache] if kv_cache else None
         self._parameters: list[Parameter] = []

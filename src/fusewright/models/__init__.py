@@ -11,6 +11,14 @@ from fusewright.models.network import Network
 ARCHITECTURES: dict[str, type[Network]] = {}
 _TEXT_TYPES: dict[str, str] = {}
 """For a multimodal model type, that of its language model, unless `text_config` names another."""
+_NULL_IS_NONE = frozenset(
+    """
+    sliding_window attention_chunk_size attn_logit_softcapping final_logit_softcapping head_dim
+    num_key_value_heads q_lora_rank n_group topk_group n_shared_experts first_k_dense_replace
+    norm_topk_prob block_ffn_dim_multiplier hidden_size_per_layer_input
+    """.split()
+)
+"""For these settings, null says that there is no such thing. For others it means the default."""
 
 
 def register_model(model_type: str, network: type[Network]) -> None:
@@ -36,7 +44,10 @@ def architecture(config: Settings) -> Network:
     """The network for a checkpoint's `model_type`, with its settings read and checked."""
     config = _language_model(config)
     kind = ARCHITECTURES[config.choice("model_type", sorted(ARCHITECTURES))]
-    return kind(config.with_defaults(kind.DEFAULTS))
+    nulls = {x for x in kind.DEFAULTS.keys() - _NULL_IS_NONE if not config.has(x)}
+    return kind(
+        config.with_defaults(kind.DEFAULTS).with_values({x: kind.DEFAULTS[x] for x in nulls})
+    )
 
 
 def is_built_in(network: Network) -> bool:
@@ -48,12 +59,13 @@ def _model_type(config: Settings) -> str:
 
 
 def _language_model(config: Settings) -> Settings:
-    """The settings of a multimodal model's text tower. Its head is tied if it is not stored."""
+    """The settings of a multimodal model's text tower."""
     if (wrapper := _model_type(config)) not in _TEXT_TYPES or wrapper in ARCHITECTURES:
         return config
     text = config.section(TEXT) if config.has(TEXT) else config
     kind = _TEXT_TYPES[wrapper] if _model_type(text) in ("none", wrapper) else _model_type(text)
-    is_tied = config.flag("tie_word_embeddings", True) or text.flag("tie_word_embeddings")
+    is_tied = ARCHITECTURES[_TEXT_TYPES[wrapper]].wrappers_are_tied
+    is_tied = config.flag("tie_word_embeddings", is_tied) or text.flag("tie_word_embeddings")
     return text.with_values({"model_type": kind, "tie_word_embeddings": is_tied})
 
 

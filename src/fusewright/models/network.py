@@ -20,6 +20,8 @@ class Network:
     """By `general.architecture`, how GGUF files spell it. A subclass does not inherit these."""
     WRAPPERS: ClassVar[tuple[str, ...]] = ()
     """The multimodal model types whose `text_config` is this network's, unless it names another."""
+    wrappers_are_tied = False
+    """What their `tie_word_embeddings` defaults to."""
 
     can_split = False
     """Whether each branch goes `up`, comes `down` and is added with `residual`, as ranks need."""

@@ -29,7 +29,7 @@ class Fp8(QuantMethod):
 
     def __init__(self, config: Settings):
         super().__init__(config)
-        config.choice("fmt", ["e4m3", "e5m2"], "e4m3")
+        config.choice("fmt", ["e4m3", "e5m2", "float8_e4m3fn", "float8_e5m2"], "e4m3")
         config.choice("scale_fmt", ["float", "ue8m0"], "float")
         config.choice("activation_scheme", ["dynamic", "static", "tensor"], "dynamic")
         self._block = block_in(config, "weight_block_size")

@@ -21,6 +21,8 @@ from fusewright.tensor.pointwise import sigmoid
 
 _SOFTMAX, _SIGMOID = 1, 2
 """The values of `expert_gating_func` in GGUF."""
+_V3_SHAPE = 61, 256
+"""The layers and experts of DeepSeek V3 and R1, whose early files lack their groups of experts."""
 GGUF_ROUTER = {
     "n_group": "expert_group_count",
     "topk_group": "expert_group_used_count",
@@ -31,11 +33,13 @@ GGUF_ROUTER = {
 def gguf_router(header: GgufHeader, scoring: int = _SIGMOID) -> dict[str, Any]:
     if header.optional_count("expert_gating_func") not in (0, scoring):
         raise header.error("expert_gating_func", "is not supported")
-    return {
+    groups = {name: header.optional_count(key) for name, key in GGUF_ROUTER.items()}
+    if not groups["n_group"] and (header.layers, header.values.get("expert_count")) == _V3_SHAPE:
+        groups |= {"n_group": 8, "topk_group": 4}
+    return groups | {
         "mlp_layer_types": ["sparse" if x else "dense" for x in header.layers_with("ffn_gate_inp")],
         "routed_scaling_factor": header.number("expert_weights_scale", 0) or 1,
         "norm_topk_prob": header.flag("expert_weights_norm"),
-        **{name: header.optional_count(key) for name, key in GGUF_ROUTER.items()},
     }
 
 

@@ -18,13 +18,13 @@ GGUF_TENSORS = {
     "post_attention_layernorm": "post_attention_norm",
     "pre_feedforward_layernorm": "ffn_norm",
     "post_feedforward_layernorm": "post_ffw_norm",
-    "self_attn.qkv_proj": "attn_qkv",
 }
 
 
-def gguf_layer_kinds(header: GgufHeader, period: int) -> dict[str, Any]:
-    """`period` is the family's own. A window of 0 is none."""
-    window = header.optional_count("attention.sliding_window")
+def gguf_layer_kinds(header: GgufHeader, period: int, window: int = 0) -> dict[str, Any]:
+    """`period` and `window` serve if the file is silent. A window of 0 is none."""
+    if header.has("attention.sliding_window"):
+        window = header.optional_count("attention.sliding_window")
     slides = header.pattern_of("attention.sliding_window_pattern", period)
     return {
         "sliding_window": window,
@@ -42,13 +42,13 @@ def rope_of_kind(config: Settings, kind: str, size: int, theta: float) -> Rope:
     return Rope.read(config, size, False, own)
 
 
-def _dialect(period: int, layers_of_27b: int) -> GgufDialect:
+def _dialect(period: int, layers_of_27b: int, window: int = 0) -> GgufDialect:
     def settings(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
         """Files lack the scale of the scores, which only the 27B models have unlike the rest."""
         is_27b = header.layers == layers_of_27b
         size = found["hidden_size"] / found["num_attention_heads"] if is_27b else found["head_dim"]
         scale = header.number("attention.scale", 0)
-        return gguf_layer_kinds(header, period) | {
+        return gguf_layer_kinds(header, period, window) | {
             "query_pre_attn_scalar": scale**-2 if scale else size,
             "rope_local_base_freq": header.number("rope.freq_base_swa", 10000),
         }
@@ -72,7 +72,7 @@ class Gemma2(Decoder):
         "attn_logit_softcapping": 50.0,
         "final_logit_softcapping": 30.0,
     }
-    GGUF = {"gemma2": _dialect(2, 46)}
+    GGUF = {"gemma2": _dialect(2, 46, 4096)}
     norm_offset, activation_name = 1.0, "hidden_activation"
 
     def __init__(self, config: Settings):
@@ -111,6 +111,7 @@ class Gemma3(Gemma2):
         "final_logit_softcapping": None,
     }
     GGUF = {"gemma3": _dialect(6, 62)}
+    wrappers_are_tied = True
     WRAPPERS = ("gemma3",)
 
     def attention(self, i: int) -> Attention:

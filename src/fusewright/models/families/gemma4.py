@@ -93,6 +93,7 @@ class Gemma4(Gemma2):
         "vocab_size_per_layer_input": 262144,
     }
     GGUF = {"gemma4": _GGUF}
+    wrappers_are_tied = True
     WRAPPERS = ("gemma4",)
     norm_offset, has_settings_by_layer = 0, True
 

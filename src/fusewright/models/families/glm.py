@@ -24,9 +24,7 @@ class Glm4Moe(SharedExperts):
         "num_experts_per_tok": 8,
         "norm_topk_prob": True,
     }
-    GGUF = {
-        "glm4moe": GgufDialect(tensors={"self_attn.qkv_proj": "attn_qkv"}, settings=_gguf_settings)
-    }
+    GGUF = {"glm4moe": GgufDialect(settings=_gguf_settings)}
     rope_may_be_partial = True
 
     def attention(self, i: int) -> Layer:

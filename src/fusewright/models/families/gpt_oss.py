@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
 from fusewright.checkpoints.lookup import ExpertLayout
 from fusewright.models.decoder import FULL, SLIDING, Decoder, Layer
 from fusewright.models.families.gemma import gguf_layer_kinds
@@ -17,14 +19,20 @@ from fusewright.models.layers import (
 from fusewright.models.layers.rope import ORIGINAL_LENGTH
 from fusewright.tensor.pointwise import sigmoid
 
+
+def _gguf_settings(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
+    """The published files do not say that its YaRN is not truncated."""
+    rope = found["rope_scaling"] | {"truncate": header.flag("rope.scaling.yarn_truncate", False)}
+    return gguf_layer_kinds(header, 2) | {"rope_scaling": rope}
+
+
 _GGUF = GgufDialect(
     keys={"intermediate_size": "expert_feed_forward_length"},
     tensors={
         "self_attn.sinks": "attn_sinks.weight",
-        "self_attn.qkv_proj": "attn_qkv",
         "mlp.router": "ffn_gate_inp",
     },
-    settings=lambda header, _: gguf_layer_kinds(header, 2),
+    settings=_gguf_settings,
 )
 
 

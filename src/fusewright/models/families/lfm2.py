@@ -51,6 +51,7 @@ class Lfm2(Decoder):
         "block_ffn_dim_multiplier": 1.0,
     }
     GGUF = {"lfm2": _GGUF}
+    wrappers_are_tied = True
     WRAPPERS = ("lfm2_vl",)
     final_norm, epsilon_name = "model.embedding_norm", "norm_eps"
 

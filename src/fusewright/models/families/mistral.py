@@ -21,11 +21,14 @@ class Mistral(Decoder):
     """Llama with a sliding window in every layer, and no biases."""
 
     DEFAULTS = {"sliding_window": 4096, "num_key_value_heads": 8, "max_position_embeddings": 131072}
+    wrappers_are_tied = True
     WRAPPERS = ("mistral3",)
 
     def attention(self, i: int) -> Attention:
-        self.config.refuse("layer_types")
-        window = self.window(SLIDING if self.config.has("sliding_window") else FULL)
+        if type(self) is not Mistral:  # In transformers, only this one's layers may differ.
+            self.config.refuse("layer_types")
+        implied = [SLIDING if self.config.has("sliding_window") else FULL] * self.layer_count
+        window = self.window(self.layer_kinds(implied, [FULL, SLIDING])[i])
         return self.plain_attention._replace(window=window, bias=False, output_bias=False)
 
 

@@ -64,6 +64,7 @@ _GGUF = GgufDialect(
         "norm": "attn_norm",
         **{f"mixer.{name}": own for name, own in GGUF_MAMBA.items()},
         **{f"mixer.{x}_proj": f"attn_{x}" for x in "qkv"},
+        "mixer.qkv_proj": "attn_qkv",
         "mixer.o_proj": "attn_output",
         "mixer.gate": "ffn_gate_inp",
         "mixer.gate.e_score_correction_bias": "exp_probs_b.bias",
@@ -75,6 +76,7 @@ _GGUF = GgufDialect(
     },
     settings=_gguf_settings,
     undo=GGUF_UNDO,
+    permutes_heads=True,
 )
 
 

@@ -8,7 +8,7 @@ from fusewright.models.decoder import Decoder, Layer
 from fusewright.models.layers.rope import ORIGINAL_LENGTH, rope_section
 
 _GGUF = GgufDialect(
-    tensors={"self_attn.qkv_proj": "attn_qkv", "mlp.gate_up_proj": "ffn_up"},
+    tensors={"mlp.gate_up_proj": "ffn_up"},
     settings=lambda header, _: {
         "sliding_window": header.optional_count("attention.sliding_window")
     },

@@ -13,14 +13,12 @@ from fusewright.models.layers import (
     Router,
 )
 
-_JOINED = {"self_attn.qkv_proj": "attn_qkv"}
-
 
 class Qwen2(Decoder):
     """Llama with biases on Q, K and V, and optionally a sliding window in its later layers."""
 
     DEFAULTS = {"sliding_window": 4096, "max_window_layers": 28, "max_position_embeddings": 32768}
-    GGUF = dict.fromkeys(["qwen2", "qwen2vl"], GgufDialect(tensors=_JOINED))
+    GGUF = dict.fromkeys(["qwen2", "qwen2vl"], GgufDialect())
 
     def attention(self, i: int) -> Attention:
         return self.windowed(i)._replace(bias=True, output_bias=False)
@@ -49,7 +47,7 @@ class Qwen3(Qwen2):
     """Qwen2 with an RMSNorm on each head of Q and K, and biases only if the settings ask."""
 
     DEFAULTS = {**Qwen2.DEFAULTS, "head_dim": 128}
-    GGUF = dict.fromkeys(["qwen3", "qwen3vl"], GgufDialect(tensors=_JOINED))
+    GGUF = dict.fromkeys(["qwen3", "qwen3vl"], GgufDialect())
 
     def attention(self, i: int) -> Attention:
         return self.windowed(i)._replace(norm=self.norm)
@@ -73,9 +71,7 @@ class Qwen3Moe(Qwen3):
         "sliding_window": 4096,
         "max_position_embeddings": 32768,
     }
-    GGUF = dict.fromkeys(
-        ["qwen3moe", "qwen3vlmoe"], GgufDialect(tensors=_JOINED, settings=gguf_experts)
-    )
+    GGUF = dict.fromkeys(["qwen3moe", "qwen3vlmoe"], GgufDialect(settings=gguf_experts))
 
     def windowed(self, i: int) -> Attention:
         slides = self.config.flag("use_sliding_window") and self.config.has("sliding_window")

@@ -214,21 +214,19 @@ class Attention(NamedTuple):
         self, ctx: ForwardContext, x: Tensor, name: str, is_writer: bool
     ) -> dict[str, Tensor]:
         """Those of "q", "gate", "k" and "v" that the layer has, as [tokens, heads * size]."""
-        modules = {"q": f"{name}.q_proj"}
-        if self.is_gated:
-            modules = {x: f"{name}.q_proj.{x}" for x in ("q", "gate")}
-            halves = dict.fromkeys(modules.values(), self.heads * self.size)
-            ctx.stored.split(f"{name}.q_proj", halves, self.heads)
-        if is_writer:
-            modules |= {x: f"{name}.{x}_proj" for x in ("k" if self.values_are_keys else "kv")}
-        else:
-            for unused in "k_proj", "v_proj", "k_norm":
-                ctx.stored.skip(f"{name}.{unused}")
-        layers = {
-            module: self.size * (self.kv_heads if role in ("k", "v") else self.heads)
-            for role, module in modules.items()
-        }
+        roles = "q" if not is_writer else "qk" if self.values_are_keys else "qkv"
+        for unused in () if is_writer else ("k_proj", "v_proj", "k_norm"):
+            ctx.stored.skip(f"{name}.{unused}")
+        heads = {"q": self.heads * (1 + self.is_gated), "k": self.kv_heads, "v": self.kv_heads}
+        layers = {f"{name}.{role}_proj": heads[role] * self.size for role in roles}
         ctx.stored.join(f"{name}.qkv_proj", layers)
+        if self.is_gated:
+            half = layers.pop(whole := f"{name}.q_proj") // 2
+            ctx.stored.split(
+                whole, halves := {f"{whole}.q": half, f"{whole}.gate": half}, self.heads
+            )
+            layers = halves | layers
+        modules = "q", *["gate"] * self.is_gated, *roles[1:]
         return dict(zip(modules, up(ctx, x, layers, self.bias), strict=True))
 
     def _positioned(self, ctx: ForwardContext, x: Tensor, name: str, norm: str | None) -> Tensor:

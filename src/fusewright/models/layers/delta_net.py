@@ -8,6 +8,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
+
 from fusewright.checkpoints.config import MAX_HEAD_SIZE, Settings
 from fusewright.ir.dtypes import F32
 from fusewright.models.context import ForwardContext
@@ -88,8 +90,15 @@ class GatedDeltaNet(NamedTuple):
         ctx.stored.join(f"{prefix}qkv_z", qkvz)
         ctx.stored.join(f"{prefix}ba", ba, groups)
         ctx.stored.join(f"{prefix}b_a", ba)
+        ctx.stored.join(f"{prefix}qkv", qkv)
         if not ctx.stored.has(f"{prefix}q.weight"):
-            ctx.stored.split(f"{prefix}qkv", qkv)
+            ctx.stored.split(f"{prefix}qkv", qkv)  # An error then names the usual tensor.
+        if self.is_tiled:
+            heads = np.arange(self.value_heads).reshape(self.key_heads, -1).T.ravel()
+            values = (heads[:, None] * self.value_size + np.arange(self.value_size)).ravel()
+            for part, order in zip("vzba", (values, values, heads, heads), strict=True):
+                ctx.stored.reordered(prefix + part, order)
+            ctx.stored.reordered(f"{name}.out_proj", values, of_inputs=True)
         return qkvz | ba
 
 

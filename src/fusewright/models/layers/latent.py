@@ -49,7 +49,7 @@ class LatentAttention(NamedTuple):
             scale *= yarn_gain(scaling.number("factor"), strength) ** 2
         whole = scaling.with_values({"partial_rotary_factor": 1})
         rope = Rope.read(config, rotated, own=whole).interleaved(
-            config.flag("rope_interleave", True)
+            config.flag("rope_interleave", "rope_interleave" not in config.values)
         )
         sizes = config.count("num_attention_heads"), latent, config.optional_count("q_lora_rank")
         return LatentAttention(*sizes, plain, value, scale, rope, config.flag("attention_bias"))
