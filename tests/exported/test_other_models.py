@@ -15,8 +15,10 @@ import fusewright as fw
 from fusewright.engine.options import LoadOptions
 from fusewright.engine.parallel.tracing import RankTracer
 from fusewright.engine.source import ModelSource
+from tests.checkpoints.test_hub import hub  # noqa: F401
 from tests.support import oracles, shrunken
 from tests.support.checkpoints import decoded_logits, edit, in_eight_bits
+from tests.support.mock_hub import NAME
 from tests.support.shrunken import IDS, distance, logits, worst_error
 from tests.support.steps import Interpreted
 
@@ -122,7 +124,6 @@ def test_max_seq_len_chooses_the_frequencies_of_longrope(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "settings", "message"),
     [
-        ("bert", {"is_decoder": False}, r"bert\.py:\d+: `matmul` .* may attend to later ones"),
         ("bart", {"is_encoder_decoder": True}, "is_encoder_decoder is not supported"),
         ("xlm", {}, r"xlm\.py:\d+: .* depend on a tensor's values"),
         ("rwkv", {}, "would run kernels from the hub"),
@@ -137,6 +138,14 @@ def test_refusals(kind, settings, message, tmp_path):
     with pytest.raises(fw.Error, match=message) as caught:
         Interpreted(tmp_path)
     assert "did you mean" not in str(caught.value)
+
+
+def test_what_cannot_compile_is_refused_before_its_download(hub):  # noqa: F811
+    saved(hub.main, "bert", is_decoder=False)
+    with pytest.raises(fw.Error, match=r"bert\.py:\d+: `matmul` .* may attend to later ones"):
+        fw.load_model(NAME, target="cpu")
+    assert "config.json" in hub.downloads
+    assert "model.safetensors" not in hub.downloads
 
 
 def test_code_that_a_checkpoint_names_is_never_run(tmp_path):

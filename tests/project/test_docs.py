@@ -43,7 +43,11 @@ def folder(tmp_path_factory):
     shape = {"hidden_size": 96, "num_attention_heads": 3, "num_key_value_heads": 3}
     model = checkpoints.save(here / "MODEL", num_hidden_layers=1, vocab_size=6400, **shape)
     (model / "chat_template.jinja").write_text("{% for m in messages %}{{ m.content }}{% endfor %}")
-    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "EleutherAI/pythia-70m"):
+    for name in (
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "EleutherAI/pythia-70m",
+        "openai-community/gpt2",
+    ):
         shutil.copytree(model, here / name)
     checkpoints.edit(
         shutil.copytree(model, here / "my-model") / "config.json", model_type="my_model"

@@ -6,6 +6,7 @@ the hub, so the settings that do are dropped before transformers sees them.
 
 from __future__ import annotations
 
+import copy
 import inspect
 import re
 import sys
@@ -25,7 +26,8 @@ from fusewright.errors import Error, quoted
 from fusewright.exported.sorted_experts import gather_experts
 
 _NAMES_CODE = re.compile(
-    r"_[^_].*|auto_map|custom_pipelines|backbone|(attn|experts)_implementation|.*kernel_config"
+    r"auto_map|_auto_class|custom_pipelines|backbone|_?name_or_path|.*kernel_config"
+    r"|_?(attn|experts)_implementation.*"
 )
 _READ_BY_US = "quantization_config", "dtype", "torch_dtype"
 _COUNTS_LAYERS = re.compile(r"(n|num|num_hidden|decoder)_layers?")
@@ -86,7 +88,9 @@ def _harmless(config: Settings) -> dict[str, Any]:
         if type(value) is int and value > 0 and _COUNTS_LAYERS.fullmatch(name):
             config.count(name, limit=MAX_LAYERS)
         if not _NAMES_CODE.fullmatch(name) and name not in _READ_BY_US:
-            kept[name] = _harmless(config.section(name)) if isinstance(value, dict) else value
+            kept[name] = (
+                _harmless(config.section(name)) if isinstance(value, dict) else copy.deepcopy(value)
+            )
     return kept
 
 
