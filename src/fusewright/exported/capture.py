@@ -176,7 +176,7 @@ def _longest_traced(
         failing = lengths[~_evaluated(test, lengths)] if test.free_symbols == {length} else lengths
         if failing.size and failing[0] <= size.hint:
             problem = f"this line needs a length for which {test}".replace(length.name, "length")
-            if isinstance(test, sympy.Eq) and test.lhs is length:
+            if isinstance(test, sympy.Eq) and test.lhs == length:
                 problem = (
                     "this line has other operations for each length, as a loop over tokens has"
                 )
