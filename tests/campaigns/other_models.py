@@ -15,13 +15,15 @@ import time
 import traceback
 import warnings
 from collections import defaultdict
+from pathlib import Path
 from unittest import mock
 
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import fusewright as fw
-from fusewright.models import ARCHITECTURES
+from fusewright.checkpoints.config import Settings
+from fusewright.models import ARCHITECTURES, has_architecture
 from tests.support import shrunken
 from tests.support.steps import Interpreted
 
@@ -50,6 +52,10 @@ def verdict(kind, layers, compiles):
     return "right" if error < TOLERANCE else "WRONG", f"{error:.0e}{detail}"
 
 
+def has_file(kind):
+    return has_architecture(Settings({"model_type": kind}, Path("config.json")))
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("types", nargs="*", help="by default, all that have no model file")
@@ -58,9 +64,7 @@ def main():
     options = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    kinds = options.types or [
-        x for x in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if x not in ARCHITECTURES
-    ]
+    kinds = options.types or [x for x in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if not has_file(x)]
     found = defaultdict(list)
     for kind in kinds:
         start = time.process_time()
