@@ -39,6 +39,7 @@ def vocabulary_file(path, model, tokens, kinds, architecture="llama", **keys):
     writer = gguf.GGUFWriter(path, architecture)
     writer.add_embedding_length(2)
     writer.add_head_count(1)
+    writer.add_block_count(1)
     writer.add_layer_norm_eps(1e-5)
     writer.add_layer_norm_rms_eps(1e-5)
     writer.add_logit_scale(1.0)
