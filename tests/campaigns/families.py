@@ -7,6 +7,7 @@ The second writes the GGUF files that the tests read, with llama.cpp's own conve
 """
 
 import json
+import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -18,7 +19,7 @@ import fusewright as fw
 from fusewright.bench.batch import Batch
 from fusewright.ir.arrays import to_numpy
 from tests import ROOT
-from tests.support import deepseek4, families, ranks, tiny
+from tests.support import deepseek4, families, ranks
 from tests.support.checkpoints import interpreted
 from tests.support.families import FAMILIES, IDS
 from tests.support.one_step import distance
@@ -68,8 +69,8 @@ def check(name, folder, target, ways, launched):
         return {"Q8_0 / 10": float(np.median(rows)) / 10}
     if "built" in ways:
         out = folder.with_name("built")
-        done = tiny.command("build", folder, "-o", out, "--max-seq-len=100")
-        assert not done.returncode, done.stderr
+        build = "build", folder, "-o", out, f"--target={target}", "--max-seq-len=100"
+        subprocess.run([sys.executable, "-m", "fusewright", *build], check=True)
         return through_the_engine(fw.load_model(out), network)
     if "ranks" in ways:
         assert set(loaded := launched(ranks.load, name, folder, **options)) == {loaded[0]}, loaded

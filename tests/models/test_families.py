@@ -52,7 +52,8 @@ SPLIT = """
 def test_two_ranks(name, tmp_path):
     """The experts are stored in stacks here, as transformers holds them."""
     folder, want = saved(tmp_path, name, save_original_format=False)
-    assert distance(one_step.logits(one_step.stages(folder, 2), IDS[:9])[0], want[:9]) < 1e-4
+    got = one_step.logits(one_step.stages(folder, 2), IDS[:9], earlier=6)[0]
+    assert distance(got, want[:9]) < 1e-4
 
 
 @pytest.mark.parametrize("name", ["qwen3.5-moe", "deepseek-v3", "smollm3"])

@@ -13,7 +13,7 @@ input with no further launch. One Llama layer makes three stages:
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
@@ -103,7 +103,14 @@ class RankTracer(ModelTracer):
         parameters: list[Parameter] = []
         bind, states = {}, []
         rewrite = Rewriter(loads=lambda e: new[e.attr][e.indices])
-        for node in postorder(outputs.values(), lambda x: () if x in given else x.inputs):
+
+        def needed_for(roots: Iterable[Node]) -> list[Node]:
+            return [*postorder(roots, lambda x: () if x in given else x.inputs)]
+
+        # Nothing reads a recurrent state once it is written, so its write goes with its read.
+        read = set(needed_for(outputs.values()))
+        written = [x for x in updated if isinstance(x, Update) and x.base in read]
+        for node in needed_for([*outputs.values(), *written]):
             position, changes = len(parameters), dict[str, Any]()
             if isinstance(node, Input):
                 parameters.append(whole.parameters[node.position])
@@ -123,7 +130,7 @@ class RankTracer(ModelTracer):
             if isinstance(node, Scanned):
                 changes["recurrence"] = node.recurrence.rewritten(rewrite)
             new[node] = replace(node, **changes)
-        results = tuple(new[x] for x in (*outputs.values(), *updated) if x in new)
+        results = tuple(new[x] for x in (*outputs.values(), *written))
         program = Program(whole.name, tuple(parameters), results, True)
         return RankStage(program, bind, states, [*outputs])
 
