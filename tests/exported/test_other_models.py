@@ -66,6 +66,14 @@ def test_each_way_to_combine_tokens(kind, settings, kinds, tmp_path):
         assert [x.shape[1].offset for x in states(ours)] == [2, 2]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", "gpt2 bloom falcon cohere2 olmoe granite_swa roberta".split())
+def test_on_a_gpu(kind, tmp_path):
+    want, ours = logits(saved(tmp_path, kind, 2), IDS), fw.load_model(tmp_path, target="cuda")
+    assert distance(ours.logits(IDS), want) < 1e-3
+    assert distance(decoded_logits(ours, IDS, len(IDS) - 3), want[-3:]) < 1e-3
+
+
 def test_experts_are_quantized_and_a_warm_load_needs_no_torch(tmp_path):
     theirs = saved(tmp_path, "olmoe")
     for name, weight in theirs.named_parameters():

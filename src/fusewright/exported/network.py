@@ -21,7 +21,7 @@ from fusewright.tensor.core import Tensor
 if TYPE_CHECKING:
     from fusewright.exported.capture import Capture
 
-_INSTALL = "pip install --upgrade torch transformers"
+_INSTALL = "pip install 'fusewright[transformers]'"
 _REGISTER = "to give it a model file of your own, see fw.register_model"
 _tracing = Lock()
 """torch traces with settings that all threads share."""
