@@ -54,7 +54,10 @@ METHODS = {
     "fp8 by blocks that are cut short": fp8([40, 56]),
     "fp8 with exponents": fp8([16, 16], scale_fmt="ue8m0"),
     "fp8 by tensor": fp8(None),
-    "AutoFP8": (quantizers.by_tensor, {"quant_method": "fp8", "activation_scheme": "static"}),
+    "AutoFP8": (
+        quantizers.by_tensor,
+        {"quant_method": "fp8", "activation_scheme": "static", "fmt": "float8_e4m3fn"},
+    ),
     "fbgemm": (quantizers.by_channel, {"quant_method": "fbgemm_fp8"}),
     "modelopt fp8": (quantizers.by_tensor, modelopt("FP8")),
     "modelopt nvfp4": (quantizers.modelopt_nvfp4, modelopt("NVFP4")),

@@ -105,10 +105,8 @@ class Lookup:
 
         A kernel then reads each one in order. Ranks share each of the `sections` of its rows.
         """
-        whole, names = (
-            self.weight(name, (sum(sections), count)),
-            [f"{name}[{i}]" for i in range(count)],
-        )
+        whole = self.weight(name, (sum(sections), count))
+        names = [f"{name}[{i}]" for i in range(count)]
         for i, each in enumerate(names):
             column = changed(whole, whole.shape[:1], partial(np.take, indices=i, axis=1))
             parts = {"values": replace(column.parts["values"], name=each)}
@@ -145,10 +143,8 @@ class Lookup:
         joined = [f"{place}.gate_up_proj", f"{block}.input_linear.weight"] * (kind != "down")
         if not (whole := next(filter(self.has, alone + joined), None)):
             return False
-        sections, groups = (
-            [outputs] * (1 + (whole in joined)),
-            outputs if layout.is_interleaved else 1,
-        )
+        sections = [outputs] * (1 + (whole in joined))
+        groups = outputs if layout.is_interleaved else 1
         found = {"weight": self.weight(whole, (count, sum(sections), inputs), layout.is_transposed)}
         if self.has(f"{whole}_bias"):
             found["bias"] = self.weight(f"{whole}_bias", (count, sum(sections), 1))

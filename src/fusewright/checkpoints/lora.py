@@ -89,13 +89,10 @@ class Lora:
 
     def reorder(self, name: str, order: Array, of_inputs: bool) -> None:
         """For a weight whose output or input `i` is `order[i]` of the one that was trained."""
-        if module := self.modules.get(name):
-            ordered = (
-                module._replace(inputs=order)
-                if of_inputs
-                else module.with_outputs(order, len(order))
-            )
-            self.modules[name] = ordered
+        if (module := self.modules.get(name)) and of_inputs:
+            self.modules[name] = module._replace(inputs=order)
+        elif module:
+            self.modules[name] = module.with_outputs(order, len(order))
 
     def rank(self, name: str, outputs: int, inputs: int) -> int:
         """0 if it leaves the module as it is."""

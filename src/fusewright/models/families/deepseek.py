@@ -49,15 +49,11 @@ def gguf_latents(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
         header.count(f"attention.{x}_length_mla", header.count(f"attention.{x}_length"))
         for x in ("key", "value")
     )
-    rotated, strength = (
-        header.count("rope.dimension_count"),
-        10 * header.number("rope.scaling.yarn_log_multiplier", 0),
-    )
-    usual = (
-        0.1 if header.prefix == "mistral4." and found["rope_scaling"]["rope_type"] == "yarn" else 0
-    )
+    rotated = header.count("rope.dimension_count")
+    strength = 10 * header.number("rope.scaling.yarn_log_multiplier", 0)
+    is_tuned = header.prefix == "mistral4." and found["rope_scaling"]["rope_type"] == "yarn"
     rope = found["rope_scaling"] | {"mscale": strength, "mscale_all_dim": strength}
-    rope["llama_4_scaling_beta"] = header.number("attention.temperature_scale", usual)
+    rope["llama_4_scaling_beta"] = header.number("attention.temperature_scale", 0.1 * is_tuned)
     header.refuse("attention.temperature_length", rope[ORIGINAL_LENGTH])
     return {
         "rope_scaling": rope,

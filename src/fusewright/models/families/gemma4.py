@@ -32,13 +32,9 @@ _ROPES = {
 def _gguf_settings(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
     settings, layers = gguf_layer_kinds(header, 6), range(header.layers)
     sizes = {FULL: found["head_dim"], SLIDING: header.count("attention.key_length_swa")}
-    heads = header.values.get("attention.head_count_kv")
-    is_listed = isinstance(heads, list)
-    heads = (
-        header.listed("attention.head_count_kv", int, length=len(layers))
-        if is_listed
-        else [heads] * len(layers)
-    )
+    heads = [found["num_key_value_heads"]] * header.layers
+    if isinstance(header.values.get(key := "attention.head_count_kv"), list):
+        heads = header.listed(key, int, length=header.layers)
     each = zip(layers, settings["layer_types"], heads, strict=False)
     thetas = {FULL: found["rope_theta"], SLIDING: header.number("rope.freq_base_swa", 1e4)}
     header.refuse("rope.dimension_count_swa", sizes[SLIDING])
@@ -111,10 +107,8 @@ class Gemma4(Gemma2):
         self.routed: tuple[Router, Experts] | None = None
         if config.flag("enable_moe_block"):
             renamed = config.renamed({"num_experts_per_tok": "top_k_experts"})
-            router, width = (
-                Router.read(renamed, module="proj"),
-                config.count("moe_intermediate_size"),
-            )
+            router = Router.read(renamed, module="proj")
+            width = config.count("moe_intermediate_size")
             self.routed = router, Experts(router.experts, width, self.activation)
             self.sharded_sizes["moe_intermediate_size"] = width
 
@@ -123,11 +117,7 @@ class Gemma4(Gemma2):
         extras = self._layer_inputs(ctx, x) if self.extra_size else None
         for i, (attention, mlp) in enumerate(self.layers):
             x = self.added(ctx, x, attention, layer := f"model.layers.{i}")
-            x = (
-                self._with_experts(ctx, x, mlp, layer)
-                if self.routed
-                else self.added(ctx, x, mlp, layer)
-            )
+            x = (self._with_experts if self.routed else self.added)(ctx, x, mlp, layer)
             if extras is not None:
                 gate = linear(ctx, x, f"{layer}.per_layer_input_gate", self.extra_size)
                 h = self.activation(ctx, gate, extras[:, i])
@@ -147,24 +137,15 @@ class Gemma4(Gemma2):
     def _with_experts(self, ctx: ForwardContext, x: Tensor, mlp: Branch, layer: str) -> Tensor:
         assert self.routed
         router, experts = self.routed
-        gains = (
-            ctx.weight(f"{layer}.router.scale", self.hidden_size).astype(F32)
-            * self.hidden_size**-0.5
-        )
-        weights, ids = router(ctx, self.norm(ctx, x, None) * gains, f"{layer}.router")
+        gains = ctx.weight(f"{layer}.router.scale", size := self.hidden_size).astype(F32)
+        weights, ids = router(ctx, self.norm(ctx, x, None) * gains * size**-0.5, f"{layer}.router")
         weights *= take(ctx.weight(f"{layer}.router.per_expert_scale", router.experts), ids)
-        dense, sparse = (
-            self.norm(ctx, x, f"{layer}.pre_feedforward_layernorm{i}") for i in ("", "_2")
-        )
-        each = (
-            mlp.layer(ctx, dense, f"{layer}.mlp"),
-            experts(ctx, sparse, f"{layer}.experts", weights, ids),
-        )
-        first, second = (
-            self.norm(ctx, ctx.ranks.all_reduce(y), f"{layer}.{mlp.norm_after}_{i}")
-            for i, y in enumerate(each, 1)
-        )
-        return ctx.kept(x + self.norm(ctx, first + second, f"{layer}.{mlp.norm_after}"))
+        before, after = f"{layer}.{mlp.norm_before}", f"{layer}.{mlp.norm_after}"
+        dense = mlp.layer(ctx, self.norm(ctx, x, before), f"{layer}.mlp")
+        sparse = experts(ctx, self.norm(ctx, x, f"{before}_2"), f"{layer}.experts", weights, ids)
+        y = self.norm(ctx, ctx.ranks.all_reduce(dense), f"{after}_1")
+        y += self.norm(ctx, ctx.ranks.all_reduce(sparse), f"{after}_2")
+        return ctx.kept(x + self.norm(ctx, y, after))
 
     def attention(self, i: int) -> Attention:
         """A layer that has no keys of its own reads those of the last of its kind that has."""

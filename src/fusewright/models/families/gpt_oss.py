@@ -61,10 +61,8 @@ class GptOss(Decoder):
 
     def mlp(self, i: int) -> Layer:
         config = self.config
-        router, slope = (
-            Router.read(config, bias=True, module="router"),
-            config.number("swiglu_alpha", 1.702),
-        )
+        router = Router.read(config, bias=True, module="router")
+        slope = config.number("swiglu_alpha", 1.702)
         glu = Activation(
             lambda x: x * sigmoid(x * slope), limit=config.number("swiglu_limit", 7), offset=1
         )

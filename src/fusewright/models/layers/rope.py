@@ -158,9 +158,7 @@ def _yarn(plain: Array, rope: Settings, factor: float, original_length: int, the
     low, high = max(low, 0), min(high, 2 * len(plain) - 1)
     slowed = np.clip((np.arange(len(plain)) - low) / (high - low or 0.001), 0, 1)
     own, overall = rope.number("mscale", 0), rope.number("mscale_all_dim", 0)
-    gain = (
-        yarn_gain(factor, own) / yarn_gain(factor, overall)
-        if own and overall
-        else yarn_gain(factor)
-    )
+    gain = yarn_gain(factor)
+    if own and overall:
+        gain = yarn_gain(factor, own) / yarn_gain(factor, overall)
     return Rope(plain * (1 - slowed + slowed / factor), rope.number("attention_factor", gain))
