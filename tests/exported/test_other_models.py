@@ -16,7 +16,7 @@ from fusewright.engine.options import LoadOptions
 from fusewright.engine.parallel.tracing import RankTracer
 from fusewright.engine.source import ModelSource
 from tests.checkpoints.test_hub import hub  # noqa: F401
-from tests.support import oracles, shrunken
+from tests.support import oracles, quantizers, shrunken
 from tests.support.checkpoints import decoded_logits, edit, in_eight_bits
 from tests.support.mock_hub import NAME
 from tests.support.shrunken import IDS, distance, logits, worst_error
@@ -119,6 +119,33 @@ def test_gptq_of_matrices_that_the_module_holds_transposed(tmp_path):
         Interpreted(tmp_path)
 
 
+def test_bitsandbytes_puts_their_outputs_first(tmp_path):
+    theirs = saved(tmp_path, "gpt2")
+    tensors = safetensors.torch.load_file(tmp_path / "model.safetensors")
+    for name, layer in theirs.named_modules():
+        if isinstance(layer, transformers.Conv1D):
+            made, decoded = quantizers.bitsandbytes(layer.weight.T.contiguous(), quant_type="nf4")
+            layer.weight.copy_(decoded.T)
+            tensors |= {name + suffix: x.contiguous() for suffix, x in made.items()}
+    safetensors.torch.save_file(tensors, tmp_path / "model.safetensors")
+    method = {"quant_method": "bitsandbytes", "load_in_4bit": True}
+    edit(tmp_path / "config.json", quantization_config=method)
+    assert worst_error(Interpreted(tmp_path), theirs) < 5e-3  # They decode to float16.
+
+
+def test_the_callers_state_of_torch_does_not_reach_the_trace(tmp_path):
+    theirs = saved(tmp_path, "gptj", rotary_dim=8)
+    with torch.autocast("cpu", torch.bfloat16), torch.device("meta"):
+        ours = Interpreted(tmp_path)
+    assert worst_error(ours, theirs) < 1e-5
+
+
+def test_a_sequence_ends_with_the_table_of_positions(tmp_path):
+    saved(tmp_path, "roberta", max_position_embeddings=42, pad_token_id=1)
+    with pytest.raises(fw.Error, match="max_seq_len is 41, but the model takes at most 40"):
+        ModelSource.of(tmp_path, LoadOptions(max_seq_len=41))
+
+
 def test_max_seq_len_chooses_the_frequencies_of_longrope(tmp_path):
     factors = {"short_factor": [1.0] * 2, "long_factor": [3.0] * 2, "partial_rotary_factor": 0.25}
     rope = {"rope_type": "longrope", "original_max_position_embeddings": 16, **factors}
@@ -137,6 +164,13 @@ def test_max_seq_len_chooses_the_frequencies_of_longrope(tmp_path):
         ("rwkv", {}, "would run kernels from the hub"),
         ("gpt2", {"n_head": 5}, "transformers cannot build that.*divisible"),
         ("gpt2", {"n_layer": 10**9}, "n_layer must be at most 1024"),
+        ("gpt2", {"n_layer": -1}, "n_layer must be a number, not negative"),
+        ("gpt2", {"layer_norm_epsilon": -1}, "layer_norm_epsilon must be a number, not negative"),
+        (
+            "gpt2",
+            {"model_type": "llava", "text_config": {"model_type": "rwkv"}},
+            "would run kernels",
+        ),
         ("gpt2", {"model_type": "vit"}, "'vit', which neither .* as a causal language model"),
     ],
 )

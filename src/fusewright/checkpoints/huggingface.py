@@ -159,8 +159,10 @@ class HuggingFaceFolder(Checkpoint):
         return StoredWeight({"values": stored}, shape)
 
     def transposed_weight(self, name: str, shape: Shape) -> StoredWeight:
-        """A method that packs a matrix under names of its own has put its outputs first."""
-        if self._own_name(name) not in self._tensors:
+        """bitsandbytes has put a matrix's outputs first, as have methods that rename it."""
+        own, method = self._own_name(name), self.method
+        is_bnb = method and method.name == "bitsandbytes" and method.holds(own, self._tensors)
+        if own not in self._tensors or (is_bnb and len(shape) == 2):
             return self.weight(name, shape)
         stored = self.weight(name, (*shape[:-2], shape[-1], shape[-2]))
         return quantized.transposed(stored) or super().transposed_weight(name, shape)

@@ -74,6 +74,8 @@ class ModelSource(NamedTuple):
             network.refuse("adapters")
         if max_seq_len and max_seq_len > network.max_positions:
             limit = f"the model's max_position_embeddings is {network.max_positions}"
+            if network.config.values.get("max_position_embeddings") != network.max_positions:
+                limit = f"the model takes at most {network.max_positions} tokens"
             raise Error(f"max_seq_len is {max_seq_len}, but {limit}", hint="choose at most that")
         usual = min(network.max_positions, network.short_length or DEFAULT_SEQ_LEN, DEFAULT_SEQ_LEN)
         return cls(checkpoint, network, format, max_seq_len or usual, options)

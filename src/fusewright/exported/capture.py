@@ -78,6 +78,9 @@ def capture(module: Any, longer_than: int | None = None) -> Capture:
     text = module.config.get_text_config(decoder=True)
     stated = (getattr(text, name, None) for name in _LENGTH_SETTINGS)
     limit = min(next((x for x in stated if type(x) is int and x > 0), USUAL_LIMIT), MAX_POSITIONS)
+    for name, table in module.named_modules():  # RoBERTa's positions start after its padding's.
+        if name.endswith("position_embeddings") and getattr(table, "padding_idx", None) is not None:
+            limit = min(limit, table.num_embeddings - table.padding_idx - 1)
     tensors = dict(module.named_parameters(remove_duplicate=False))
     tensors |= module.named_buffers(remove_duplicate=False)
     shape_env = symbolic_shapes.ShapeEnv()
@@ -175,7 +178,8 @@ def _longest_traced(
             continue
         failing = lengths[~_evaluated(test, lengths)] if test.free_symbols == {length} else lengths
         if failing.size and failing[0] <= size.hint:
-            problem = f"this line needs a length for which {test}".replace(length.name, "length")
+            problem = f"this line depends on the sequence's length, and needs {test}"
+            problem = problem.replace(length.name, "length")
             if isinstance(test, sympy.Eq) and test.lhs == length:
                 problem = (
                     "this line has other operations for each length, as a loop over tokens has"

@@ -12,7 +12,7 @@ import re
 import sys
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,7 +30,10 @@ _NAMES_CODE = re.compile(
     r"|_?(attn|experts)_implementation.*"
 )
 _READ_BY_US = "quantization_config", "dtype", "torch_dtype"
-_COUNTS_LAYERS = re.compile(r"(n|num|num_hidden|decoder)_layers?")
+_COUNTS_LAYERS = re.compile(r"(\w+_)?layers?|depth")
+_NOT_NEGATIVE = re.compile(
+    r"\w*norm_eps(ilon)?|(n|num|num_hidden|decoder)_layers?|num_experts_per_tok|rope_theta"
+)
 _FETCHES_KERNELS = re.compile(r"\b(get|lazy_load)_kernel\(")
 
 
@@ -38,7 +41,8 @@ def build(config: Settings) -> Any:
     """The module in float32, with plain attention and with experts that are gathered by id."""
     kind = config.values.get("model_type")
     module_class = _module_class(config)
-    if _FETCHES_KERNELS.search(inspect.getsource(sys.modules[module_class.__module__])):
+    files = (sys.modules[x.__module__] for x in (module_class, *_nested_classes(config.values)))
+    if any(_FETCHES_KERNELS.search(inspect.getsource(x)) for x in files):
         problem = f"is {quoted(kind)}, whose code in transformers would run kernels from the hub"
         raise config.error("model_type", problem)
     values = transformers.PreTrainedConfig._decode_special_floats(_harmless(config))  # noqa: SLF001
@@ -81,12 +85,27 @@ def _module_class(config: Settings) -> Any:
         raise Error(f"transformers cannot import {name}: {summary(error)}") from error
 
 
+def _nested_classes(values: Mapping[str, Any]) -> Iterator[Any]:
+    """Those of a wrapper's towers, which the settings may choose."""
+    for tower in (x for x in values.values() if isinstance(x, dict)):
+        name = modeling_auto.MODEL_MAPPING_NAMES.get(str(tower.get("model_type")))
+        if isinstance(name, str):
+            with quietly():
+                found = getattr(transformers, name)
+            yield found
+        yield from _nested_classes(tower)
+
+
 def _harmless(config: Settings) -> dict[str, Any]:
     """A copy of the settings, at every depth without those that name code."""
     kept: dict[str, Any] = {}
     for name, value in config.values.items():
         if type(value) is int and value > 0 and _COUNTS_LAYERS.fullmatch(name):
             config.count(name, limit=MAX_LAYERS)
+        if type(value) in (int, float) and _NOT_NEGATIVE.fullmatch(name):
+            config.number(name)
+        if name == "rope_theta" and value == 0:
+            raise config.error(name, "must be above 0")
         if not _NAMES_CODE.fullmatch(name) and name not in _READ_BY_US:
             kept[name] = (
                 _harmless(config.section(name)) if isinstance(value, dict) else copy.deepcopy(value)
@@ -105,6 +124,13 @@ def _parameters_without_values() -> Iterator[None]:
         return torch.nn.Parameter(parameter.to("meta"), parameter.requires_grad)
 
     with register_module_parameter_registration_hook(emptied), torch.random.fork_rng([]):
+        yield
+
+
+@contextmanager
+def plain_torch() -> Iterator[None]:
+    """Sets aside the caller's autocast and default device, which the cache's key does not hold."""
+    with torch.autocast("cpu", enabled=False), torch.device("cpu"):
         yield
 
 

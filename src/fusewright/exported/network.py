@@ -73,9 +73,10 @@ class Exported(Network):
         except ImportError as error:
             problem = f"is {self._kind}, which needs a later torch or transformers: {error}"
             raise self.config.error("model_type", problem, _INSTALL) from error
-        built = module.build(self.config)
-        with self._refusals():
-            return capture.capture(built, longer_than)
+        with module.plain_torch():
+            built = module.build(self.config)
+            with self._refusals():
+                return capture.capture(built, longer_than)
 
     @contextmanager
     def _refusals(self) -> Iterator[None]:

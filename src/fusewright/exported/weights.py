@@ -184,6 +184,9 @@ class Weights:
             found = ", ".join(wanted.source.names[wanted.pattern][:3])
             problem = f"config.json calls for {count} tensors for {wanted.name}"
             raise Error(f"{self._checkpoint.path}: {problem}, but there are others: {found}")
+        for number, name in enumerate(names if is_stack else ()):
+            if f".{number}." not in name:
+                raise self._checkpoint.lacks(wanted.pattern.replace("*", str(number)))
         each = [self._matrix(name, shape[is_stack:], turns) for name in names]
         if unlike := [x for x, y in zip(names, each, strict=True) if y.layout != each[0].layout]:
             problem = f"{names[0]} and {unlike[0]} are stored differently, and cannot be stacked"
