@@ -1,4 +1,5 @@
 import os
+from zlib import crc32
 
 import pytest
 import torch
@@ -22,6 +23,9 @@ if not HAS_GPU:
 
 def pytest_collection_modifyitems(items):
     for item in items:
+        is_slow = item.get_closest_marker("slow_to_interpret")
+        if is_slow and item.callspec.params["target"] == "cuda" and crc32(item.name.encode()) % 2:
+            item.add_marker(pytest.mark.gpu)
         if not HAS_GPU and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
 

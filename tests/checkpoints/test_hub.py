@@ -85,7 +85,10 @@ def test_only_what_the_readers_use_is_downloaded_and_only_once(hub):
 def test_every_file_that_a_reader_names_is_known_to_the_download():
     source = "".join(x.read_text() for x in Path(layout.__file__).parent.glob("*.py"))
     named = {*re.findall(r'"(\w[\w/-]*\.(?:json|jinja))"', source)}
-    assert named - {*layout.SETTINGS} == {"tensor-cache.json", "ndarray-cache.json"}
+    assert named - {*layout.settings_among(named - {"tokenizer.json"}), *layout.SETTINGS} == {
+        "tensor-cache.json",
+        "ndarray-cache.json",
+    }
 
 
 def test_the_index_says_which_shards_are_downloaded(hub):

@@ -396,7 +396,7 @@ def test_a_models_layers_fold(show, tmp_path):
     page = show(tmp_path / "model.html")
     assert page.text(".run")[2:] == "4" and len(page.texts(".node")) == len(kernels) - 3 * 5
     assert page.evaluate("document.title") == "model (float16) on android-cpu"
-    assert "llama.py" in page.texts("#files button") and "test_page.py" not in page.text("#files")
+    assert "linear.py" in page.texts("#files button") and "test_page.py" not in page.text("#files")
     totals = page.figures("#totals")
     assert totals["launches"] == str(len(kernels))
     assert totals["moved"] == human_bytes(sum(x.bytes_read + x.bytes_written for x in kernels))

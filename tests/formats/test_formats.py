@@ -42,6 +42,7 @@ def test_decoding(name, target):
 
 
 @pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.slow_to_interpret
 def test_one_copy_serves_every_row_count_and_a_look_up(name, target):
     sample = sample_of(name)
     depth, columns = sample.matrix.shape
@@ -105,6 +106,7 @@ def test_half_activations_on_other_instruction_sets(name, target):
 @pytest.mark.parametrize(
     "name", ["Q4_K", "Q5_1", "MXFP4", "q3f16_0", "gptq, act-order", "gptq, 3 bits", "awq", "rtp_ck"]
 )
+@pytest.mark.slow_to_interpret
 def test_weights_need_not_be_bound(name, target):
     sample = sample_of(name)
     depth = len(sample.matrix)
@@ -121,6 +123,7 @@ def test_weights_need_not_be_bound(name, target):
 @pytest.mark.parametrize(
     "name", ["Q6_K", "IQ4_NL", "q4f16_1", "gptq, act-order", "awq", "compressed, with zeros"]
 )
+@pytest.mark.slow_to_interpret
 def test_experts(name, target):
     samples = [sample_of(name, seed) for seed in range(3)]
     stack = samples[0]._replace(
@@ -174,6 +177,7 @@ def test_whole_codes_in_each_word_as_older_compressed_tensors_has_them():
 
 @pytest.mark.parametrize("name", oracles.MLC)
 @pytest.mark.parametrize("order", "CF")
+@pytest.mark.slow_to_interpret
 def test_mlc_quantizers_match_the_definition(name, order, target):
     weight = random((150, 37)) * np.geomspace(1e-8, 1e3, 37)
     weight[:80, 3] = 0

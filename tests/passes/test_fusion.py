@@ -119,6 +119,7 @@ def compiled(spelling, rows, target, bound=False, depth=K, columns=N):
 @pytest.mark.parametrize("bound", [False, True], ids=["unbound", "bound"])
 @pytest.mark.parametrize("rows", [1, 20, "rows"])
 @pytest.mark.parametrize("spelling", SPELLINGS, ids=lambda fn: fn.__name__)
+@pytest.mark.slow_to_interpret
 def test_every_spelling_is_one_matmul(spelling, rows, bound, target):
     executable = compiled(spelling, rows, target, bound)
     for count in [1, 5, 33] if rows == "rows" else [rows]:

@@ -47,7 +47,8 @@ def _gguf_gains(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
 
 def _gguf_with_rope(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
     header.refuse("rope.scaling.finetuned", True)  # Here, false turns RoPE off.
-    if not found.get("num_local_experts"):  # Granite 4 calls its one MLP a shared expert.
+    if header.has_tensor(r"ffn_up\.weight") and not found.get("num_local_experts"):
+        # Granite 4 calls its one MLP a shared expert.
         header.number("expert_shared_feed_forward_length", 0)
         return _gguf_gains(header, found) | {"intermediate_size": header.outputs("ffn_up")}
     return _gguf_gains(header, found)
