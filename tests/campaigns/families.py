@@ -19,6 +19,7 @@ import fusewright as fw
 from fusewright.bench.batch import Batch
 from fusewright.ir.arrays import to_numpy
 from tests import ROOT
+from tests.campaigns.verdict import report
 from tests.support import deepseek4, families, ranks
 from tests.support.checkpoints import interpreted
 from tests.support.families import FAMILIES, IDS
@@ -129,9 +130,7 @@ def main(how, *names):
         for name in names or FAMILIES:
             with tempfile.TemporaryDirectory() as folder:
                 errors = check(name, Path(folder), target, ways, launched)
-            wrong += (is_wrong := not all(x < 1e-3 for x in errors.values()))
-            figures = ", ".join(f"{way} {x:.0e}" for way, x in errors.items())
-            print(name, "WRONG" if is_wrong else "right", figures, flush=True)
+            wrong += report(name, errors)
     return wrong
 
 

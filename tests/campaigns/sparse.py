@@ -16,6 +16,7 @@ import fusewright as fw
 from fusewright.bench.batch import Batch
 from fusewright.engine import forward
 from fusewright.ir.arrays import to_numpy
+from tests.campaigns.verdict import report
 from tests.support import families
 from tests.support.engines import fresh
 from tests.support.one_step import distance
@@ -80,9 +81,7 @@ def main(how, *names):
         with tempfile.TemporaryDirectory() as folder:
             model, want = loaded(name, Path(folder), target=target, kv_cache=kv_cache or None)
             found = errors(model, model.logits(IDS) if kv_cache else want)
-        wrong += (is_wrong := not all(x < 1e-3 for x in found.values()))
-        figures = ", ".join(f"{way} {x:.0e}" for way, x in found.items())
-        print(name, "WRONG" if is_wrong else "right", figures, flush=True)
+        wrong += report(name, found)
     return wrong
 
 

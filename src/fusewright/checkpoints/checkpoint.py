@@ -187,7 +187,7 @@ class Checkpoint:
 
     def transposed_weight(self, name: str, shape: Shape) -> StoredWeight:
         """The same for a matrix that is stored as [..., inputs, outputs] if it is in floats."""
-        stored = self.weight(name, (*shape[:-2], shape[-1], shape[-2]))
+        stored = self.weight(name, swapped(shape))
         if stored.format:
             raise next(iter(stored.parts.values())).error(
                 "is quantized with its outputs last", "that is not supported"
@@ -270,6 +270,15 @@ def section(
         return own if held.ndim > 1 else own[:, 0]
 
     return replace(joined, view=view, sections=sections if groups == 1 else joined.sections)
+
+
+def swapped(shape: Shape) -> Shape:
+    """The shape of the transpose."""
+    return *shape[:-2], shape[-1], shape[-2]
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(x for x in shape if x != 1)
 
 
 def changed(weight: StoredWeight, shape: Shape, change: Callable[[Array], Array]) -> StoredWeight:

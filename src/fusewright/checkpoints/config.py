@@ -15,6 +15,7 @@ T = TypeVar("T")
 MAX_LAYERS, MAX_HEAD_SIZE = 1024, 4096
 MAX_NUMBER = 1e38
 """A setting must fit float32, in which models compute."""
+ORIGINAL_LENGTH = "original_max_position_embeddings"
 TEXT = "text_config"
 """The section in which a multimodal model has the settings of its language model."""
 

@@ -23,6 +23,7 @@ from fusewright.checkpoints.checkpoint import (
     interleave_qkv_heads,
     regrouped,
     require_fit_in_files,
+    squeezed,
 )
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.files import missing_shard
@@ -123,12 +124,16 @@ class Gguf(Checkpoint):
         values = np.asarray(self._gguf_weight(name, (size,)).parts["values"])
         return [*map(float, values)]
 
+    @cached_property
+    def _names(self) -> dict[str, str]:
+        return TENSORS | dict(self._dialect.tensors)
+
     def _own_name(self, name: str) -> str | None:
         """GGUF's name for a tensor: the first that the file has, of those that it may have."""
         found = _NAME.fullmatch(name)
         assert found
         layer, (module, dot, suffix) = f"blk.{found[1]}." * bool(found[1]), found[2].rpartition(".")
-        table = TENSORS | dict(self._dialect.tensors)
+        table = self._names
         if found[2] in table:
             each = [layer + x for x in table[found[2]].split()]
         else:
@@ -191,9 +196,8 @@ def other_purpose(keys: Mapping[str, Any], entries: Mapping[str, TensorInfo]) ->
 
 def _reshapes(stored: Shape, wanted: Shape) -> bool:
     """Whether they differ only by axes of 1, or by leading axes that `wanted` has as one."""
-    held, asked = ([x for x in each if x != 1] for each in (stored, wanted))
-    merged = len(held) - len(asked) + 1
-    return held == asked or (merged == 2 and [math.prod(held[:2]), *held[2:]] == asked)
+    held, asked = squeezed(stored), squeezed(wanted)
+    return asked in (held, (math.prod(held[:2]), *held[2:]))
 
 
 def shards(path: Path) -> list[Path]:

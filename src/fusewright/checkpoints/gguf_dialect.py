@@ -96,8 +96,13 @@ class GgufHeader(Settings):
             raise Error(f"{self.path} lacks the matrix {name}, which its keys call for")
         return shape[-2]
 
+    @property
+    def ssm_head_size(self) -> int:
+        """Of a recurrent layer. `time_step_rank` holds its number of heads."""
+        return self.count("ssm.inner_size") // self.count("ssm.time_step_rank")
+
     def pattern_of(self, key: str, period: int) -> list[bool]:
-        """A flag for each layer. A number in its place says that each so-manieth is false."""
+        """A flag for each layer. A number n in its place says that every n-th is false."""
         if isinstance(self._get(key, period), list):
             return self.listed(key, bool)[: self.layers]
         period = self.count(key, period)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.checkpoints.config import MAX_HEAD_SIZE, Settings
+from fusewright.checkpoints.config import MAX_HEAD_SIZE, ORIGINAL_LENGTH, Settings
 from fusewright.checkpoints.gguf_dialect import KEYS, GgufDialect, GgufHeader
 
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
@@ -27,7 +27,6 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
 }
 """Keys that change results. Unless a family reads one, it must have one of these values."""
 _BIASED = {"attention_bias": "attn_(q|k|v|qkv|output)", "mlp_bias": "ffn_(gate|up|down)"}
-_ORIGINAL = "original_max_position_embeddings"
 _YARN = {"beta_fast": "beta_fast", "beta_slow": "beta_slow", "attention_factor": "attn_factor"}
 
 
@@ -56,7 +55,7 @@ def transformers_config(own: GgufHeader, model_type: str, dialect: GgufDialect) 
         "rope_theta": own.number("rope.freq_base", 10000),
         "partial_rotary_factor": (rotated := own.count("rope.dimension_count", size)) / size,
         "rope_scaling": (scaling := _rope_scaling(own)),
-        _ORIGINAL: scaling[_ORIGINAL],
+        ORIGINAL_LENGTH: scaling[ORIGINAL_LENGTH],
     }
     if "rope_freqs.weight" in own.shapes:
         values["rope_divisors"] = own.vector("rope_freqs.weight", min(rotated, size) // 2)
@@ -75,7 +74,7 @@ def _rope_scaling(own: GgufHeader) -> dict[str, Any]:
     kind = own.choice("rope.scaling.type", ["none", "linear", "yarn", "longrope"], "linear")
     factor = own.number("rope.scaling.factor", own.number("rope.scale_linear", 1)) or 1
     original = own.count("rope.scaling.original_context_length", own.count("context_length", 2048))
-    found: dict[str, Any] = {"rope_type": "default", _ORIGINAL: original}
+    found: dict[str, Any] = {"rope_type": "default", ORIGINAL_LENGTH: original}
     if "rope_factors_long.weight" in own.shapes or kind == "longrope":
         pairs = own.count("rope.dimension_count", limit=MAX_HEAD_SIZE) // 2
         found |= {

@@ -15,6 +15,8 @@ from fusewright.checkpoints.checkpoint import (
     StoredArray,
     StoredWeight,
     changed,
+    squeezed,
+    swapped,
     warn_of_unused,
 )
 from fusewright.checkpoints.config import TEXT, Settings
@@ -153,7 +155,7 @@ class HuggingFaceFolder(Checkpoint):
             return self.method.weight(name.removesuffix(".weight"), shape, self._find)
         stored = self._find(name)
         assert stored
-        if stored.shape != shape and _squeezed(stored.shape) == _squeezed(shape):
+        if stored.shape != shape and squeezed(stored.shape) == squeezed(shape):
             whole = StoredWeight({"values": stored}, stored.shape)
             return changed(whole, shape, lambda x: x.reshape(shape))
         return StoredWeight({"values": stored}, shape)
@@ -164,7 +166,7 @@ class HuggingFaceFolder(Checkpoint):
         is_bnb = method and method.name == "bitsandbytes" and method.holds(own, self._tensors)
         if own not in self._tensors or (is_bnb and len(shape) == 2):
             return self.weight(name, shape)
-        stored = self.weight(name, (*shape[:-2], shape[-1], shape[-2]))
+        stored = self.weight(name, swapped(shape))
         return quantized.transposed(stored) or super().transposed_weight(name, shape)
 
     def _own_name(self, name: str) -> str:
@@ -186,7 +188,3 @@ class HuggingFaceFolder(Checkpoint):
 
     def has_weight(self, name: str) -> bool:
         return self._has(self._own_name(name))
-
-
-def _squeezed(shape: Shape) -> list[int]:
-    return [x for x in shape if x != 1]

@@ -17,7 +17,7 @@ import numpy as np
 from transformers import core_model_loading as loading
 from transformers.conversion_mapping import get_model_conversion_mapping
 
-from fusewright.checkpoints.checkpoint import Shape, StoredWeight
+from fusewright.checkpoints.checkpoint import Shape, StoredWeight, swapped
 from fusewright.checkpoints.huggingface import HuggingFaceFolder
 from fusewright.checkpoints.lookup import stacked_weights
 from fusewright.errors import Error
@@ -162,7 +162,7 @@ class Weights:
                 -1,
                 -2,
             }:
-                return operand(shape=_transposed(shape), depth_axis=-3 - wanted.depth_axis).mT
+                return operand(shape=swapped(shape), depth_axis=-3 - wanted.depth_axis).mT
         problem = f"needs transformers' conversion {type(last).__name__}, which is not supported"
         raise Error(f"{self._checkpoint.path}: the tensor {names[0]} {problem}")
 
@@ -200,11 +200,7 @@ class Weights:
         self._read.add(name)
         if not turns:
             return self._checkpoint.weight(name, shape)
-        weight = self._checkpoint.transposed_weight(name, _transposed(shape))
+        weight = self._checkpoint.transposed_weight(name, swapped(shape))
         # Arrays are bound once for each name, and the same one may be read the other way too.
         parts = {role: replace(x, name=f"{x.name}.T") for role, x in weight.parts.items()}
         return replace(weight, parts=parts)
-
-
-def _transposed(shape: Shape) -> Shape:
-    return (*shape[:-2], shape[-1], shape[-2])

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
-from fusewright.checkpoints.checkpoint import Shape, StoredArray, StoredWeight
+from fusewright.checkpoints.checkpoint import Shape, StoredArray, StoredWeight, swapped
 from fusewright.checkpoints.quantized.method import Find
 from fusewright.checkpoints.tensor_files import derived, reshaped, typed
 from fusewright.formats.define import format_named
@@ -32,9 +32,6 @@ def transposed(weight: StoredWeight) -> StoredWeight | None:
     """The transpose, if the weight has a byte for each value. Its arrays are copied when read."""
     if not weight.format or weight.format.name not in ("fp8", "int8"):
         return None
-
-    def swapped(shape: Shape) -> Shape:
-        return *shape[:-2], shape[-1], shape[-2]
 
     parts = {
         name: derived(x, swapped(x.shape), x.dtype, lambda array: array.swapaxes(-1, -2).copy())

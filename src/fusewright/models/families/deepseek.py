@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.config import ORIGINAL_LENGTH, Settings
 from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.models.decoder import Decoder, Layer
@@ -16,7 +16,6 @@ from fusewright.models.layers import (
     Mlp,
     Router,
 )
-from fusewright.models.layers.rope import ORIGINAL_LENGTH
 from fusewright.tensor.pointwise import sigmoid
 
 _SOFTMAX, _SIGMOID = 1, 2

@@ -42,6 +42,11 @@ def rope_of_kind(config: Settings, kind: str, size: int, theta: float) -> Rope:
     return Rope.read(config, size, False, own)
 
 
+def ropes_by_kind(config: Settings, thetas: dict[str, float]) -> dict[str, Rope]:
+    size = Attention.read(config).size
+    return {kind: rope_of_kind(config, kind, size, theta) for kind, theta in thetas.items()}
+
+
 def _dialect(period: int, layers_of_27b: int, window: int = 0) -> GgufDialect:
     def settings(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
         """Files lack the scale of the scores, which only the 27B models have unlike the rest."""
@@ -127,6 +132,4 @@ class Gemma3(Gemma2):
             FULL: config.number("rope_theta", 1e6),
             SLIDING: config.number("rope_local_base_freq", 1e4),
         }
-        return {
-            x: rope_of_kind(config, x, Attention.read(config).size, y) for x, y in thetas.items()
-        }
+        return ropes_by_kind(config, thetas)

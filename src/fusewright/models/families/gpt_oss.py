@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.config import ORIGINAL_LENGTH, Settings
 from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
 from fusewright.checkpoints.lookup import ExpertLayout
 from fusewright.models.decoder import FULL, SLIDING, Decoder, Layer
@@ -16,7 +16,6 @@ from fusewright.models.layers import (
     MixtureOfExperts,
     Router,
 )
-from fusewright.models.layers.rope import ORIGINAL_LENGTH
 from fusewright.tensor.pointwise import sigmoid
 
 

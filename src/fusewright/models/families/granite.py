@@ -62,7 +62,7 @@ def _gguf_hybrid(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
         "position_embedding_type": "rope" if header.flag("rope.scaling.finetuned", True) else None,
         "num_local_experts": header.optional_count("expert_count"),
         "shared_intermediate_size": header.outputs(shared),
-        "mamba_d_head": header.count("ssm.inner_size") // header.count("ssm.time_step_rank"),
+        "mamba_d_head": header.ssm_head_size,
         "mamba_conv_bias": header.has_tensor(r"ssm_conv1d\.bias"),
     }
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.config import ORIGINAL_LENGTH, Settings
 from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
 from fusewright.models.decoder import FULL, SLIDING, Decoder, Layer
 from fusewright.models.layers import (
@@ -14,7 +14,7 @@ from fusewright.models.layers import (
     Router,
 )
 from fusewright.models.layers.attention import Temperature
-from fusewright.models.layers.rope import ORIGINAL_LENGTH, rope_section
+from fusewright.models.layers.rope import rope_section
 
 
 class Mistral(Decoder):

@@ -43,7 +43,7 @@ def _gguf_settings(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
     letters = (next((x for x in has if has[x][i]), "-") for i in range(header.layers))
     return gguf_router(header) | {
         "hybrid_override_pattern": "".join(letters),
-        "mamba_head_dim": header.count("ssm.inner_size") // header.count("ssm.time_step_rank"),
+        "mamba_head_dim": header.ssm_head_size,
         "use_conv_bias": header.has_tensor(r"ssm_conv1d\.bias"),
     }
 

@@ -8,7 +8,7 @@ from typing import Any
 from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.models.decoder import FULL, SLIDING, Branch, Decoder, Layer
-from fusewright.models.families.gemma import GGUF_TENSORS, gguf_layer_kinds, rope_of_kind
+from fusewright.models.families.gemma import GGUF_TENSORS, gguf_layer_kinds, ropes_by_kind
 from fusewright.models.layers import (
     Attention,
     Rope,
@@ -38,7 +38,5 @@ class Olmo3(Decoder):
 
     @cached_property
     def ropes(self) -> dict[str, Rope]:
-        config, thetas = self.config, {FULL: self.config.number("rope_theta", 5e5), SLIDING: 5e5}
-        return {
-            x: rope_of_kind(config, x, Attention.read(config).size, y) for x, y in thetas.items()
-        }
+        thetas = {FULL: self.config.number("rope_theta", 5e5), SLIDING: 5e5}
+        return ropes_by_kind(self.config, thetas)

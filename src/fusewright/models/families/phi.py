@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.config import ORIGINAL_LENGTH, Settings
 from fusewright.checkpoints.gguf_dialect import GgufDialect
 from fusewright.models.decoder import Decoder, Layer
-from fusewright.models.layers.rope import ORIGINAL_LENGTH, rope_section
+from fusewright.models.layers.rope import rope_section
 
 _GGUF = GgufDialect(
     tensors={"mlp.gate_up_proj": "ffn_up"},

@@ -22,10 +22,9 @@ from fusewright.models.layers import (
 
 def _gguf_settings(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
     kinds = [LINEAR if x else FULL for x in header.layers_with("ssm_out")]
-    size = header.count("ssm.inner_size") // header.count("ssm.time_step_rank")
     return gguf_experts(header, found) | {
         "layer_types": kinds,
-        "linear_value_head_dim": size,
+        "linear_value_head_dim": header.ssm_head_size,
         "linear_value_heads_are_tiled": header.prefix != "qwen3next.",
     }
 
@@ -73,6 +72,7 @@ class Qwen3Next(Qwen3Moe):
     }
     GGUF = {"qwen3next": _GGUF, "qwen35moe": _GGUF}
     norm_offset, rope_may_be_partial = 1, True
+    supported_kinds: Sequence[str] = FULL, LINEAR
 
     def branches(self, i: int) -> Sequence[Branch]:
         attention, mlp = super().branches(i)
@@ -85,7 +85,7 @@ class Qwen3Next(Qwen3Moe):
     @cached_property
     def kinds(self) -> list[str]:
         implied = self.periodic(self.config.count("full_attention_interval", 4), LINEAR)
-        return self.layer_kinds(implied, [FULL, LINEAR])
+        return self.layer_kinds(implied, self.supported_kinds)
 
     def attention(self, i: int) -> Attention:
         return self.plain_attention._replace(norm=self.norm, is_gated=True)

@@ -41,6 +41,7 @@ class Qwen4Moe(Qwen3Next):
         "indexer_compress_ratio": 4,
     }
     WRAPPERS = ("qwen4_moe",)
+    supported_kinds = FULL, INDEXED, LINEAR
 
     def __init__(self, config: Settings):
         config.refuse("ple_layer_ids", [])  # Embeddings of n-grams.
@@ -68,11 +69,6 @@ class Qwen4Moe(Qwen3Next):
             config, "output_gate_type", config.values.get("hidden_act") or "silu"
         )
         return Branch(GatedDeltaNet.read(config)._replace(gate=gate), "linear_attn", None), mlp
-
-    @cached_property
-    def kinds(self) -> list[str]:
-        implied = self.periodic(self.config.count("full_attention_interval", 4), LINEAR)
-        return self.layer_kinds(implied, [FULL, INDEXED, LINEAR])
 
     @cached_property
     def indexer(self) -> Indexer:

@@ -12,14 +12,14 @@ import numpy as np
 from fusewright.checkpoints.config import MAX_HEAD_SIZE, Settings
 from fusewright.ir.dtypes import F16, F32, DType
 from fusewright.models.context import ForwardContext
-from fusewright.models.layers.activations import ACTIVATIONS, soft_capped
+from fusewright.models.layers.activations import soft_capped
 from fusewright.models.layers.linear import down, merge_heads, split_heads, up
 from fusewright.models.layers.norms import RmsNorm
 from fusewright.models.layers.rope import Rope
 from fusewright.tensor.arrange import arange, broadcast_to, concat, repeat
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.indexing import Trusted
-from fusewright.tensor.pointwise import log1p, where
+from fusewright.tensor.pointwise import log1p, sigmoid, where
 from fusewright.tensor.reductions import matmul, softmax
 
 Score = Callable[[Tensor, Tensor, Tensor], Tensor]
@@ -204,7 +204,7 @@ class Attention(NamedTuple):
         options = {"is_chunked": self.is_chunked, "score": score, "sinks": sinks, "chosen": chosen}
         y = attend(ctx, q, keys, values, scale, self.window, **options)  # type: ignore[arg-type]
         if self.is_gated:
-            gate = ACTIVATIONS["sigmoid"].function(split_heads(ctx, found["gate"], self.size))
+            gate = sigmoid(split_heads(ctx, found["gate"], self.size))
             y = ctx.ranges.derive(y * gate, np.asarray, y)
         return down(
             ctx, merge_heads(ctx, y), f"{name}.{self.output}", x.shape[-1], self.output_bias

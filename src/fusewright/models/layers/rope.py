@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from fusewright.checkpoints.config import MAX_NUMBER, Settings
+from fusewright.checkpoints.config import MAX_NUMBER, ORIGINAL_LENGTH, Settings
 from fusewright.ir.dtypes import F32, Array
 from fusewright.ir.index import LARGEST_SIZE
 from fusewright.models.context import ForwardContext
@@ -19,7 +19,6 @@ _UNSCALED = ["default", "mrope", "dynamic"]
 """For text, multimodal RoPE's three positions are one. Dynamic scaling starts only past
 max_position_embeddings, where no sequence here may go."""
 _KINDS = [*_UNSCALED, "linear", "llama3", "yarn", "longrope", "proportional"]
-ORIGINAL_LENGTH = "original_max_position_embeddings"
 
 
 @dataclass(frozen=True, eq=False)
