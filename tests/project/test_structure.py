@@ -23,6 +23,7 @@ MAY_IMPORT = {
     "pystate": "ir tensor formats",
     "checkpoints": "ir tensor formats",
     "models": "ir tensor formats checkpoints",
+    "writers": "ir tensor formats checkpoints models engine",
     "passes": "ir",
     "backends": "ir",
     "explain": "ir backends",

@@ -1,0 +1,1 @@
+"""Writers of quantized models: GGUF for llama.cpp, and compressed-tensors for vLLM."""
