@@ -73,6 +73,11 @@ def pack_fields(codes: Tensor, bits: int, dtype: DType) -> Tensor:
     return word
 
 
+def pack_planes(codes: Tensor, bits: int) -> Tensor:
+    """The inverse of `planes`, for bytes."""
+    return pack_fields(runs(codes, codes.shape[-1] * bits // 8).mT, bits, U8)
+
+
 def from_bytes(data: Tensor, dtype: DType) -> Tensor:
     return bitcast(pack_fields(runs(data, dtype.itemsize), 8, _unsigned(dtype)), dtype)
 

@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
+from typing import TypeAlias
+
 import numpy as np
 
-from fusewright.formats.bits import fields, merged, pack_fields, planes, runs
+from fusewright.formats.bits import fields, merged, pack_fields, pack_planes, planes, runs
 from fusewright.formats.define import f16, i8, u8, u32, weight_format
 from fusewright.formats.minifloats import doubled_e2m1, halved_e8m0, halved_ue4m3
+from fusewright.formats.search import (
+    Levels,
+    best_range,
+    best_scale,
+    emphasis,
+    inverse,
+    stored,
+    two_level_ranges,
+    two_level_scales,
+)
 from fusewright.ir.dtypes import E4M3, F16, F32, I8, I32, U8, U32
 from fusewright.tensor import pointwise as fn
 from fusewright.tensor.arrange import arange, concat, repeat, take, take_along_axis, tile
 from fusewright.tensor.core import Tensor
+
+Fields: TypeAlias = tuple[Tensor, ...]
 
 _NONLINEAR = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113]
 _POWERS = np.repeat(3 ** np.r_[0:5, 0:5, 0:4], [8] * 5 + [4] * 5 + [1] * 4).astype(U32)
@@ -22,8 +36,50 @@ def _five_bits(low: Tensor, high: Tensor) -> Tensor:
     return planes(low, 4) | merged(fields(high, 1)) << 4
 
 
-def _inverse(scale: Tensor) -> Tensor:
-    return fn.where(scale == 0, 0, 1 / scale)
+def _in_five_bits(codes: Tensor) -> Fields:
+    return pack_fields(runs(codes >> 4, 8), 1, U8), pack_planes(codes & 15, 4)
+
+
+def _centered(bits: int) -> Levels:
+    return Levels(range(-(1 << bits - 1), 1 << bits - 1))
+
+
+def _scaled(values: Tensor, importance: Tensor | None, levels: Levels) -> Fields:
+    """A block's searched scale, and its codes."""
+    scale = stored(best_scale(values, emphasis(values, importance), levels))
+    return scale, levels.code(values * inverse(scale))
+
+
+def _ranged(values: Tensor, importance: Tensor | None, top: int) -> Fields:
+    """A block's searched scale and least value, and its codes."""
+    scale, least = map(stored, best_range(values, emphasis(values, importance), top, False))
+    return scale, least, Levels(range(top + 1)).code((values - least) * inverse(scale))
+
+
+def _groups(values: Tensor, importance: Tensor | None, size: int) -> tuple[Tensor, Tensor]:
+    groups = runs(values, size)
+    return groups, emphasis(groups, None if importance is None else runs(importance, size))
+
+
+def _scaled_groups(
+    values: Tensor, importance: Tensor | None, size: int, levels: Levels, most: int
+) -> Fields:
+    """A super-block's scale, its groups' signed factors, and its codes."""
+    groups, weights = _groups(values, importance, size)
+    scale, factors = two_level_scales(groups, weights, levels, most)
+    codes = levels.code(groups * inverse(factors * scale[..., None]))
+    return scale, factors[..., 0].astype(I32), merged(codes)
+
+
+def _ranged_groups(
+    values: Tensor, importance: Tensor | None, size: int, top: int, most: int
+) -> Fields:
+    """A super-block's scale and least value, its groups' factors for each, and its codes."""
+    groups, weights = _groups(values, importance, size)
+    scale, least, up, down = two_level_ranges(groups, weights, top, most)
+    steps = (groups + down * least[..., None]) * inverse(up * scale[..., None])
+    factors = (x[..., 0].astype(I32) for x in (up, down))
+    return scale, least, *factors, merged(Levels(range(top + 1)).code(steps))
 
 
 def _by_groups(scales: Tensor, size: int) -> Tensor:
@@ -57,13 +113,16 @@ class Q4_0:
         return (planes(self.codes, 4).astype(F32) - 8) * self.scale
 
     @staticmethod
-    def encode(values: Tensor) -> tuple[Tensor, Tensor]:
-        """The value of greatest magnitude becomes -8, whatever its sign."""
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        """Without `importance`, the value of greatest magnitude becomes -8, whatever its sign."""
+        if importance is not None:
+            scale, codes = _scaled(values, importance, _centered(4))
+            return scale, pack_planes(codes, 4)
         scale = take_along_axis(values, abs(values).argmax(-1, keepdims=True)) / -8
         # This is `values / scale + 8.5`. Ties need the product rounded before the sum, so an exact
         # `* 4` stands between them, and only that could be contracted into an FMA.
-        codes = fn.minimum(((values * _inverse(scale) * 4 + 34) * 0.25).astype(I32), 15)
-        return fn.round_to(scale, F16), pack_fields(runs(codes, 16).mT, 4, U8)
+        codes = fn.minimum(((values * inverse(scale) * 4 + 34) * 0.25).astype(I32), 15)
+        return fn.round_to(scale, F16), pack_planes(codes, 4)
 
 
 @weight_format(values_per_block=32)
@@ -75,6 +134,11 @@ class Q4_1:
     def decode(self) -> Tensor:
         return planes(self.codes, 4).astype(F32) * self.scale + self.least
 
+    @staticmethod
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        scale, least, codes = _ranged(values, importance, 15)
+        return scale, least, pack_planes(codes, 4)
+
 
 @weight_format(values_per_block=32)
 class Q5_0:
@@ -84,6 +148,11 @@ class Q5_0:
 
     def decode(self) -> Tensor:
         return (_five_bits(self.low, self.high).astype(F32) - 16) * self.scale
+
+    @staticmethod
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        scale, codes = _scaled(values, importance, _centered(5))
+        return scale, *_in_five_bits(codes)
 
 
 @weight_format(values_per_block=32)
@@ -96,6 +165,11 @@ class Q5_1:
     def decode(self) -> Tensor:
         return _five_bits(self.low, self.high).astype(F32) * self.scale + self.least
 
+    @staticmethod
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        scale, least, codes = _ranged(values, importance, 31)
+        return scale, least, *_in_five_bits(codes)
+
 
 @weight_format(values_per_block=32)
 class Q8_0:
@@ -106,10 +180,10 @@ class Q8_0:
         return self.codes.astype(F32) * self.scale
 
     @staticmethod
-    def encode(values: Tensor) -> tuple[Tensor, Tensor]:
+    def encode(values: Tensor) -> Fields:
         """The greatest magnitude becomes 127. Ties round away from zero."""
         scale = abs(values).max(-1, keepdims=True) / 127
-        size = abs(values * _inverse(scale))
+        size = abs(values * inverse(scale))
         whole = fn.floor(size) + fn.floor(2 * (size - fn.floor(size)))
         return fn.round_to(scale, F16), (fn.sign(values) * whole).astype(I8)
 
@@ -127,6 +201,10 @@ def _two_bits(codes: Tensor) -> Tensor:
     return merged(planes(runs(codes, 32), 2))
 
 
+def _in_two_bits(codes: Tensor) -> Tensor:
+    return merged(pack_planes(runs(codes, 128), 2))
+
+
 @weight_format(values_per_block=256)
 class Q2_K:
     factors = u8[16]
@@ -139,6 +217,11 @@ class Q2_K:
         scales = _by_groups(self.scale * (self.factors & 15).astype(F32), 16)
         leasts = _by_groups(self.least * (self.factors >> 4).astype(F32), 16)
         return _two_bits(self.codes).astype(F32) * scales - leasts
+
+    @staticmethod
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        scale, least, up, down, codes = _ranged_groups(values, importance, 16, 3, 15)
+        return up | down << 4, _in_two_bits(codes), scale, least
 
 
 @weight_format(values_per_block=256)
@@ -154,6 +237,12 @@ class Q3_K:
         factors = planes(self.low_factors, 4) | planes(self.high_factors, 2) << 4
         return (codes.astype(F32) - 4) * _by_groups(self.scale * (factors.astype(F32) - 32), 16)
 
+    @staticmethod
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        scale, factors, codes = _scaled_groups(values, importance, 16, _centered(3), 32)
+        low, high = pack_planes(factors + 32 & 15, 4), pack_planes(factors + 32 >> 4, 2)
+        return pack_planes(codes >> 2, 1), _in_two_bits(codes & 3), low, high, scale
+
 
 def _scale_sub_blocks(codes: Tensor, scale: Tensor, least: Tensor, packed: Tensor) -> Tensor:
     """A K-quant's values. Each 32 codes have a 6-bit factor for `scale` and one for `least`.
@@ -167,6 +256,12 @@ def _scale_sub_blocks(codes: Tensor, scale: Tensor, least: Tensor, packed: Tenso
     return merged(runs(codes, 32).astype(F32) * scales[..., None] - leasts[..., None])
 
 
+def _in_six_bits(up: Tensor, down: Tensor) -> Tensor:
+    """The 12 bytes that `_scale_sub_blocks` reads."""
+    first = [x[..., :4] | x[..., 4:] >> 4 << 6 for x in (up, down)]
+    return concat([*first, up[..., 4:] & 15 | (down[..., 4:] & 15) << 4], axis=-1)
+
+
 @weight_format(values_per_block=256)
 class Q4_K:
     scale = f16[1]
@@ -177,6 +272,11 @@ class Q4_K:
     def decode(self) -> Tensor:
         codes = merged(planes(runs(self.codes, 32), 4))
         return _scale_sub_blocks(codes, self.scale, self.least, self.factors)
+
+    @staticmethod
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        scale, least, up, down, codes = _ranged_groups(values, importance, 32, 15, 63)
+        return scale, least, _in_six_bits(up, down), merged(pack_planes(runs(codes, 64), 4))
 
 
 @weight_format(values_per_block=256)
@@ -191,6 +291,12 @@ class Q5_K:
         codes = merged(planes(runs(self.low, 32), 4)) | planes(self.high, 1) << 4
         return _scale_sub_blocks(codes, self.scale, self.least, self.factors)
 
+    @staticmethod
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        scale, least, up, down, codes = _ranged_groups(values, importance, 32, 31, 63)
+        low = merged(pack_planes(runs(codes & 15, 64), 4))
+        return scale, least, _in_six_bits(up, down), pack_planes(codes >> 4, 1), low
+
 
 @weight_format(values_per_block=256)
 class Q6_K:
@@ -202,6 +308,12 @@ class Q6_K:
     def decode(self) -> Tensor:
         codes = merged(planes(runs(self.low, 64), 4) | planes(runs(self.high, 32), 2) << 4)
         return (codes.astype(F32) - 32) * _by_groups(self.scale * self.factors.astype(F32), 16)
+
+    @staticmethod
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        scale, factors, codes = _scaled_groups(values, importance, 16, _centered(6), 128)
+        low = merged(pack_planes(runs(codes & 15, 128), 4))
+        return low, _in_two_bits(codes >> 4), factors, scale
 
 
 @weight_format(values_per_block=256)
@@ -249,6 +361,11 @@ class IQ4_NL:
     def decode(self) -> Tensor:
         return _nonlinear(planes(self.codes, 4)) * self.scale
 
+    @staticmethod
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        scale, codes = _scaled(values, importance, Levels(_NONLINEAR))
+        return scale, pack_planes(codes, 4)
+
 
 @weight_format(values_per_block=256)
 class IQ4_XS:
@@ -261,6 +378,13 @@ class IQ4_XS:
         factors = merged(fields(self.low_factors, 4)) | merged(fields(self.high_factors, 2)) << 4
         scales = _by_groups(self.scale * (factors.astype(F32) - 32), 32)
         return _nonlinear(merged(planes(runs(self.codes, 16), 4))) * scales
+
+    @staticmethod
+    def encode(values: Tensor, importance: Tensor | None = None) -> Fields:
+        scale, factors, codes = _scaled_groups(values, importance, 32, Levels(_NONLINEAR), 32)
+        high = pack_fields(runs(factors + 32 >> 4, 4), 2, U8)
+        low = pack_fields(runs(factors + 32 & 15, 2), 4, U8)
+        return scale, high, low, merged(pack_planes(runs(codes, 32), 4))
 
 
 @weight_format(values_per_block=32)

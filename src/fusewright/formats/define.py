@@ -154,15 +154,20 @@ class Format:
             fields[name], start = from_bytes(blocks[..., start:stop], field.types[0]), stop
         return fields
 
-    def encode(self, weight: Tensor) -> tuple[Tensor, ...]:
-        """The arrays for a matrix [..., K, N]. K is padded with zeros to whole blocks."""
+    def encode(self, weight: Tensor, importance: Tensor | None = None) -> tuple[Tensor, ...]:
+        """The arrays for a matrix [..., K, N]. K is padded with zeros to whole blocks.
+
+        `importance` is [K], how much each input's squared error counts. An encoder may ignore it.
+        """
         if not self.can_encode:
             raise self.error("it can be read, but has no encoder")
         if not self.values_per_block:
-            return self._encoded(weight)
+            return self._encoded(weight, None if importance is None else importance[:, None])
         blocks = padded_runs(weight.mT.astype(dtypes.F32), self.values_per_block)
-        pieces = []
-        for (name, field), x in zip(self.fields.items(), self._encoded(blocks), strict=True):
+        if importance is not None:
+            importance = padded_runs(importance, self.values_per_block)
+        pieces, fields = [], self._encoded(blocks, importance)
+        for (name, field), x in zip(self.fields.items(), fields, strict=True):
             shape = (*blocks.shape[:-1], *field.shape)
             # A scale that lost its last axis could broadcast along the wrong one.
             fits = any(same_shape(x.shape[-1:], last) for last in ((), (1,), field.shape))
@@ -172,19 +177,24 @@ class Format:
         joined = concat(pieces, axis=-1)
         return (joined.reshape(*blocks.shape[:-2], blocks.shape[-2] * self.block_bytes),)
 
-    def _encoded(self, values: Tensor) -> tuple[Tensor, ...]:
+    def _encoded(self, values: Tensor, importance: Tensor | None) -> tuple[Tensor, ...]:
         """What the definition's `encode` gives, in the fields' types."""
         is_method = inspect.isfunction(inspect.getattr_static(self.definition, "encode"))
-        takes_self = len(inspect.signature(self.definition.encode).parameters) > 1 and is_method
-        given = (object.__new__(self.definition) if takes_self else self.definition).encode(values)
+        names = inspect.signature(self.definition.encode).parameters.keys()
+        takes_self = len(names - {"importance"}) > 1 and is_method
+        encode = (object.__new__(self.definition) if takes_self else self.definition).encode
+        if importance is None or "importance" not in names:
+            given = encode(values)
+        else:
+            given = encode(values, importance=broadcast_to(importance, values.shape))
         made = list(given) if isinstance(given, tuple | list) else [given]
         while made and made[-1] is None:
             made.pop()
         fields = list(self.fields.values())
         lacks = any(x is None for x in made) or any(x.required for x in fields[len(made) :])
         if lacks or len(made) > len(fields):
-            names = ", ".join(self.fields)
-            raise self.error(f"its encode must give {names}, less any optional ones at the end")
+            listed = ", ".join(self.fields)
+            raise self.error(f"its encode must give {listed}, less any optional ones at the end")
         return tuple(
             x if x.dtype in field.types else x.astype(field.types[0])
             for x, field in zip(map(asarray, made), fields, strict=False)
