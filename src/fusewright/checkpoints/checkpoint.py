@@ -220,6 +220,11 @@ class Checkpoint:
         """Whether its matrices are quantized, or have 16 bits."""
         return self.is_quantized
 
+    @property
+    def is_rescaled(self) -> bool:
+        """Whether a quantizer has moved scales between its norms and its matrices, as AWQ does."""
+        return False
+
     def is_in(self, format: Format) -> bool:
         """Whether it counts as being in this format. Some matrices may still have another."""
         return format.name in self.formats
@@ -290,7 +295,7 @@ def changed(weight: StoredWeight, shape: Shape, change: Callable[[Array], Array]
     return StoredWeight({"values": made}, shape)
 
 
-def regrouped(*sizes: int) -> Callable[[Tensor], Tensor]:
+def regrouped(*sizes: int) -> Callable[[Any], Any]:
     """A view that counts outputs [outer, a, b, inner] as [outer, b, a, inner]. One may be -1."""
     return lambda held: held.reshape(*sizes, *held.shape[1:]).swapaxes(1, 2).reshape(held.shape)
 

@@ -28,7 +28,7 @@ from fusewright.checkpoints.checkpoint import (
 from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.files import missing_shard
 from fusewright.checkpoints.generation import gguf_generation
-from fusewright.checkpoints.gguf_dialect import DIALECTS, TENSORS, GgufHeader
+from fusewright.checkpoints.gguf_dialect import DIALECTS, TENSORS, GgufHeader, gguf_names
 from fusewright.checkpoints.gguf_file import TensorInfo
 from fusewright.checkpoints.gguf_settings import transformers_config
 from fusewright.checkpoints.gguf_text import GgufText
@@ -46,7 +46,8 @@ _PURPOSES = {
     "mmproj": "a multimodal projector",
 }
 _OPTIONAL_BIAS = re.compile(r"\.(attn_(q|k|v|qkv|output)|ffn_(gate|up|down))\.bias$")
-_NAME = re.compile(r"(?:model\.|gpt_neox\.)?(?:layers\.(\d+)\.)?(.*)")
+RESCALED = "fusewright.rescaled"
+"""The key that holds `Checkpoint.is_rescaled`."""
 
 
 class Gguf(Checkpoint):
@@ -60,6 +61,9 @@ class Gguf(Checkpoint):
             if (earlier := self._entries.setdefault(name, entry)) is not entry:
                 raise Error(f"{earlier.file} and {entry.file} both have the tensor {name[:200]}")
         self._require_model(1 + len(rest))
+        self._read_settings()
+
+    def _read_settings(self) -> None:
         self._read: dict[str, StoredArray] = {}
         self.formats = {FORMATS[x.type] for x in self._entries.values() if x.type in FORMATS}
         self._architecture = self._keys_under("general.").choice("architecture", sorted(DIALECTS))
@@ -67,7 +71,7 @@ class Gguf(Checkpoint):
         self._entry("token_embd.weight")
         own = self._keys_under(prefix := f"{self._architecture}.").values
         shapes = {name: x.shape for name, x in self._entries.items()}
-        header = GgufHeader(own, path, prefix, shapes, self._vector)
+        header = GgufHeader(own, self.path, prefix, shapes, self._vector)
         self.config = transformers_config(header, model_type, self._dialect)
         self._skipped: set[str | None] = {*header.draft_tensors}
 
@@ -92,6 +96,17 @@ class Gguf(Checkpoint):
     def is_narrow(self) -> bool:
         matrices = (x for name, x in self._entries.items() if name.startswith("blk."))
         return any(PLAIN.get(x.type) not in (F32, I32) for x in matrices)
+
+    @property
+    def is_rescaled(self) -> bool:
+        return self._keys_under("").flag(RESCALED)
+
+    def float_tensors(self) -> dict[str, StoredArray]:
+        """Every tensor under GGUF's name, for a file that has no quantized one."""
+        if self._missing:
+            raise Error(f"{self._missing[0]} is missing", hint="download it again")
+        each = self._entries.items()
+        return {name: stored_weight(name, x, x.shape).parts["values"] for name, x in each}
 
     def is_in(self, format: Format) -> bool:
         """Whether it holds a third of the layers' weights. Most files have some matrix in Q8_0."""
@@ -130,15 +145,7 @@ class Gguf(Checkpoint):
 
     def _own_name(self, name: str) -> str | None:
         """GGUF's name for a tensor: the first that the file has, of those that it may have."""
-        found = _NAME.fullmatch(name)
-        assert found
-        layer, (module, dot, suffix) = f"blk.{found[1]}." * bool(found[1]), found[2].rpartition(".")
-        table = self._names
-        if found[2] in table:
-            each = [layer + x for x in table[found[2]].split()]
-        else:
-            is_part = suffix in ("weight", "bias")
-            each = [layer + x + dot + suffix for x in table.get(module, "").split() if is_part]
+        each = gguf_names(name, self._names)
         return next((x for x in (*filter(self._entries.get, each), *each)), None)
 
     def has_weight(self, name: str) -> bool:

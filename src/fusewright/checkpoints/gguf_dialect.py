@@ -52,6 +52,20 @@ TENSORS = {
     },
 }
 """The same for modules and tensors, without their layer. Of several names, a file has one."""
+GGUF_LATE_NORM = {"post_attention_layernorm": "post_attention_norm"}
+"""For the forms whose architecture has the second of that norm's names."""
+_NAME = re.compile(r"(?:model\.|gpt_neox\.)?(?:layers\.(\d+)\.)?(.*)")
+
+
+def gguf_names(name: str, table: Mapping[str, str]) -> list[str]:
+    """The names that a table such as `TENSORS` gives to a tensor of transformers."""
+    found = _NAME.fullmatch(name)
+    assert found
+    layer, (module, dot, suffix) = f"blk.{found[1]}." * bool(found[1]), found[2].rpartition(".")
+    if found[2] in table:
+        return [layer + x for x in table[found[2]].split()]
+    is_part = suffix in ("weight", "bias")
+    return [layer + x + dot + suffix for x in table.get(module, "").split() if is_part]
 
 
 class GgufHeader(Settings):
@@ -120,6 +134,31 @@ class GgufDialect(NamedTuple):
     """For the tensors whose names match a pattern, the inverse of the converter's change."""
     permutes_heads: bool = False
     """Whether the rows of Q and K are ordered so that RoPE pairs neighbours."""
+
+
+class GgufForm(NamedTuple):
+    """How one network is written: the inverse of its dialect, where no table implies that.
+
+    The writer states the sizes of the layers, and RoPE. A form states only keys that llama.cpp
+    reads, so that a setting which llama.cpp would ignore does not read back, and is refused.
+    """
+
+    architecture: str
+    keys: Mapping[str, Any] = {}
+    """Beside or in place of the writer's. None leaves a key out. The type of a number counts."""
+    tensors: Mapping[str, str] = {}
+    """Names in place of the first of the dialect's."""
+    joined: tuple[str, ...] = ()
+    """The modules, such as `qkv_proj`, that are written whole although their parts have names."""
+    changes: Mapping[str, Callable[[Array], Array]] = {}
+    """Each applies to the tensors whose names in transformers match its pattern. The values of a
+    matrix may only be moved."""
+    has_rope_factors: bool = False
+    """Whether llama.cpp reads tensors that divide RoPE's frequencies."""
+    needs_head: bool = False
+    """Whether llama.cpp needs the head even if it is tied to the embedding."""
+    may_differ: tuple[str, ...] = ()
+    """The fields of the network that may read back otherwise, with no effect on its results."""
 
 
 DIALECTS: dict[str, tuple[str, GgufDialect]] = {}

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from fusewright.checkpoints.config import Settings
 
-NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
+NORMAL, UNKNOWN, CONTROL, USER_DEFINED, UNUSED, BYTE = range(1, 7)
 
 _ENDS = """
     </s> <eos> [EOS] <|endoftext|> <|end_of_text|> <\uff5cend▁of▁sentence\uff5c>

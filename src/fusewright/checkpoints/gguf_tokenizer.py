@@ -80,7 +80,7 @@ def _from_merges(keys: Settings, roles: TokenRoles, pre: PreTokenizer) -> Tokeni
     except Exception as error:  # The library raises nothing narrower.
         raise keys.error("merges", f"do not fit the tokens: {error}") from None
     steps: list[Any] = [normalizers.Replace(Regex(x), by) for x, by in pre.replaced]
-    if steps := steps + [normalizers.NFC()] * pre.has_nfc:
+    if steps := steps + [normalizers.NFC()] * (pre.has_nfc or keys.flag("normalizer.nfc")):
         tokenizer.normalizer = normalizers.Sequence(steps)
     splits: list[Any] = [splitters.Split(Regex(x), "isolated") for x in pre.patterns]
     schemes = ["never"] if pre.is_byte_level else ["never", "first"]

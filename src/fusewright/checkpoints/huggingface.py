@@ -27,6 +27,8 @@ from fusewright.errors import Error
 from fusewright.ir.dtypes import is_half
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+RESCALED = "fusewright_rescaled"
+"""The setting that holds `Checkpoint.is_rescaled`."""
 
 _ROUTERS = (
     "mlp.gate",
@@ -75,6 +77,10 @@ class HuggingFaceFolder(Checkpoint):
         return self.is_quantized or (
             bool(arrays) and is_half(max(arrays, key=lambda x: x.nbytes).dtype)
         )
+
+    @property
+    def is_rescaled(self) -> bool:
+        return self.config.flag(RESCALED)
 
     def _find_files(self) -> list[Path]:
         names: Sequence[str] = WEIGHT_FILES

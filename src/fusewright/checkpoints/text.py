@@ -70,6 +70,11 @@ class TextFiles:
     def _settings(self) -> TokenizerConfig:
         return TokenizerConfig(self.path, self.config)
 
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """By role, such as `bos_token`, the tokens that a folder's files name."""
+        return self._settings.special_tokens(self.tokenizer)
+
     @cached_property
     def end_tokens(self) -> frozenset[int]:
         generation = read_json(self.path / "generation_config.json", optional=True)
@@ -109,7 +114,7 @@ class TextFiles:
             source, origin = found.get(use, (None, self.path))
             if not source or not isinstance(source, str):
                 return None
-            return ChatTemplate(source, self._settings.special_tokens(self.tokenizer), origin)
+            return ChatTemplate(source, self.special_tokens, origin)
 
         default = template("default")
         return default and default._replace(tool_use=template("tool_use"))

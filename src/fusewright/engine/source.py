@@ -72,6 +72,10 @@ class ModelSource(NamedTuple):
         network = _network(checkpoint)
         if options.adapters and isinstance(network, Exported):
             network.refuse("adapters")
+        if options.adapters and checkpoint.is_rescaled:
+            problem = "was quantized with scales moved between its weights, so no adapter fits it"
+            hint = "quantize the model with --no-rescale, or merge the adapter first"
+            raise Error(f"{checkpoint.path} {problem}", hint=hint)
         if max_seq_len and max_seq_len > network.max_positions:
             limit = f"the model's max_position_embeddings is {network.max_positions}"
             if network.config.values.get("max_position_embeddings") != network.max_positions:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
 from fusewright.checkpoints.config import MAX_LAYERS, Settings
 from fusewright.concurrency import cached_property
@@ -14,6 +14,8 @@ from fusewright.models.layers.activations import soft_capped
 from fusewright.models.layers.linear import embed, head, residual
 from fusewright.models.network import Network
 from fusewright.tensor.core import Tensor
+
+T = TypeVar("T")
 
 FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 INDEXED = "indexed_attention"
@@ -129,3 +131,18 @@ class Decoder(Network):
 
     def window(self, kind: str) -> int | None:
         return self.config.count("sliding_window") if kind == SLIDING else None
+
+    def parts(self, kind: type[T]) -> list[T | None]:
+        """For each layer, its first part of a kind such as `Attention` or `Router`, if any."""
+        return [_first(kind, tuple(branches)) for branches in self.layers]
+
+    def part(self, kind: type[T]) -> T | None:
+        """The first of those."""
+        return next(filter(None, self.parts(kind)), None)
+
+
+def _first(kind: type[T], part: object) -> T | None:
+    if isinstance(part, kind):
+        return part
+    inner = (_first(kind, x) for x in part) if isinstance(part, tuple) else ()
+    return next(filter(None, inner), None)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm
 from fusewright.models.context import ForwardContext
 from fusewright.tensor.core import Tensor
 
@@ -40,3 +40,7 @@ class Network:
     def __call__(self, ctx: ForwardContext) -> Tensor:
         """The forward pass. Gives [n, vocabulary], the logits at `ctx.logit_indices`."""
         raise NotImplementedError
+
+    def gguf_form(self) -> GgufForm | None:
+        """How it is written as GGUF, if it can be."""
+        return None

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from fusewright.checkpoints.config import ORIGINAL_LENGTH, Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
+from fusewright.ir.dtypes import Array
 from fusewright.models.decoder import Decoder, Layer
 from fusewright.models.families.mistral import mistral_yarn, temperature
 from fusewright.models.layers import (
@@ -16,6 +18,7 @@ from fusewright.models.layers import (
     Mlp,
     Router,
 )
+from fusewright.models.layers.rope import rope_section
 from fusewright.tensor.pointwise import sigmoid
 
 _SOFTMAX, _SIGMOID = 1, 2
@@ -39,6 +42,17 @@ def gguf_router(header: GgufHeader, scoring: int = _SIGMOID) -> dict[str, Any]:
         "mlp_layer_types": ["sparse" if x else "dense" for x in header.layers_with("ffn_gate_inp")],
         "routed_scaling_factor": header.number("expert_weights_scale", 0) or 1,
         "norm_topk_prob": header.flag("expert_weights_norm"),
+    }
+
+
+def gguf_router_keys(router: Router) -> dict[str, Any]:
+    """The inverse of `gguf_router`."""
+    return {
+        "expert_gating_func": _SIGMOID if router.scoring is sigmoid else _SOFTMAX,
+        "expert_group_count": router.groups,
+        "expert_group_used_count": router.top_groups,
+        "expert_weights_scale": float(router.gain),
+        "expert_weights_norm": router.normalizes,
     }
 
 
@@ -108,6 +122,16 @@ class SharedExperts(Decoder):
         bias = "gate.e_score_correction_bias"
         return Router.read(self.config, scoring=sigmoid, choice_bias=bias).grouped(self.config)
 
+    def gguf_experts(self) -> dict[str, Any]:
+        is_dense = [x is None for x in self.parts(Router)]
+        if is_dense != sorted(is_dense, reverse=True):
+            problem = "has a dense layer after one with experts, unlike in llama.cpp"
+            raise self.config.error("mlp_layer_types", problem)
+        return gguf_router_keys(self.router()) | {
+            "leading_dense_block_count": sum(is_dense),
+            "expert_shared_count": self.config.optional_count("n_shared_experts"),
+        }
+
 
 class DeepseekV3(SharedExperts):
     DEFAULTS = {
@@ -135,6 +159,30 @@ class DeepseekV3(SharedExperts):
     @cached_property
     def latent_attention(self) -> LatentAttention:
         return LatentAttention.read(self.config)._replace(temperature=temperature(self.config))
+
+    def gguf_form(self) -> GgufForm:
+        """llama.cpp wants the latent's sizes as those of one KV head, and `kv_b_proj` in halves."""
+        own = self.latent_attention
+        heads, latent, rotated = own.heads, own.latent_size, 2 * len(own.rope.frequencies)
+        strength = rope_section(self.config).number("mscale_all_dim", 0)
+        keys = self.gguf_experts() | {
+            "attention.head_count": heads,
+            "attention.head_count_kv": 1,
+            "attention.q_lora_rank": own.query_rank,
+            "attention.kv_lora_rank": latent,
+            "attention.key_length": latent + rotated,
+            "attention.value_length": latent,
+            "attention.key_length_mla": own.plain_size + rotated,
+            "attention.value_length_mla": own.value_size,
+            "rope.scaling.yarn_log_multiplier": 0.1 * strength or None,
+            "attention.temperature_scale": own.temperature and own.temperature.strength,
+            "attention.temperature_length": own.temperature and own.temperature.period,
+        }
+        changes: dict[str, Callable[[Array], Array]] = {
+            r"\.[kv]_b_proj": lambda x: x.reshape(heads, -1, latent),
+            r"\.k_b_proj": lambda x: x.swapaxes(1, 2),
+        }
+        return GgufForm("deepseek2", keys, {"self_attn.k_b_proj": "attn_k_b"}, changes=changes)
 
 
 class Glm4MoeLite(DeepseekV3):
@@ -176,3 +224,11 @@ class Mistral4(DeepseekV3):
 
     def router(self) -> Router:
         return Router.read(self.config).grouped(self.config)
+
+    def gguf_form(self) -> GgufForm:
+        form = super().gguf_form()
+        keys = {
+            **form.keys,
+            "attention.temperature_scale": form.keys["attention.temperature_scale"] or 0.0,
+        }
+        return form._replace(architecture="mistral4", keys=keys)

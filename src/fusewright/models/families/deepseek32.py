@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fusewright.checkpoints.config import MAX_LAYERS, Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.models.decoder import FULL, INDEXED, Layer
 from fusewright.models.families.deepseek import GGUF_LATENTS, DeepseekV3, gguf_latents, gguf_router
@@ -74,6 +74,11 @@ class DeepseekV32(DeepseekV3):
             self.config, rope if self.indexer_is_interleaved else rope.interleaved(False)
         )
 
+    def gguf_form(self) -> GgufForm:
+        form = super().gguf_form()
+        keys = {key: self.config.count(name) for name, key in GGUF_INDEXER.items()}
+        return form._replace(architecture="deepseek32", keys={**form.keys, **keys})
+
 
 class Glm5(DeepseekV32):
     """A layer may have no indexer, and use the choice of the last that has."""
@@ -113,3 +118,8 @@ class Glm5(DeepseekV32):
         if (kinds := self.layer_kinds(implied, [_OWN, _SHARED], name))[0] == _SHARED:
             raise config.error(name, "leaves the first layer no indexer to share")
         return kinds
+
+    def gguf_form(self) -> GgufForm:
+        form = super().gguf_form()
+        keys = {"attention.indexer.types": [x == _OWN for x in self.indexer_kinds]}
+        return form._replace(architecture="glm-dsa", keys={**form.keys, **keys})

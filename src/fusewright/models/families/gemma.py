@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.models.decoder import FULL, SLIDING, Branch, Decoder
 from fusewright.models.layers import (
@@ -29,6 +29,21 @@ def gguf_layer_kinds(header: GgufHeader, period: int, window: int = 0) -> dict[s
     return {
         "sliding_window": window,
         "layer_types": [SLIDING if x and window else FULL for x in slides],
+    }
+
+
+def gguf_windows(network: Decoder, period: int | None) -> dict[str, Any]:
+    """The inverse of `gguf_layer_kinds`, with the RoPE of the layers that slide."""
+    each = [x for x in network.parts(Attention) if x]
+    if not (own := next((x for x in each if x.window), None)):
+        return {"attention.sliding_window": 0}
+    assert own.rope and own.rope.settings
+    kinds = [SLIDING if x.window else FULL for x in each]
+    is_usual = period and kinds == network.periodic(period, SLIDING)
+    return {
+        "attention.sliding_window": own.window,
+        "attention.sliding_window_pattern": None if is_usual else [x == SLIDING for x in kinds],
+        "rope.freq_base_swa": own.rope.settings.number("rope_theta"),
     }
 
 
@@ -105,6 +120,13 @@ class Gemma2(Decoder):
             raise self.config.error("query_pre_attn_scalar", "must be above 0")
         return float(size**-0.5)
 
+    def gguf_form(self) -> GgufForm:
+        keys = gguf_windows(self, 2) | {
+            "attn_logit_softcapping": self.attention(0).soft_cap or None,
+            "final_logit_softcapping": self.logit_cap or None,
+        }
+        return GgufForm("gemma2", keys, changes={r"norm\.weight$": lambda x: x + 1})
+
 
 class Gemma3(Gemma2):
     """Norms on Q and K in place of soft caps, and a RoPE for each kind of layer."""
@@ -133,3 +155,7 @@ class Gemma3(Gemma2):
             SLIDING: config.number("rope_local_base_freq", 1e4),
         }
         return ropes_by_kind(config, thetas)
+
+    def gguf_form(self) -> GgufForm:
+        keys = gguf_windows(self, 6) | {"final_logit_softcapping": self.logit_cap or None}
+        return super().gguf_form()._replace(architecture="gemma3", keys=keys)

@@ -5,15 +5,22 @@ from __future__ import annotations
 from typing import Any
 
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.ir.dtypes import F32
 from fusewright.models.context import ForwardContext
 from fusewright.models.decoder import FULL, SLIDING, Branch, Layer
-from fusewright.models.families.gemma import GGUF_TENSORS, Gemma2, gguf_layer_kinds, rope_of_kind
+from fusewright.models.families.gemma import (
+    GGUF_TENSORS,
+    Gemma2,
+    gguf_layer_kinds,
+    gguf_windows,
+    rope_of_kind,
+)
 from fusewright.models.layers import (
     Attention,
     Experts,
+    Mlp,
     Rope,
     Router,
     embed,
@@ -193,3 +200,21 @@ class Gemma4(Gemma2):
             if config.flag("attention_k_eq_v") and config.has("num_global_key_value_heads"):
                 changes["num_key_value_heads"] = config.count("num_global_key_value_heads")
         return config.with_values(changes)
+
+    def gguf_form(self) -> GgufForm:
+        each = [self.attention(i) for i in range(self.layer_count)]
+        size = next((x.size for x in each if x.window), each[0].size)
+        keys = gguf_windows(self, None) | {
+            **{f"attention.{x}_length_swa": size for x in ("key", "value")},
+            "rope.dimension_count_swa": size,
+            "attention.head_count_kv": [x.kv_heads for x in each],
+            "attention.shared_kv_layers": self.layer_count - self.own_caches,
+            "feed_forward_length": [x.width for x in self.parts(Mlp) if x],
+            "embedding_length_per_layer_input": self.extra_size,
+            "final_logit_softcapping": self.logit_cap or None,
+        }
+        if self.routed:
+            router, experts = self.routed
+            keys |= {"expert_count": router.experts, "expert_used_count": router.top_k}
+            keys["expert_feed_forward_length"] = experts.width
+        return GgufForm("gemma4", keys, has_rope_factors=True, may_differ=("extra_vocabulary",))

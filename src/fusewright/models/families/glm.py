@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GGUF_LATE_NORM, GgufDialect, GgufForm, GgufHeader
 from fusewright.models.decoder import Layer
 from fusewright.models.families.deepseek import SharedExperts, gguf_router
 
@@ -30,3 +30,6 @@ class Glm4Moe(SharedExperts):
     def attention(self, i: int) -> Layer:
         norm = self.norm if self.config.flag("use_qk_norm") else None
         return self.plain_attention._replace(norm=norm, output_bias=False)
+
+    def gguf_form(self) -> GgufForm:
+        return GgufForm("glm4moe", self.gguf_experts(), GGUF_LATE_NORM)

@@ -5,10 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from fusewright.checkpoints.config import ORIGINAL_LENGTH, Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GGUF_LATE_NORM, GgufDialect, GgufForm, GgufHeader
 from fusewright.checkpoints.lookup import ExpertLayout
 from fusewright.models.decoder import FULL, SLIDING, Decoder, Layer
-from fusewright.models.families.gemma import gguf_layer_kinds
+from fusewright.models.families.gemma import gguf_layer_kinds, gguf_windows
 from fusewright.models.families.mistral import yarn_by_default
 from fusewright.models.layers import (
     Activation,
@@ -16,6 +16,7 @@ from fusewright.models.layers import (
     MixtureOfExperts,
     Router,
 )
+from fusewright.models.layers.rope import rope_section
 from fusewright.tensor.pointwise import sigmoid
 
 
@@ -69,3 +70,8 @@ class GptOss(Decoder):
         return MixtureOfExperts(
             router, Experts(router.experts, self.plain_mlp.width, glu, bias=True, layout=layout)
         )
+
+    def gguf_form(self) -> GgufForm:
+        keys = gguf_windows(self, 2)
+        keys["rope.scaling.yarn_truncate"] = rope_section(self.config).flag("truncate", True)
+        return GgufForm("gpt-oss", keys, GGUF_LATE_NORM, needs_head=True)

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fusewright.checkpoints.config import MAX_HEAD_SIZE, MAX_NUMBER, Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
+from fusewright.ir.dtypes import Array
 from fusewright.models.context import ForwardContext
 from fusewright.models.decoder import FULL, LINEAR, Branch, Decoder, Layer
 from fusewright.models.layers import (
@@ -35,6 +36,29 @@ GGUF_MAMBA = {
     "out_proj": "ssm_out",
 }
 GGUF_UNDO = {"A_log$": lambda x: np.log(-x)}
+
+
+def gguf_mamba(mamba: Mamba2) -> dict[str, int]:
+    return {
+        "ssm.conv_kernel": mamba.taps,
+        "ssm.state_size": mamba.state_size,
+        "ssm.group_count": mamba.groups,
+        "ssm.inner_size": mamba.heads * mamba.size,
+        "ssm.time_step_rank": mamba.heads,
+    }
+
+
+def gguf_mamba_changes(mamba: Mamba2) -> dict[str, Callable[[Array], Array]]:
+    return {
+        r"\.A_log$": lambda x: -np.exp(x)[:, None],
+        r"\.D$": lambda x: x[:, None],
+        r"\.(mamba|mixer)\.norm\.weight$": lambda x: x.reshape(mamba.groups, -1),
+    }
+
+
+def gguf_kv_heads(network: Decoder) -> dict[str, list[int]]:
+    """llama.cpp knows a layer with no attention by its 0."""
+    return {"attention.head_count_kv": [x.kv_heads if x else 0 for x in network.parts(Attention)]}
 
 
 def _gguf_gains(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
@@ -105,6 +129,17 @@ class Granite(Decoder):
     def mlp(self, i: int) -> Layer:
         return self.plain_mlp._replace(bias=self.config.flag("mlp_bias"))
 
+    def gguf_form(self) -> GgufForm:
+        keys = {
+            "attention.scale": self.config.number("attention_multiplier", 1),
+            "embedding_scale": self.embedding_gain,
+            "residual_scale": self.residual_gain,
+            "logit_scale": self.logit_divisor,
+        }
+        return GgufForm(
+            "granitemoe" if self.part(Router) else "granite", keys, has_rope_factors=True
+        )
+
 
 class GraniteMoe(Granite):
     DEFAULTS = {"num_local_experts": 8, "num_experts_per_tok": 2}
@@ -170,3 +205,17 @@ class GraniteHybrid(GraniteMoe):
             convolution_bias=config.flag("mamba_conv_bias", True),
             step_limits=step_limits(config, "time_step_limit"),
         )
+
+    def gguf_form(self) -> GgufForm:
+        shared, is_routed = self.config.count("shared_intermediate_size", 1024), self.part(Router)
+        keys = {
+            **super().gguf_form().keys,
+            **gguf_mamba(self.mamba),
+            **gguf_kv_heads(self),
+            "feed_forward_length": self.plain_mlp.width if is_routed else shared,
+            "expert_shared_feed_forward_length": shared if is_routed else None,
+            "rope.scaling.finetuned": self.attention(0).rope is not None,
+        }
+        dense = {f"shared_mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up")}
+        names = {} if is_routed else dense | {"shared_mlp.output_linear": "ffn_down"}
+        return GgufForm("granitehybrid", keys, names, changes=gguf_mamba_changes(self.mamba))

@@ -7,9 +7,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.models.decoder import FULL, Branch, Decoder, Layer
+from fusewright.models.families.granite import gguf_kv_heads
 from fusewright.models.layers import (
     Mlp,
     ShortConvolution,
@@ -91,3 +92,7 @@ class Lfm2(Decoder):
             math.ceil(int(config.number("block_ffn_dim_multiplier") * (2 * width // 3)) / step)
             * step
         )
+
+    def gguf_form(self) -> GgufForm:
+        taps = self.config.count("conv_L_cache", 3)
+        return GgufForm("lfm2", {**gguf_kv_heads(self), "shortconv.l_cache": taps})

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.models.decoder import FULL, SLIDING, Decoder, Layer
 
 
@@ -24,6 +24,9 @@ class Llama(Decoder):
 
     def mlp(self, i: int) -> Layer:
         return self.plain_mlp._replace(bias=self.config.flag("mlp_bias"))
+
+    def gguf_form(self) -> GgufForm:
+        return GgufForm("llama", has_rope_factors=True)
 
 
 def rope_layers(config: Settings, count: int) -> list[bool]:
@@ -53,3 +56,6 @@ class SmolLm3(Llama):
         kind = self.layer_kinds(implied, [FULL, SLIDING] if slides else [FULL])[i]
         plain = self.plain_attention
         return plain._replace(rope=plain.rope if has_rope[i] else None, window=self.window(kind))
+
+    def gguf_form(self) -> GgufForm:
+        return GgufForm("smollm3")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.checkpoints.lookup import ExpertLayout
 from fusewright.concurrency import cached_property
 from fusewright.models.decoder import FULL, Branch, Decoder, Layer
@@ -99,3 +99,15 @@ class Llama4(Decoder):
             router.experts, shared.width, self.activation, layout=layout, weighs_inputs=True
         )
         return MixtureOfExperts(router, experts, shared, "shared_expert")
+
+    def gguf_form(self) -> GgufForm:
+        """llama.cpp takes every n-th layer to have experts."""
+        has_experts = [x is not None for x in self.parts(Router)]
+        step = [*has_experts, True].index(True) + 1
+        if has_experts != [(i + 1) % step == 0 for i in range(self.layer_count)]:
+            raise self.config.error("moe_layers", "are not evenly spaced, as they are in llama.cpp")
+        keys = {
+            "interleave_moe_layer_step": step,
+            "feed_forward_length": self.config.count("intermediate_size_mlp"),
+        }
+        return GgufForm("llama4", keys, has_rope_factors=True)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.models.decoder import Decoder, Layer
-from fusewright.models.families.deepseek import gguf_router
+from fusewright.models.families.deepseek import gguf_router, gguf_router_keys
 from fusewright.models.layers import (
     Experts,
     MixtureOfExperts,
@@ -55,3 +55,8 @@ class MiniMaxM2(Decoder):
         return MixtureOfExperts(
             router, Experts(router.experts, self.plain_mlp.width, self.activation)
         )
+
+    def gguf_form(self) -> GgufForm:
+        router = self.part(Router)
+        assert router
+        return GgufForm("minimax-m2", gguf_router_keys(router), needs_head=True)

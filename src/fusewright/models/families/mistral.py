@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from fusewright.checkpoints.config import ORIGINAL_LENGTH, Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.models.decoder import FULL, SLIDING, Decoder, Layer
 from fusewright.models.layers import (
     Attention,
@@ -30,6 +30,12 @@ class Mistral(Decoder):
         implied = [SLIDING if self.config.has("sliding_window") else FULL] * self.layer_count
         window = self.window(self.layer_kinds(implied, [FULL, SLIDING])[i])
         return self.plain_attention._replace(window=window, bias=False, output_bias=False)
+
+    def gguf_form(self) -> GgufForm:
+        """GGUF's Llama has no windows, which makes no difference to a context that fits in one."""
+        windows = [x.window for x in self.parts(Attention) if x and x.window]
+        keys = {"context_length": min([self.max_positions, *windows])}
+        return GgufForm("llama", keys, has_rope_factors=True)
 
 
 class Mixtral(Mistral):
@@ -93,3 +99,16 @@ class Ministral3(Mistral):
 
     def attention(self, i: int) -> Attention:
         return super().attention(i)._replace(temperature=temperature(self.config))
+
+    def gguf_form(self) -> GgufForm:
+        rope = rope_section(self.config)
+        keys = {
+            "attention.temperature_scale": rope.number("llama_4_scaling_beta", 0) or None,
+            "rope.scaling.yarn_log_multiplier": rope.number("mscale_all_dim", 0) or None,
+            **{
+                f"rope.scaling.yarn_{x}": rope.number(x, 0) or None
+                for x in ("beta_fast", "beta_slow")
+            },
+        }
+        form = super().gguf_form()
+        return form._replace(architecture="mistral3", keys={**form.keys, **keys})

@@ -6,12 +6,18 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from fusewright.checkpoints.config import MAX_HEAD_SIZE, MAX_LAYERS, Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.models.context import ForwardContext
 from fusewright.models.decoder import FULL, LINEAR, Branch, Decoder, Layer
-from fusewright.models.families.deepseek import gguf_router
-from fusewright.models.families.granite import GGUF_MAMBA, GGUF_UNDO
+from fusewright.models.families.deepseek import gguf_router, gguf_router_keys
+from fusewright.models.families.granite import (
+    GGUF_MAMBA,
+    GGUF_UNDO,
+    gguf_kv_heads,
+    gguf_mamba,
+    gguf_mamba_changes,
+)
 from fusewright.models.layers import (
     Activation,
     Attention,
@@ -29,6 +35,7 @@ from fusewright.tensor.core import Tensor
 from fusewright.tensor.pointwise import sigmoid
 
 _LETTERS = {"M": LINEAR, "*": FULL, "E": "moe", "-": "mlp"}
+_SHARED_WIDTH = "moe_shared_expert_intermediate_size"
 _OLDER_NAMES = {
     "mamba_n_groups": "n_groups",
     "mamba_d_conv": "conv_kernel",
@@ -160,13 +167,11 @@ class NemotronH(Decoder):
         experts = Experts(
             router.experts, config.count("moe_intermediate_size"), self.activation, ("up",)
         )
-        mixture = MixtureOfExperts(
-            router, experts, self._mlp("moe_shared_expert_intermediate_size")
-        )
+        mixture = MixtureOfExperts(router, experts, self._mlp(_SHARED_WIDTH))
         size = config.optional_count("moe_latent_size")
         return _LatentExperts(mixture, size) if size else mixture
 
-    def _mamba(self) -> Layer:
+    def _mamba(self) -> Mamba2:
         config = self.config
         heads, groups = config.count("mamba_num_heads", 128), config.count("n_groups", 8)
         if heads % groups:
@@ -181,3 +186,22 @@ class NemotronH(Decoder):
             convolution_bias=config.flag("use_conv_bias", True),
             step_limits=step_limits(config, "time_step_limit"),
         )
+
+    def gguf_form(self) -> GgufForm:
+        """llama.cpp tells the kinds of layer by which have no KV heads and no MLP."""
+        mamba, router = self._mamba(), self.part(Router)
+        each = zip(self.parts(Experts), self.parts(Mlp), strict=True)
+        keys: dict[str, Any] = {
+            **gguf_mamba(mamba),
+            **gguf_kv_heads(self),
+            "feed_forward_length": [x.width if x else y.width if y else 0 for x, y in each],
+            "rope.scaling.finetuned": False,
+        }
+        if router:
+            keys |= gguf_router_keys(router) | {
+                "expert_shared_count": 1,
+                "expert_shared_feed_forward_length": self.config.count(_SHARED_WIDTH),
+                "moe_latent_size": self.config.optional_count("moe_latent_size") or None,
+            }
+        architecture = "nemotron_h_moe" if router else "nemotron_h"
+        return GgufForm(architecture, keys, changes=gguf_mamba_changes(mamba))

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from operator import itemgetter
 
+from fusewright.checkpoints.checkpoint import regrouped
 from fusewright.checkpoints.config import MAX_HEAD_SIZE, MAX_LAYERS, Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm
 from fusewright.ir.dtypes import F32
 from fusewright.models.context import ForwardContext
 from fusewright.models.layers import (
@@ -107,3 +108,15 @@ class NeoX(Network):
                 h,
             )
         return down(ctx, h, f"{name}.dense_4h_to_h", self.hidden_size, True)
+
+    def gguf_form(self) -> GgufForm:
+        size = self.head_size
+        keys = {
+            "block_count": self.layers,
+            "feed_forward_length": self.width,
+            "attention.head_count": self.hidden_size // size,
+            "attention.layer_norm_epsilon": self.norm.epsilon,
+            "use_parallel_residual": self.is_parallel,
+        }
+        changes = {"query_key_value": regrouped(1, -1, 3, size)}
+        return GgufForm("gptneox", keys, changes=changes, needs_head=True)

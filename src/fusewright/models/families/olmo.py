@@ -5,10 +5,15 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.models.decoder import FULL, SLIDING, Branch, Decoder, Layer
-from fusewright.models.families.gemma import GGUF_TENSORS, gguf_layer_kinds, ropes_by_kind
+from fusewright.models.families.gemma import (
+    GGUF_TENSORS,
+    gguf_layer_kinds,
+    gguf_windows,
+    ropes_by_kind,
+)
 from fusewright.models.layers import (
     Attention,
     Rope,
@@ -40,3 +45,6 @@ class Olmo3(Decoder):
     def ropes(self) -> dict[str, Rope]:
         thetas = {FULL: self.config.number("rope_theta", 5e5), SLIDING: 5e5}
         return ropes_by_kind(self.config, thetas)
+
+    def gguf_form(self) -> GgufForm:
+        return GgufForm("olmo2", gguf_windows(self, None), needs_head=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from fusewright.checkpoints.config import ORIGINAL_LENGTH, Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm
 from fusewright.models.decoder import Decoder, Layer
 from fusewright.models.layers.rope import rope_section
 
@@ -32,3 +32,7 @@ class Phi3(Decoder):
         return self.plain_attention._replace(
             window=window if is_reached else None, bias=False, output_bias=False
         )
+
+    def gguf_form(self) -> GgufForm:
+        keys = {"attention.sliding_window": self.config.optional_count("sliding_window")}
+        return GgufForm("phi3", keys, joined=("qkv_proj", "gate_up_proj"), has_rope_factors=True)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.config import Settings
+from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.models.decoder import FULL, SLIDING, Decoder, Layer
 from fusewright.models.layers import (
     Attention,
@@ -12,6 +14,13 @@ from fusewright.models.layers import (
     MixtureOfExperts,
     Router,
 )
+from fusewright.models.layers.rope import rope_section
+
+
+def gguf_sections(config: Settings, default: Sequence[int] = ()) -> dict[str, list[int]]:
+    """How many of multimodal RoPE's pairs each of four axes has, if the model has that RoPE."""
+    sections = rope_section(config).listed("mrope_section", int, [*default])
+    return {"rope.dimension_sections": [*sections, 0, 0, 0][:4]} if sections else {}
 
 
 class Qwen2(Decoder):
@@ -30,6 +39,10 @@ class Qwen2(Decoder):
         implied = [SLIDING if x >= first else FULL for x in range(self.layer_count)]
         kind = self.layer_kinds(implied, [FULL, SLIDING] if slides else [FULL])[i]
         return self.plain_attention._replace(window=self.window(kind))
+
+    def gguf_form(self) -> GgufForm | None:
+        sections = gguf_sections(self.config)
+        return GgufForm("qwen2vl", sections) if sections else GgufForm("qwen2")
 
 
 class Qwen2Vl(Qwen2):
@@ -51,6 +64,10 @@ class Qwen3(Qwen2):
 
     def attention(self, i: int) -> Attention:
         return self.windowed(i)._replace(norm=self.norm)
+
+    def gguf_form(self) -> GgufForm | None:
+        sections = gguf_sections(self.config)
+        return GgufForm("qwen3vl", sections) if sections else GgufForm("qwen3")
 
 
 class Qwen3Vl(Qwen3):
@@ -87,3 +104,12 @@ class Qwen3Moe(Qwen3):
         return MixtureOfExperts(
             router, Experts(router.experts, config.count("moe_intermediate_size"), self.activation)
         )
+
+    def gguf_form(self) -> GgufForm | None:
+        self.require_no_dense_layer()
+        return GgufForm("qwen3moe")
+
+    def require_no_dense_layer(self) -> None:
+        if not all(self.parts(Router)):
+            problem = "or decoder_sparse_step leaves a layer without experts, unlike in llama.cpp"
+            raise self.config.error("mlp_only_layers", problem)

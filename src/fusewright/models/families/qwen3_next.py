@@ -3,21 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from fusewright.checkpoints.config import Settings
-from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufHeader
+from fusewright.checkpoints.gguf_dialect import GGUF_LATE_NORM, GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
+from fusewright.ir.dtypes import Array
 from fusewright.models.decoder import FULL, LINEAR, Branch, Layer
-from fusewright.models.families.qwen import Qwen3Moe, gguf_experts
+from fusewright.models.families.qwen import Qwen3Moe, gguf_experts, gguf_sections
 from fusewright.models.layers import (
     Attention,
     GatedDeltaNet,
     MixtureOfExperts,
     Mlp,
 )
+
+_OFFSET_NORMS = r"(?<!linear_attn\.)norm\.weight$"
 
 
 def _gguf_settings(header: GgufHeader, found: dict[str, Any]) -> dict[str, Any]:
@@ -54,7 +58,7 @@ _GGUF = GgufDialect(
         "mlp.shared_expert_gate": "ffn_gate_inp_shexp",
     },
     settings=_gguf_settings,
-    undo={r"(?<!linear_attn\.)norm\.weight$": lambda x: x - 1, "A_log$": lambda x: np.log(-x)},
+    undo={_OFFSET_NORMS: lambda x: x - 1, "A_log$": lambda x: np.log(-x)},
 )
 
 
@@ -96,6 +100,49 @@ class Qwen3Next(Qwen3Moe):
         shared = Mlp(self.config.count("shared_expert_intermediate_size"), self.activation)
         return routed._replace(shared=shared, shared_name="shared_expert", shared_is_gated=True)
 
+    def gguf_form(self) -> GgufForm | None:
+        self.require_no_dense_layer()
+        return self._gguf_form("qwen3next")._replace(joined=("in_proj_qkv", "in_proj_ba"))
+
+    def _gguf_form(self, architecture: str) -> GgufForm:
+        net, mixture = GatedDeltaNet.read(self.config), self.part(MixtureOfExperts)
+        keys = {
+            "ssm.conv_kernel": net.taps,
+            "ssm.state_size": net.key_size,
+            "ssm.group_count": net.key_heads,
+            "ssm.time_step_rank": net.value_heads,
+            "ssm.inner_size": net.value_heads * net.value_size,
+            "attention.recurrent_layers": [x == LINEAR for x in self.kinds],
+            "full_attention_interval": [*self.kinds, FULL].index(FULL) + 1,
+            "expert_shared_feed_forward_length": mixture
+            and mixture.shared
+            and mixture.shared.width,
+        }
+        changes = {_OFFSET_NORMS: lambda x: x + 1, "A_log$": lambda x: -np.exp(x)}
+        return GgufForm(architecture, keys, GGUF_LATE_NORM, ("in_proj_qkv",), changes)
+
+    def _tiled_gguf_form(self, architecture: str) -> GgufForm:
+        """Qwen3.5's files order the value heads as `GatedDeltaNet.is_tiled` says."""
+        form, net = self._gguf_form(architecture), GatedDeltaNet.read(self.config)
+
+        def tiled(size: int, axis: int, x: Array) -> Array:
+            """The heads, of `size` entries each, come last along the axis."""
+            order = np.arange(x.shape[axis])
+            heads = order[-net.value_heads * size :]
+            heads[:] = heads.reshape(net.key_heads, -1, size).swapaxes(0, 1).flatten()
+            return x.take(order, axis)
+
+        changes = {
+            r"linear_attn\.(in_proj_(qkv|z)|conv1d)\.": partial(tiled, net.value_size, 0),
+            r"linear_attn\.(in_proj_[ab]\.|A_log|dt_bias)": partial(tiled, 1, 0),
+            r"linear_attn\.out_proj\.": partial(tiled, net.value_size, 1),
+        }
+        return form._replace(
+            keys={**form.keys, **gguf_sections(self.config, [11, 11, 10])},
+            changes={**form.changes, **changes},
+            may_differ=("is_tiled",),
+        )
+
 
 class Qwen35(Qwen3Next):
     DEFAULTS = {**Qwen3Next.DEFAULTS, "num_key_value_heads": 4}
@@ -105,6 +152,9 @@ class Qwen35(Qwen3Next):
     def mlp(self, i: int) -> Layer:
         return self.plain_mlp
 
+    def gguf_form(self) -> GgufForm:
+        return self._tiled_gguf_form("qwen35")
+
 
 class Qwen35Moe(Qwen3Next):
     DEFAULTS = {**Qwen3Next.DEFAULTS, "num_local_experts": 256, "num_experts_per_tok": 8}
@@ -113,3 +163,6 @@ class Qwen35Moe(Qwen3Next):
     def __init__(self, config: Settings):
         fixed = {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []}
         super().__init__(config.with_values(fixed))
+
+    def gguf_form(self) -> GgufForm:
+        return self._tiled_gguf_form("qwen35moe")

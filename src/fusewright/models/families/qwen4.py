@@ -80,6 +80,9 @@ class Qwen4Moe(Qwen3Next):
             raise self.config.error("indexer_compress_ratio", "must divide indexer_budget")
         return indexer._replace(budget=indexer.budget // rate)
 
+    def gguf_form(self) -> None:
+        return None
+
 
 class Qwen4(Qwen4Moe):
     DEFAULTS = {**Qwen4Moe.DEFAULTS, "indexer_n_heads": 16}

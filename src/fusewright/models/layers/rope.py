@@ -32,6 +32,8 @@ class Rope:
     long_frequencies: Array | None = None
     """LongRoPE takes these if sequences may be longer than `short_length`."""
     short_length: int | None = None
+    settings: Settings | None = None
+    """Its section of the config, with `rope_theta` and the original length filled in."""
 
     @staticmethod
     def read(
@@ -39,13 +41,17 @@ class Rope:
     ) -> Rope:
         """For heads of `size`. `own` is its section, if that is not the usual one."""
         rope = rope_section(config) if own is None else own
+        theta = rope.number("rope_theta", config.number("rope_theta", 10000))
         with np.errstate(all="ignore"):
-            found = _scaled(config, rope, size, may_be_partial)
+            found = _scaled(config, rope, size, may_be_partial, theta)
         for each in found.frequencies, found.long_frequencies:
             if each is not None and not (abs(each) < MAX_NUMBER / LARGEST_SIZE).all():
                 problem = "and RoPE's scaling give angles that are not finite"
                 raise config.error("rope_theta", problem)
-        return found
+        lengths = (x.values.get(ORIGINAL_LENGTH) for x in (config, rope))
+        original = next(filter(None, lengths), config.count("max_position_embeddings", 2048))
+        filled = rope.with_values({"rope_theta": theta, ORIGINAL_LENGTH: original})
+        return replace(found, settings=filled)
 
     def interleaved(self, is_interleaved: bool = True) -> Rope:
         return replace(self, is_interleaved=is_interleaved)
@@ -98,8 +104,10 @@ def kind_of(rope: Settings) -> str:
     return rope.choice("rope_type" if rope.has("rope_type") else "type", _KINDS, "default")
 
 
-def _scaled(config: Settings, rope: Settings, size: int, may_be_partial: bool) -> Rope:
-    theta, kind = rope.number("rope_theta", config.number("rope_theta", 10000)), kind_of(rope)
+def _scaled(
+    config: Settings, rope: Settings, size: int, may_be_partial: bool, theta: float
+) -> Rope:
+    kind = kind_of(rope)
     part = rope.number("partial_rotary_factor", config.number("partial_rotary_factor", 1))
     rotated = size if kind == "proportional" else int(size * part + 1e-6)
     if rotated % 2 or not 0 < rotated <= size:
