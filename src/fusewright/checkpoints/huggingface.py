@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +134,11 @@ class HuggingFaceFolder(Checkpoint):
     def stored_shapes(self) -> dict[str, Shape]:
         """The name and shape of each tensor in its files."""
         return {name: x.shape for name, x in self._tensors.items() if isinstance(x, StoredArray)}
+
+    def stored_arrays(self) -> dict[str, StoredArray]:
+        """The tensors in its files, but for old buffers. An adapter in the folder is merged."""
+        names = (x for x in self._tensors if not _UNUSED_BUFFERS.search(x))
+        return {x: replace(found, name=x) for x in names if (found := self._find(x))}
 
     def skip(self, module: str) -> None:
         starts = placed_names(f"{module}.")

@@ -208,6 +208,14 @@ class GraniteHybrid(GraniteMoe):
 
     def gguf_form(self) -> GgufForm:
         shared, is_routed = self.config.count("shared_intermediate_size", 1024), self.part(Router)
+        dense = {f"shared_mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up")}
+        names = {} if is_routed else dense | {"shared_mlp.output_linear": "ffn_down"}
+        if not self.part(Mamba2):  # llama.cpp's hybrid needs such a layer, so this is Granite 3.
+            self.config.refuse("num_local_experts", 0, "in GGUF, it needs a layer of Mamba")
+            self.config.choice("hidden_act", ["silu", "swish"], "silu")
+            form = super().gguf_form()
+            keys = {**form.keys, "feed_forward_length": shared}
+            return form._replace(keys=keys, tensors=names, may_differ=("mlp",))
         keys = {
             **super().gguf_form().keys,
             **gguf_mamba(self.mamba),
@@ -216,6 +224,4 @@ class GraniteHybrid(GraniteMoe):
             "expert_shared_feed_forward_length": shared if is_routed else None,
             "rope.scaling.finetuned": self.attention(0).rope is not None,
         }
-        dense = {f"shared_mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up")}
-        names = {} if is_routed else dense | {"shared_mlp.output_linear": "ffn_down"}
         return GgufForm("granitehybrid", keys, names, changes=gguf_mamba_changes(self.mamba))

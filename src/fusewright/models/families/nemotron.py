@@ -190,7 +190,10 @@ class NemotronH(Decoder):
     def gguf_form(self) -> GgufForm:
         """llama.cpp tells the kinds of layer by which have no KV heads and no MLP."""
         mamba, router = self._mamba(), self.part(Router)
-        each = zip(self.parts(Experts), self.parts(Mlp), strict=True)
+        each = [*zip(self.parts(Experts), self.parts(Mlp), strict=True)]
+        if router and any(mlp and not experts for experts, mlp in each):
+            problem = "has both plain MLPs and experts, unlike in llama.cpp"
+            raise self.config.error(self._kinds_name, problem)
         keys: dict[str, Any] = {
             **gguf_mamba(mamba),
             **gguf_kv_heads(self),
