@@ -1,15 +1,19 @@
 """Tiny models of each family that can be written, and ways to write an `Output`."""
 
 import string
+from functools import cache
 
 import numpy as np
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 import fusewright as fw
+from fusewright.checkpoints.find import find
+from fusewright.writers.compressed_tensors import CompressedTensorsOutput
 from tests.support import checkpoints, families
 from tests.support.checkpoints import EXPERTS, GAINS, LLAMA_3
 from tests.support.families import FULL, LINEAR
+from tests.support.one_step import distance
 
 PLAIN = {
     "llama-3": ("llama", {"rope_parameters": LLAMA_3, "tie_word_embeddings": True}),
@@ -41,11 +45,10 @@ REFUSED = {
     "deepseek-v3-no-query-latent": "rope.is_interleaved is False",
     "lfm2-biased": "conv.bias is True",
     "nemotron-3-latent": "has both plain MLPs and experts",
-    **dict.fromkeys(["qwen4", "qwen4-moe"], "not converted"),
-    **dict.fromkeys(["deepseek-v4", "deepseek-v4-short-groups"], "not converted"),
+    **dict.fromkeys(["qwen4-moe", "deepseek-v4-short-groups"], "not converted"),
 }
 """With what the error says."""
-WRITTEN = [*PLAIN, *(x for x in families.FAMILIES if x not in REFUSED)]
+WRITTEN = [*PLAIN, *(x for x in families.FAMILIES if x not in (*REFUSED, "qwen4", "deepseek-v4"))]
 
 
 def network(name, **changes):
@@ -74,6 +77,10 @@ def write(output, path, format=None):
     formats = {x: format for x in chosen if output.tensors[x].shape[-1] % size == 0}
     decoded, asked = {}, []
 
+    @cache
+    def program(shape, dtype):
+        return fw.trace(both, fw.spec(shape, dtype))
+
     def both(values):
         parts = format.encode(values.mT)
         return *parts, format.decode(parts).mT
@@ -82,7 +89,7 @@ def write(output, path, format=None):
         asked.append(name)
         values = np.asarray(output.tensors[name])
         if name in formats:
-            values, decoded[name] = fw.evaluate(fw.trace(both, values), values)
+            values, decoded[name] = fw.evaluate(program(values.shape, values.dtype), values)
         return values
 
     output.write(path, formats, read)
@@ -90,6 +97,23 @@ def write(output, path, format=None):
     files = [x for x in (path, *path.rglob("*")) if x.is_file()]
     assert sum(x.stat().st_size for x in files) == output.size(formats)
     return decoded
+
+
+def compressed(folder, model, kind="W4A16"):
+    """Saves the model as `floats` in the folder, and writes it as `packed`."""
+    output = CompressedTensorsOutput(find(save(folder / "floats", model)), kind, True)
+    return output, write(output, folder / "packed", output.format)
+
+
+def packing_errors(folder, model, output, decoded):
+    """How far transformers and fusewright are, on `packed`, from the floats that it stands for."""
+    output.write(folder / "decoded", {}, lambda x: decoded.get(x, np.asarray(output.tensors[x])))
+    (folder / "decoded/config.json").write_bytes((folder / "floats/config.json").read_bytes())
+    ids = families.IDS[:12]
+    want, got = (
+        logits(type(model).from_pretrained(folder / x), ids) for x in ("decoded", "packed")
+    )
+    return distance(got, want), distance(checkpoints.interpreted(folder / "packed", ids), want)
 
 
 def logits(model, ids):

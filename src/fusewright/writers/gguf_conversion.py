@@ -64,10 +64,9 @@ class ConvertedGguf(Gguf):
         gguf_vocabulary.require_same_tokens(source, self, size)
 
     def _gguf_weight(self, name: str, shape: Shape) -> StoredWeight:
-        self._entry(name)
-        stored = self._read[name] = self.tensors[name]
-        is_alike = stored.shape == shape or stored.nbytes != np.prod(shape) * stored.dtype.itemsize
-        return StoredWeight({"values": stored if is_alike else reshaped(stored, shape)}, shape)
+        stored = self.tensors[name]
+        held = stored if stored.shape == shape else reshaped(stored, shape)
+        return StoredWeight({"values": held}, shape)
 
     def finish(self) -> None:
         """Its tensors are those that the same network asked for."""

@@ -115,7 +115,8 @@ def _tokens(
         if is_hidden or not (is_piece or kinds[number] == roles.BYTE):
             tokens[number] = token.content
             kinds[number] = roles.CONTROL if is_hidden else roles.USER_DEFINED
-    if not is_byte_level and (unknown := model["vocab"].get(model["unk_token"], size)) < size:
+    named = model["unk_token"] or source.text.special_tokens.get("unk_token")
+    if not is_byte_level and (unknown := model["vocab"].get(named, size)) < size:
         kinds[unknown] = roles.UNKNOWN
     if not is_byte_level and kinds.count(roles.BYTE) < 255:  # Gemma spells the tab as itself.
         raise _refusal(source, "which lacks tokens for single bytes")

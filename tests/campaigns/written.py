@@ -1,6 +1,7 @@
-"""Has llama.cpp run the GGUF files that fusewright writes.
+"""Has llama.cpp run the GGUF files that fusewright writes, or transformers its other folders.
 
-python -m tests.campaigns.written_gguf LLAMA_CPP_BIN [NAME ...]
+python -m tests.campaigns.written LLAMA_CPP_BIN [NAME ...]
+python -m tests.campaigns.written compressed-tensors [NAME ...]
 
 A name is a tiny family, whose log probabilities are compared with transformers'. Or it is a real
 model, for which the ids of a varied text are compared too.
@@ -12,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import unicodedata
 from contextlib import contextmanager
 from pathlib import Path
 from urllib.error import URLError
@@ -21,15 +23,17 @@ import numpy as np
 import torch
 import transformers
 
+import fusewright as fw
 from fusewright.checkpoints.find import find
 from fusewright.writers.gguf import GgufOutput
 from fusewright.writers.gguf_vocabulary import PROBES
 from tests import ROOT
+from tests.campaigns.verdict import report
 from tests.support import writing
-from tests.support.families import IDS, rope, yarn
+from tests.support.families import FAMILIES, IDS, rope, yarn
 
-LIMIT = 0.005
-"""llama.cpp rounds activations to the weights' 16 bits, and has a table for GELU."""
+LIMIT, REAL_LIMIT = 0.005, 0.03
+"""llama.cpp has a table for GELU, and rounds activations to bfloat16 beside such weights."""
 LENGTHS = 6, 19, 27, 40, 53
 INDEXER = {"index_head_dim": 64}
 CHANGES = {
@@ -90,6 +94,7 @@ def check(programs, name, folder):
         source, ids, texts = find(writing.save(folder / "model", model)), IDS[:60], []
     else:
         source, texts = find(name), [*PROBES, (ROOT / "README.md").read_text()]
+        texts = [unicodedata.normalize("NFC", x) for x in texts]  # llama.cpp leaves that out.
         model = transformers.AutoModelForCausalLM.from_pretrained(source.path, dtype=torch.float32)
         tokenizer = transformers.AutoTokenizer.from_pretrained(source.path)
         ids = tokenizer(texts[-1]).input_ids[:60]
@@ -102,7 +107,24 @@ def check(programs, name, folder):
         return error(post, model, ids), others
 
 
+def check_packed(name):
+    """Every matrix is wide enough for a group."""
+    widths = "intermediate_size", "moe_intermediate_size", "moe_shared_expert_intermediate_size"
+    config = writing.network(name).config.get_text_config()
+    model = writing.network(name, **{x: 32 for x in widths if hasattr(config, x)})
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            made = writing.compressed(Path(folder), model)
+        except fw.Error as refusal:
+            print(name, "refused:", refusal.problem.partition(": ")[2])
+            return False
+        errors = writing.packing_errors(Path(folder), model, *made)
+    return report(name, dict(zip(["transformers", "fusewright"], errors, strict=True)))
+
+
 def main(programs, *names):
+    if programs == "compressed-tensors":
+        return sum(map(check_packed, names or [*writing.PLAIN, *FAMILIES]))
     wrong = 0
     for name in names or writing.WRITTEN:
         with tempfile.TemporaryDirectory() as folder:
@@ -110,7 +132,8 @@ def main(programs, *names):
                 found, others = check(programs, name, Path(folder))
             except RuntimeError as failure:
                 found, others = np.inf, [str(failure)]
-        wrong += (is_wrong := found > LIMIT or bool(others))
+        limit = LIMIT if name in writing.WRITTEN else REAL_LIMIT
+        wrong += (is_wrong := found > limit or bool(others))
         print(name, "WRONG" if is_wrong else "right", f"{found:.0e}", *others, flush=True)
     return wrong
 
