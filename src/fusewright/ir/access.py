@@ -42,7 +42,7 @@ def period(e: Expr, along: Var) -> int:
     """
     if along not in e.free:
         return 0
-    return math.gcd(*(index_period(x, along) for each in walk(e) for x in each.indices))
+    return math.gcd(*[index_period(x, along) for each in walk(e) for x in each.indices])
 
 
 def step_along(e: Expr, along: Var) -> float:

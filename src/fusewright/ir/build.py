@@ -5,8 +5,8 @@ Operands have been simplified already, so a rule looks only at the top of an exp
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import partial, reduce
+from collections.abc import Callable, Collection, Iterable
+from functools import lru_cache, partial, reduce
 from typing import Any
 
 import numpy as np
@@ -19,9 +19,16 @@ from fusewright.ir.ops import Fold, Op
 
 
 def const(value: Any, dtype: DType) -> Expr:
+    return _whole_number(value, dtype) if type(value) is int else _converted(value, dtype)
+
+
+def _converted(value: Any, dtype: DType) -> Expr:
     with np.errstate(all="ignore"):
         return Expr(Op.CONST, dtype, (), (), np.asarray(value).astype(dtype).tobytes())
 
+
+_whole_number = lru_cache(1 << 12)(_converted)
+"""Floats are left out, since 0.0 and -0.0 would share a key."""
 
 TRUE, FALSE = const(True, BOOL), const(False, BOOL)
 
@@ -94,10 +101,15 @@ def op(operation: Op, first: Expr, *rest: Expr | float) -> Expr:
 
 def make(operation: Op, dtype: DType, *args: Expr) -> Expr:
     """An operation with a result of `dtype`. A commutative one gets its constant on the right."""
-    if operation in scalar_ops.COMMUTATIVE and args[0].op is Op.CONST:
+    if args[0].value is not None and operation in scalar_ops.COMMUTATIVE:
         args = args[::-1]
     e = Expr(operation, dtype, args, (), None)
-    return next((found for rule in RULES if (found := rule(e)) is not None), e)
+    if not e.is_simplest:
+        for rule in _RULES_FOR[operation]:
+            if (found := rule(e)) is not None:
+                return found
+        e.is_simplest = True
+    return e
 
 
 def is_skippable_cast(e: Expr) -> bool:
@@ -126,8 +138,14 @@ def _fits(bounds: tuple[float, float], dtype: DType) -> bool:
 
 def constants_fold(e: Expr) -> Expr | None:
     """An operation on constants is computed here, just as the interpreter would compute it."""
-    if any(arg.op is not Op.CONST for arg in e.args):
-        return None
+    for arg in e.args:
+        if arg.value is None:
+            return None
+    return _computed(e)
+
+
+@lru_cache(1 << 12)
+def _computed(e: Expr) -> Expr:
     values = (np.frombuffer(arg.attr, arg.dtype) for arg in e.args)
     return const(scalar_ops.apply(e.op, e.dtype, *values)[0], e.dtype)
 
@@ -137,12 +155,12 @@ def neutral_operands_vanish(e: Expr) -> Expr | None:
 
     A float's `x + 0` stays, because it turns -0.0 into 0.0.
     """
-    if len(e.args) != 2 or (value := e.args[1].value) is None:
+    if (value := e.args[1].value) is None:
         return None
     x, exact = e.args[0], not dtypes.is_float(e.dtype)
-    if value == 1 and e.op in (Op.MUL, Op.DIV, Op.QUOT):
+    if value == 1 and e.op in _IDLE_AT_ONE:
         return x
-    if value == 0 and exact and e.op in (Op.ADD, Op.SUB, Op.OR, Op.XOR, Op.SHL, Op.SHR):
+    if value == 0 and exact and e.op in _IDLE_AT_ZERO:
         return x
     if e.op is Op.AND and value & (value + 1) == 0 and x.bounds[0] >= 0 and x.bounds[1] <= value:
         return x
@@ -160,10 +178,9 @@ def booleans_need_no_test(e: Expr) -> Expr | None:
 
 def known_selects_vanish(e: Expr) -> Expr | None:
     """A select with a constant condition or with equal branches is one of its branches."""
-    if e.op is Op.SELECT:
-        condition, a, b = e.args
-        if condition.op is Op.CONST or a is b:
-            return a if condition is TRUE else b
+    condition, a, b = e.args
+    if condition.op is Op.CONST or a is b:
+        return a if condition is TRUE else b
     return None
 
 
@@ -172,16 +189,15 @@ def casts_follow_a_select(e: Expr) -> Expr | None:
 
     Bit fields that were concatenated then stay integers up to one conversion, and pack as one code.
     """
-    if e.op is Op.SELECT:
-        condition, a, b = e.args
-        if a.op == b.op is Op.CAST and a.args[0].dtype == b.args[0].dtype:
-            return cast(select(condition, a.args[0], b.args[0]), e.dtype)
+    condition, a, b = e.args
+    if a.op == b.op is Op.CAST and a.args[0].dtype == b.args[0].dtype:
+        return cast(select(condition, a.args[0], b.args[0]), e.dtype)
     return None
 
 
 def exact_casts_merge(e: Expr) -> Expr | None:
     """`f32(i32(x))` is `f32(x)` if the inner conversion loses nothing."""
-    if e.op is Op.CAST and (middle := e.args[0]).op is Op.CAST:
+    if (middle := e.args[0]).op is Op.CAST:
         source = middle.args[0]
         if dtypes.is_float(source.dtype):
             exact = dtypes.is_float(middle.dtype) and middle.dtype.itemsize > source.dtype.itemsize
@@ -198,7 +214,7 @@ def idle_bitcasts_vanish(e: Expr) -> Expr | None:
 
     A 16-bit float keeps its bitcasts, which round it.
     """
-    if e.op is not Op.BITCAST or dtypes.is_half(e.dtype):
+    if dtypes.is_half(e.dtype):
         return None
     x = e.args[0]
     x = x.args[0] if x.op is Op.BITCAST and not dtypes.is_half(x.dtype) else x
@@ -207,7 +223,7 @@ def idle_bitcasts_vanish(e: Expr) -> Expr | None:
 
 def stored_values_are_rounded(e: Expr) -> Expr | None:
     """A 16-bit float that is read from memory, or was just rounded, needs no more rounding."""
-    if e.op is Op.ROUND and e.args[0].op is Op.CAST and (x := e.args[0].args[0]).dtype == e.dtype:
+    if e.args[0].op is Op.CAST and (x := e.args[0].args[0]).dtype == e.dtype:
         is_stored = x.op is Op.LOAD and not getattr(x.attr, "exprs", ())
         return x if is_stored or x.op in (Op.ROUND, Op.BITCAST) else None
     return None
@@ -218,6 +234,8 @@ def index_arithmetic_stays_an_index(e: Expr) -> Expr | None:
 
     `arange(n) // 32` and `arange(n) >> 5` are then the same index that a reshape gives.
     """
+    if e.args[0].args:
+        return None
     known = [x for arg in e.args if (x := as_known_index(arg)) is not None]
     if len(known) != len(e.args) or not dtypes.is_integer(e.dtype):
         return None
@@ -247,7 +265,7 @@ def index_arithmetic_stays_an_index(e: Expr) -> Expr | None:
 
 def ranges_decide_comparisons(e: Expr) -> Expr | None:
     """A comparison of integers is a constant if their bounds or the index algebra decide it."""
-    if e.op not in scalar_ops.COMPARISONS or dtypes.is_float(e.args[0].dtype):
+    if dtypes.is_float(e.args[0].dtype):
         return None
     x, y = (as_known_index(arg) for arg in e.args)
     (a, b), (c, d) = (arg.bounds for arg in e.args)
@@ -268,15 +286,14 @@ def ranges_decide_comparisons(e: Expr) -> Expr | None:
 
 def narrow_comparisons_use_32_bits(e: Expr) -> Expr | None:
     """int64 values that fit in 32 bits are compared in 32, which doubles a vector's lanes."""
-    wide = e.op in scalar_ops.COMPARISONS and e.args[0].dtype == I64
-    if wide and all(_fits(arg.bounds, dtypes.I32) for arg in e.args):
+    if e.args[0].dtype == I64 and all(_fits(arg.bounds, dtypes.I32) for arg in e.args):
         return make(e.op, BOOL, *(cast(arg, dtypes.I32) for arg in e.args))
     return None
 
 
 def masked_shifts_merge(e: Expr) -> Expr | None:
     """`(x >> a << b) & mask` needs one shift, if the mask clears the low `b` bits anyway."""
-    if e.op is not Op.AND or e.dtype != dtypes.U32 or (moved := e.args[0]).op is not Op.SHL:
+    if e.dtype != dtypes.U32 or (moved := e.args[0]).op is not Op.SHL:
         return None
     if moved.args[0].op is not Op.SHR:
         return None
@@ -292,19 +309,24 @@ def one_possible_value_is_a_constant(e: Expr) -> Expr | None:
     return const(e.bounds[0], e.dtype) if e.bounds[0] == e.bounds[1] else None
 
 
-RULES: tuple[Callable[[Expr], Expr | None], ...] = (
-    constants_fold,
-    neutral_operands_vanish,
-    booleans_need_no_test,
-    known_selects_vanish,
-    casts_follow_a_select,
-    exact_casts_merge,
-    idle_bitcasts_vanish,
-    stored_values_are_rounded,
-    index_arithmetic_stays_an_index,
-    ranges_decide_comparisons,
-    narrow_comparisons_use_32_bits,
-    masked_shifts_merge,
-    one_possible_value_is_a_constant,
-)
-"""The first rule that applies wins."""
+_IDLE_AT_ONE = Op.MUL, Op.DIV, Op.QUOT
+_IDLE_AT_ZERO = Op.ADD, Op.SUB, Op.OR, Op.XOR, Op.SHL, Op.SHR
+_ON_INDICES = Op.CAST, Op.NEG, Op.ADD, Op.SUB, Op.MUL, Op.QUOT, Op.REM, Op.SHL, Op.SHR, Op.AND
+
+RULES: dict[Callable[[Expr], Expr | None], Collection[Op]] = {
+    constants_fold: [*Op],
+    neutral_operands_vanish: (*_IDLE_AT_ONE, *_IDLE_AT_ZERO, Op.AND),
+    booleans_need_no_test: (Op.EQ, Op.NE, Op.XOR, Op.NOT),
+    known_selects_vanish: (Op.SELECT,),
+    casts_follow_a_select: (Op.SELECT,),
+    exact_casts_merge: (Op.CAST,),
+    idle_bitcasts_vanish: (Op.BITCAST,),
+    stored_values_are_rounded: (Op.ROUND,),
+    index_arithmetic_stays_an_index: _ON_INDICES,
+    ranges_decide_comparisons: scalar_ops.COMPARISONS,
+    narrow_comparisons_use_32_bits: scalar_ops.COMPARISONS,
+    masked_shifts_merge: (Op.AND,),
+    one_possible_value_is_a_constant: [*Op],
+}
+"""Each rule, and the operations that it is tried on. The first that applies wins."""
+_RULES_FOR = {x: [rule for rule, operations in RULES.items() if x in operations] for x in Op}

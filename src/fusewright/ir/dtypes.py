@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import cache
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -66,6 +67,7 @@ def bits(dtype: DType) -> int:
     return 8 * dtype.itemsize
 
 
+@cache
 def limits(dtype: DType) -> tuple[int, int]:
     """The least and the greatest value of an integer or boolean type."""
     if dtype.kind == "b":

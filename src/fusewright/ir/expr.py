@@ -21,6 +21,8 @@ from fusewright.ir.ops import Attend, Fold, Op
 BINDERS = frozenset({Op.FOLD, Op.DOT, Op.ATTEND})
 """The operations that run over a loop variable of their own, which is `Expr.var`."""
 
+_CONST, _NO_VARIABLES, _UNBOUNDED = Op.CONST, frozenset[Var](), (-math.inf, math.inf)
+
 T = TypeVar("T")
 
 
@@ -31,24 +33,36 @@ class Expr(Interned):
     a DAG in which equal subexpressions are one object.
     """
 
+    is_simplest = False
+    """Whether `build.make` has found that no rule applies to it."""
+
     def _setup(
         self, op: Op, dtype: DType, args: tuple[Expr, ...], indices: tuple[Index, ...], attr: Any
     ) -> None:
         self.op, self.dtype, self.args, self.indices, self.attr = op, dtype, args, indices, attr
-        self.value: Any = np.frombuffer(attr, dtype)[0].item() if op is Op.CONST else None
+        self.value: Any = np.frombuffer(attr, dtype)[0].item() if op is _CONST else None
         """A constant as a Python number; None for anything else."""
-        self.children: tuple[Expr, ...] = (*args, *[a.value for a in loaded_atoms(indices)])
+        children, free, size, nesting = args, _NO_VARIABLES, 1, 0
+        for index in indices:  # Plain loops, as a compile spends much of its time here.
+            free = free | index.free if free else index.free
+            if index.loaded:
+                children += tuple(atom.value for atom in index.loaded)
+        for arg in args:
+            if arg.free and arg.free is not free:
+                free = free | arg.free if free else arg.free
+        for child in children:
+            size += child.tree_size
+            if child.nesting >= nesting:
+                nesting = child.nesting + (not args)
+        self.children: tuple[Expr, ...] = children
         """`args`, and the values of the loaded indices in `indices`."""
-        free: frozenset[Var] = frozenset().union(
-            *[x.free for x in args], *[x.free for x in indices]
-        )
         self.free: frozenset[Var] = free - {self.var} if op in BINDERS else free
         """The loop variables that the value depends on."""
-        self.tree_size: int = min(1 + sum([child.tree_size for child in self.children]), 1 << 62)
+        self.tree_size: int = size if size < 1 << 62 else 1 << 62
         """How many operations the expression would have if none were shared."""
-        self.nesting: int = max([x.nesting + (not args) for x in self.children], default=0)
+        self.nesting: int = nesting
         """How deep gathers nest: 0 for `a[i]`, 1 for `a[b[i]]`, 2 for `a[b[c[i]]]`."""
-        self.bounds: tuple[float, float] = _bounds(self)
+        self.bounds: tuple[float, float] = _bounds(self) if dtype.kind in "iub" else _UNBOUNDED
         """The least and the greatest value; known for integers and booleans only."""
 
     @property
@@ -84,9 +98,24 @@ def postorder(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> Itera
                 yield parent
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Every subexpression, those inside loaded indices too, children first."""
-    return postorder(roots, lambda expr: expr.children)
+def walk(*roots: Expr) -> list[Expr]:
+    """Every subexpression, those inside loaded indices too, children first.
+
+    This is `postorder`, written out because every pass spends its time here.
+    """
+    done: dict[Expr, None] = {}
+    stack = list(roots[::-1])
+    while stack:
+        e = stack[-1]
+        for child in e.children:
+            if child not in done:
+                if child.children:
+                    stack.append(child)
+                    break
+                done[child] = None
+        else:
+            done[stack.pop()] = None
+    return list(done)
 
 
 def find(op: Op, *roots: Expr) -> list[Expr]:
@@ -95,53 +124,60 @@ def find(op: Op, *roots: Expr) -> list[Expr]:
 
 
 def _bounds(e: Expr) -> tuple[float, float]:
-    if dtypes.is_float(e.dtype):
-        return -math.inf, math.inf
-    least, most = dtypes.limits(e.dtype)
-    low, high = unwrapped_bounds(e)
-    return (low, high) if least <= low and high <= most else (least, most)
+    whole, found = dtypes.limits(e.dtype), unwrapped_bounds(e)
+    return found if whole[0] <= found[0] and found[1] <= whole[1] else whole
 
 
 def unwrapped_bounds(e: Expr) -> tuple[float, float]:
     """The bounds, by interval arithmetic, that an integer would have if it could not overflow."""
-    if e.op is Op.CONST:
-        return int(e.value), int(e.value)
-    if e.op is Op.INDEX:
-        return max(e.indices[0].low, -(-e.indices[0]).upper.high), e.indices[0].high
-    if e.op is Op.LOAD:
-        return getattr(e.attr, "bounds", (-math.inf, math.inf))
-    if e.op is Op.CAST and e.dtype != dtypes.BOOL:
-        return e.args[0].bounds
-    if e.op is Op.FOLD and e.attr is Fold.ARGMAX:
-        return 0, e.var.high
-    if e.op not in BINDERS and len(e.args) >= 2 and not dtypes.is_float(e.args[-1].dtype):
-        a, b, c, d = (int(bound) for arg in e.args[-2:] for bound in arg.bounds)
-        match e.op:
-            case Op.SELECT:
-                return min(a, c), max(b, d)
-            case Op.ADD:
-                return a + c, b + d
-            case Op.SUB:
-                return a - d, b - c
-            case Op.MUL:
-                return min(a * c, a * d, b * c, b * d), max(a * c, a * d, b * c, b * d)
-            case Op.MIN:
-                return min(a, c), min(b, d)
-            case Op.MAX:
-                return max(a, c), max(b, d)
-            case Op.AND if a >= 0 or c >= 0:
-                return 0, min(high for low, high in ((a, b), (c, d)) if low >= 0)
-            case Op.OR | Op.XOR if a >= 0 and c >= 0:
-                return 0, (1 << max(b, d).bit_length()) - 1
-            case Op.SHR if c >= 0:
-                return min(a >> c, a >> d), max(b >> c, b >> d)
-            case Op.SHL if a >= 0 and c >= 0 and d < 64:
-                return a << c, b << d
-            case Op.QUOT if a >= 0 and c > 0:
-                return a // d, b // c
-            case Op.REM if c > 0:
-                return (0 if a >= 0 else 1 - d), d - 1
-    return -math.inf, math.inf
+    if rule := _BINARY_BOUNDS.get(e.op):
+        x, y = e.args[-2:]
+        found = None if dtypes.is_float(y.dtype) else rule(*x.bounds, *y.bounds)
+        return found or _UNBOUNDED
+    match e.op:
+        case Op.LOAD:
+            return getattr(e.attr, "bounds", _UNBOUNDED)
+        case Op.CAST if e.dtype != dtypes.BOOL:
+            return e.args[0].bounds
+        case Op.CONST:
+            return int(e.value), int(e.value)
+        case Op.INDEX:
+            return max(e.indices[0].low, -(-e.indices[0]).upper.high), e.indices[0].high
+        case Op.FOLD if e.attr is Fold.ARGMAX:
+            return 0, e.var.high
+    return _UNBOUNDED
+
+
+def _span(*values: int) -> tuple[int, int]:
+    return min(values), max(values)
+
+
+def _or_bounds(a: int, b: int, c: int, d: int) -> tuple[int, int] | None:
+    return (0, (1 << max(b, d).bit_length()) - 1) if a >= 0 and c >= 0 else None
+
+
+def _and_bounds(a: int, b: int, c: int, d: int) -> tuple[int, int] | None:
+    if a >= 0:
+        return 0, min(b, d) if c >= 0 else b
+    return (0, d) if c >= 0 else None
+
+
+_BINARY_BOUNDS: dict[Op, Callable[[Any, Any, Any, Any], tuple[int, int] | None]] = {
+    Op.SELECT: lambda a, b, c, d: (min(a, c), max(b, d)),
+    Op.ADD: lambda a, b, c, d: (a + c, b + d),
+    Op.SUB: lambda a, b, c, d: (a - d, b - c),
+    Op.MUL: lambda a, b, c, d: _span(a * c, a * d, b * c, b * d),
+    Op.MIN: lambda a, b, c, d: (min(a, c), min(b, d)),
+    Op.MAX: lambda a, b, c, d: (max(a, c), max(b, d)),
+    Op.AND: _and_bounds,
+    Op.OR: _or_bounds,
+    Op.XOR: _or_bounds,
+    Op.SHR: lambda a, b, c, d: (min(a >> c, a >> d), max(b >> c, b >> d)) if c >= 0 else None,
+    Op.SHL: lambda a, b, c, d: (a << c, b << d) if a >= 0 and c >= 0 and d < 64 else None,
+    Op.QUOT: lambda a, b, c, d: (a // d, b // c) if a >= 0 and c > 0 else None,
+    Op.REM: lambda a, b, c, d: ((0 if a >= 0 else 1 - d), d - 1) if c > 0 else None,
+}
+"""A result's bounds, if any are known, where the last two operands lie in [a, b] and in [c, d]."""
 
 
 def is_narrowing(e: Expr) -> bool:

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, fields
+from functools import lru_cache
 from typing import NamedTuple, TypeGuard
 
 import numpy as np
@@ -211,6 +212,11 @@ class Scanned(Node):
 
 def axes_of(shape: Sequence[Index]) -> tuple[Var, ...]:
     """The loop variables of a shape. All nodes name them alike, so equal formulas are identical."""
+    return _axes_of(*shape)
+
+
+@lru_cache(1 << 10)
+def _axes_of(*shape: Index) -> tuple[Var, ...]:
     return tuple(Var(f"i{axis}", size) for axis, size in enumerate(shape))
 
 

@@ -254,7 +254,7 @@ class Index(Interned, Arithmetic):
             self.low += min(least, most)
             self.high += max(least, most)
 
-    @property
+    @cached_property
     def atom(self) -> Atom | None:
         """The atom, if the index is nothing more."""
         return self.atoms[0] if self.terms == {self.atoms[:1]: 1} and self.atoms else None
@@ -409,7 +409,7 @@ def product(factors: Iterable[IndexLike]) -> Index:
 
 def at_most(a: IndexLike, b: IndexLike) -> bool:
     """Whether `a <= b` can be proved. False does not mean that `a > b`."""
-    excess = as_index(a) - b
+    excess = _subtract(as_index(a), as_index(b))
     return excess.high <= 0 or excess.upper.high <= 0
 
 
@@ -440,6 +440,11 @@ def exact_quotient(x: Index, by: Index) -> Index | None:
 
 def linearize(indices: Sequence[IndexLike], shape: Sequence[IndexLike]) -> Index:
     """The row-major offset of an element."""
+    return _linearize(tuple(map(as_index, indices)), tuple(map(as_index, shape)))
+
+
+@_memo
+def _linearize(indices: tuple[Index, ...], shape: tuple[Index, ...]) -> Index:
     return total(product((index, *shape[axis + 1 :])) for axis, index in enumerate(indices))
 
 
@@ -458,6 +463,8 @@ def delinearize(flat: IndexLike, shape: Sequence[Index]) -> tuple[Index, ...]:
 def _binary(apply: Callable[[Index, Index], Index], a: Any, b: Any) -> Index:
     if type(a) is Index and type(b) is Index:
         return apply(a, b)
+    if type(a) is Index and type(b) is int:
+        return apply(a, _new_index(b))
     for operand in (a, b):
         if not isinstance(operand, Arithmetic) and not hasattr(type(operand), "denominator"):
             return NotImplemented  # type: ignore[no-any-return]

@@ -2,10 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, Self
-from weakref import WeakValueDictionary
+from typing import Any, Self
+from weakref import ref
 
 from fusewright.concurrency import atomic
+
+
+class _Entry(ref[Any]):
+    __slots__ = ("key",)
+    key: tuple[Any, ...]
+
+
+_table: dict[tuple[Any, ...], _Entry] = {}
+"""A `WeakValueDictionary` would take twice as long, in the compiler's innermost loop."""
+
+
+def _forget(entry: _Entry, table: dict[Any, _Entry] = _table, lock: Any = atomic) -> None:
+    """It may run at exit, when the module's names are gone."""
+    with lock:
+        if table.get(entry.key) is entry:
+            del table[entry.key]
 
 
 class Interned:
@@ -23,19 +39,25 @@ class Interned:
     True
     """
 
-    _table: ClassVar[WeakValueDictionary[tuple[Any, ...], Any]] = WeakValueDictionary()
     fields: tuple[Any, ...]
 
     def __new__(cls, *fields: Any) -> Self:
-        found: Self | None = cls._table.get(key := (cls, fields))
-        if found is not None:
+        found: Self | None
+        if (entry := _table.get(key := (cls, fields))) and (found := entry()) is not None:
             return found
-        new = super().__new__(cls)
+        new = object.__new__(cls)
         new.fields = fields
         new._setup(*fields)
-        with atomic:  # A weak dictionary's setdefault is not atomic.
-            first: Self = cls._table.setdefault(key, new)
-        return first
+        entry = _Entry(new, _forget)
+        entry.key = key
+        if _table.setdefault(key, entry) is entry:
+            return new
+        with atomic:  # Another thread has built it meanwhile, or is about to forget a dead one.
+            while (first := _table.setdefault(key, entry)) is not entry:
+                if (found := first()) is not None:
+                    return found
+                _forget(first)
+        return new
 
     def _setup(self, *fields: Any) -> None:
         """Takes the place of `__init__`, which Python would run again on every look-up."""

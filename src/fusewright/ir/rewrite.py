@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from fusewright.ir import build, index
-from fusewright.ir.expr import BINDERS, Expr
+from fusewright.ir.expr import Expr
 from fusewright.ir.index import Atom, Index, IndexLike, Var, as_index
 from fusewright.ir.ops import Op
 
@@ -60,19 +60,27 @@ class Rewriter:
 
     def __call__(self, root: Expr) -> Expr:
         done, changing, stack = self._exprs, self._changing, [root]
+        if root in done:
+            return done[root]
+        if changing is not None and changing.isdisjoint(root.free):
+            return root
         while stack:  # `postorder` is too slow for the compiler's innermost loop.
-            if (e := stack[-1]) in done:
-                stack.pop()
-            elif changing is not None and changing.isdisjoint(e.free):
-                done[stack.pop()] = e
-            elif pending := [x for x in e.children if x not in done]:
-                stack += reversed(pending)
+            e = stack[-1]
+            for child in e.children:
+                if child in done:
+                    continue
+                if changing is None or not changing.isdisjoint(child.free):
+                    stack.append(child)
+                    break
+                done[child] = child
             else:
                 done[stack.pop()] = self._rebuild(e)
         return done[root]
 
     def index(self, x: Index) -> Index:
         if self._changing is not None and self._changing.isdisjoint(x.free):
+            return x
+        if not self._atoms and not x.loaded:
             return x
         if x not in self._indices:
             self._indices[x] = x.map_atoms(self._atom)
@@ -102,19 +110,20 @@ class Rewriter:
 
     def _rebuild(self, e: Expr) -> Expr:
         """`e` over its children, which have all been rewritten."""
-        args = tuple(self._exprs[arg] for arg in e.args)
-        if e.op is Op.FOLD:
-            new = build.fold(e.attr, self.var(e.var), args[0])
-        elif e.op in BINDERS:
-            indices = as_index(self.var(e.var)), *map(self.index, e.indices[1:])
-            new = Expr(e.op, e.dtype, args, indices, e.attr)
-        elif e.op is Op.INDEX:
-            new = build.index(self.index(e.indices[0]), e.dtype)
-        elif e.indices:
-            new = Expr(e.op, e.dtype, (), tuple(map(self.index, e.indices)), e.attr)
-        else:
+        args = tuple(map(self._exprs.__getitem__, e.args))
+        if not e.indices:
             new = e if args == e.args else build.make(e.op, e.dtype, *args)
             new = self._operations(new) if self._operations else new
+        elif e.op in self._leaves:
+            indices = tuple(map(self.index, e.indices))
+            new = e if indices == e.indices else Expr(e.op, e.dtype, (), indices, e.attr)
+        elif e.op is Op.INDEX:
+            new = build.index(self.index(e.indices[0]), e.dtype)
+        elif e.op is Op.FOLD:
+            new = build.fold(e.attr, self.var(e.var), args[0])
+        else:
+            indices = as_index(self.var(e.var)), *map(self.index, e.indices[1:])
+            new = Expr(e.op, e.dtype, args, indices, e.attr)
         return replace(new) if (replace := self._leaves.get(e.op)) else new
 
 
