@@ -38,6 +38,7 @@ from fusewright.tensor.core import Tensor
 from fusewright.tensor.indexing import Trusted
 from fusewright.tensor.nodes import traced
 from fusewright.tensor.pointwise import where
+from fusewright.tensor.templates import Template
 from fusewright.tensor.trace import Spec, dim, spec, spec_of
 
 END_ROLES = "embedding", "head"
@@ -61,6 +62,7 @@ class ModelTracer:
         self._cache_format = CACHE_FORMATS[kv_cache] if kv_cache else None
         self._parameters: list[Parameter] = []
         self._decoded: dict[tuple[str, ...], Tensor] = {}
+        self._templates: dict[object, Template] = {}
         self._stats, self._prefers_fp16 = CheckpointStats(self._stored, self._loras), False
         self._embedding: StoredWeight | None = None
         self.bind: dict[int, StoredArray] = {}
@@ -206,7 +208,16 @@ class ModelTracer:
         for name, stored in weight.parts.items():
             self.bind[len(self._parameters)] = stored
             parts[name] = self._argument(f"{stored.name}:{name}", spec_of(stored))
-        return weight.decode(parts)
+        if not (weight.format and weight.format.values_per_block) or weight.options:
+            return weight.decode(parts)
+
+        def decode(*arrays: Tensor) -> Tensor:
+            return weight.decode(dict(zip(parts, arrays, strict=True)))
+
+        kind = weight.format, weight.shape, weight.padding, *map(spec_of, parts.values())
+        if kind not in self._templates:
+            self._templates[kind] = Template("dequantize", decode, [*parts.values()])
+        return self._templates[kind](*parts.values())
 
 
 def _require_logits(network: Network, logits: object, wanted: Tensor) -> None:

@@ -66,7 +66,7 @@ def staged_inputs(
     outer = {part.batch, part.column, part.time}
 
     def is_input(e: Expr) -> bool:
-        exprs = list(walk(e)) if part.time in e.free else []
+        exprs = walk(e) if part.time in e.free else []
         reads = (x for x in exprs if x.op in (Op.LOAD, Op.FOLD))
         return all(x.op is not Op.HOLE for x in exprs) and any(e.free <= x.free for x in reads)
 

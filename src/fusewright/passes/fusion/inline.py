@@ -139,7 +139,7 @@ class Inliner:
         if self._seen.fits(limits) or limits.fits(operations=most, folds=most, arrays=most):
             return False
         self._seen = _Tally()
-        self._seen.add([*walk(body)])
+        self._seen.add(walk(body))
         return not self._seen.fits(limits)
 
     def _read(self, e: Expr) -> Expr:

@@ -50,7 +50,7 @@ def keep_invariants(part: Scan, parallel: Sequence[Var]) -> Scan:
 
 def _is_invariant(e: Expr, time: Var) -> bool:
     """A checked gather stays in the loop, since a scan of no steps must not report it."""
-    exprs = [] if time in e.free else list(walk(e))
+    exprs = [] if time in e.free else walk(e)
     is_checked = any(atom.checked for x in exprs for atom in loaded_atoms(x.indices))
     kinds = {x.op for x in exprs}
     return Op.LOAD in kinds and Op.HOLE not in kinds and not is_checked

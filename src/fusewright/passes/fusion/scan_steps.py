@@ -49,7 +49,7 @@ class Step:
                 over = Var(f"r{name}", body.var.extent)
                 body = build.fold(body.attr, over, substitute(body.args[0], {body.var: over}))
             value = Definition(name, axes, self.expand(inline(body)))
-            exprs = list(walk(value.body))
+            exprs = walk(value.body)
             is_long = sum(bool(e.args) for e in exprs) > MAX_INLINED or any(map(is_tangled, exprs))
             folds_state = body.op is Op.FOLD and any(e.op is Op.HOLE for e in exprs)
             if is_long or folds_state or name in loop.following:

@@ -71,7 +71,7 @@ class Needs:
         """The need of each expression in `node`, which is `old` or has been rebuilt from it."""
         if isinstance(node, Scanned):  # A skipped rounding would be carried from step to step.
             need = Need.EXACT
-        exprs, needs = [*walk(*node.exprs)], dict.fromkeys(node.exprs, need)
+        exprs, needs = walk(*node.exprs), dict.fromkeys(node.exprs, need)
         if _is_attention(node):  # Using a score both rounded and unrounded shows the difference.
             uses = Counter(x for e in exprs for x in set(e.args))
             needs |= {e: Need.EXACT for e in exprs if is_narrowing(e) and uses[e.args[0]] > 1}

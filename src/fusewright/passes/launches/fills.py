@@ -33,6 +33,7 @@ class Fills:
     def __init__(self, data: Mapping[Node, Array]):
         self._data, self.planner = data, Planner({}, ())
         self._launches: dict[object, Launch] = {}
+        self._numbered: dict[Expr, Expr] = {}
 
     def repack(self, array: PackedArray, plane: Plane) -> Repack:
         sources = list(dict.fromkeys(load.attr.key for load in find(Op.LOAD, array.value)))
@@ -41,7 +42,9 @@ class Fills:
             return build.load(Buffer(sources.index(e.attr.key), e.dtype), e.indices)
 
         loops = array.batch, array.column, array.depth
-        kind = Rewriter(loads=numbered)(array.value), loops, plane[1:]  # All but the plane's node.
+        if array.value not in self._numbered:
+            self._numbered[array.value] = Rewriter(loads=numbered)(array.value)
+        kind = self._numbered[array.value], loops, plane[1:]  # All but the plane's node.
         if kind not in self._launches:
             kernel = Fused((array.fill(plane),), {plane.node: Reason.REPACKED}, ())
             storage = {node: Storage("argument", i) for i, node in enumerate(sources)}

@@ -75,7 +75,7 @@ def _joined(kernel: Fused, tail: Fused, limits: Limits) -> Fused | None:
     if not (loop := next(filter(is_local, _recounted(first, role, axis.extent)), None)):
         return None
     loops = *part.tail_loops, loop
-    if not limits.fits(joined_parts=len(loops), epilogue_operations=len([*walk(*exprs_in(loops))])):
+    if not limits.fits(joined_parts=len(loops), epilogue_operations=len(walk(*exprs_in(loops)))):
         return None
     part, unfused = replace(part, tail_axis=role, tail_loops=loops), kernel.unfused or (kernel,)
     return replace(together(kernel, tail), parts=(part,), unfused=(*unfused, tail))
