@@ -26,41 +26,27 @@ INLINE vu32 look_up_bytes(vu32 table, vu32 keys) {
 }
 #endif
 
-/* Without VNNI a product takes two instructions, and one row at a time leaves them waiting for its
- * broadcasts and for spilled codes. So several rows share each vector of codes. `PIN` keeps the
- * compiler from putting their sums off, which would spill the products instead. */
-#if defined(X86) && !defined(__AVX512VNNI__)
-enum { ROWS_TOGETHER = 4 };
-#define PIN(x) __asm__ volatile("" : "+v"(x))
-#else
-enum { ROWS_TOGETHER = 1 };
-#define PIN(x)
-#endif
-
-/* The primitive for each instruction set. To each row's sum it adds the four-way dot products of
- * `count` vectors of codes, each below 2**bits, with as many words of int8 values. */
-INLINE void dot_bytes(vi32 *sums, const vu32 *codes, const i32 *x, i64 words, const int rows,
-                      const int count, const int bits) {
+/* The primitive for each instruction set. It adds the four-way dot products of `count` vectors of
+ * codes, each below 2**bits, with as many words of int8 values. */
+INLINE vi32 dot_bytes(vi32 sum, const vu32 *codes, const i32 *x, const int count, const int bits) {
 #ifdef __AVX512VNNI__
-    UNROLL for (int i = 0; i < count; i++) UNROLL for (int r = 0; r < rows; r++)
-        __asm__("vpdpbusd %2, %1, %0"
-                : "+v"(sums[r]) : "v"(codes[i]), "v"(splat_i32(x[r * words + i])));
+    UNROLL for (int i = 0; i < count; i++)
+        __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes[i]), "v"(splat_i32(x[i])));
 #else
     /* Sixteen bits hold the sum of `run` pairs of products. Whole bytes go a nibble at a time. */
     const int run = bits <= 4 || bits == 8 ? QUADS : 128 >> bits;
-    vhalves low[ROWS_TOGETHER], high[ROWS_TOGETHER];
-    UNROLL for (int i = 0; i < count; i++) UNROLL for (int r = 0; r < rows; r++) {
-        const vi32 values = splat_i32(x[r * words + i]);
-        if (i % run == 0) low[r] = high[r] = (vhalves){0};
-        low[r] += dot_pairs(bits == 8 ? codes[i] & 0x0f0f0f0f : codes[i], values);
-        if (rows > 1) PIN(low[r]);
-        if (bits == 8) high[r] += dot_pairs(codes[i] >> 4 & 0x0f0f0f0f, values);
-        if (bits == 8 && rows > 1) PIN(high[r]);
+    vhalves low, high;
+    UNROLL for (int i = 0; i < count; i++) {
+        const vi32 values = splat_i32(x[i]);
+        if (i % run == 0) low = high = (vhalves){0};
+        low += dot_pairs(bits == 8 ? codes[i] & 0x0f0f0f0f : codes[i], values);
+        if (bits == 8) high += dot_pairs(codes[i] >> 4 & 0x0f0f0f0f, values);
         if ((i + 1) % run && i + 1 < count) continue;
-        sums[r] += dot_halves((vi32)low[r], splat_i32(0x10001));
-        if (bits == 8) sums[r] += dot_halves((vi32)high[r], splat_i32(0x100010));
+        sum += dot_halves((vi32)low, splat_i32(0x10001));
+        if (bits == 8) sum += dot_halves((vi32)high, splat_i32(0x100010));
     }
 #endif
+    return sum;
 }
 
 /* The weight's 16-bit pair, for the record's: the sum of `count` vectors of codes, and -zero. */
@@ -73,7 +59,7 @@ INLINE vi32 weight_pair(const vu32 *codes, vi32 zero, const int count, const int
         bytes += codes[i];
         if ((i + 1) % (256 >> bits) && i + 1 < count) continue;
 #ifdef __AVX512VNNI__
-        dot_bytes(&pair, &bytes, &ones, 0, 1, 1, 8);
+        pair = dot_bytes(pair, &bytes, &ones, 1, 8);
 #else
         halves += dot_pairs(bytes, splat_i32(ones));
         if (i + 1 == count) pair += dot_halves((vi32)halves, splat_i32(0x10001));
@@ -83,41 +69,6 @@ INLINE vi32 weight_pair(const vu32 *codes, vi32 zero, const int count, const int
     return pair;
 }
 
-/* `add_block` for a constant number of rows. */
-INLINE void add_rows(void *sums, i64 stride, const i32 *record, i64 words, const int rows,
-                     const vu32 *codes, const vi32 *pairs, const vf32 *scales, const vf32 *offsets,
-                     const int vectors, const int spans, const int bits) {
-    const int count = QUADS / spans;
-    vf32 shares[ROWS_TOGETHER][MAX_VECTORS];
-    vi32 dots[ROWS_TOGETHER][MAX_VECTORS];
-    UNROLL for (int i = 0; i < vectors * spans; i++) {
-        const int v = i / spans, s = i % spans;
-        const i32 *pair = record + PAIRS + spans - 1 + s;
-        vi32 dot[ROWS_TOGETHER];
-        UNROLL for (int r = 0; r < rows; r++)
-            dot[r] = dot_halves(splat_i32(pair[r * words]), pairs[i]);
-        dot_bytes(dot, codes + i * count, record + s * count, words, rows, count, bits);
-        UNROLL for (int r = 0; r < rows; r++) {
-            dots[r][v] = s ? dots[r][v] + dot[r] : dot[r];
-            if (!scales) continue;
-            const vf32 sum = CONVERT(dot[r], vf32);
-            const vf32 steps = CONVERT(splat_i32(pair[r * words]) >> 16, vf32);
-            vf32 *share = &shares[r][v];
-            *share = s ? mul_add_f32(sum, scales[i], *share) : sum * scales[i];
-            if (offsets) *share = mul_add_f32(steps, offsets[i], *share);
-        }
-    }
-    /* A store any sooner would make compilers load the record again. */
-    UNROLL for (int r = 0; r < rows; r++) {
-        const vf32 scale = (vf32)splat_i32(record[r * words + SCALE]);
-        UNROLL for (int v = 0; v < vectors; v++) {
-            void *sum = (i32 *)sums + r * stride + v * W;
-            if (scales) store_f32(sum, mul_add_f32(shares[r][v], scale, load_f32(sum, W)), W);
-            else store_i32(sum, load_i32(sum, W) + dots[r][v], W);
-        }
-    }
-}
-
 INLINE void add_block(void *sums, i64 stride, const i32 *record, i64 words, i64 rows,
                       const vu32 *codes, const vi32 *zeros, const vf32 *scales, const vf32 *offsets,
                       const int vectors, const int spans, const int bits, const int centred) {
@@ -125,9 +76,26 @@ INLINE void add_block(void *sums, i64 stride, const i32 *record, i64 words, i64 
     vi32 pairs[MAX_VECTORS * MAX_SPANS];
     UNROLL for (int i = 0; i < vectors * spans; i++)
         pairs[i] = centred ? -zeros[i] << 16 : weight_pair(codes + i * count, zeros[i], count, bits);
-#define ADD_ROWS(n)                                                                              \
-    for (; rows >= n; rows -= n, record += n * words, sums = (i32 *)sums + n * stride)           \
-        add_rows(sums, stride, record, words, n, codes, pairs, scales, offsets, vectors, spans, bits)
-    if (ROWS_TOGETHER > 1) ADD_ROWS(ROWS_TOGETHER);
-    ADD_ROWS(1);
+    for (; rows > 0; rows--, record += words, sums = (i32 *)sums + stride) {
+        vf32 shares[MAX_VECTORS];
+        vi32 dots[MAX_VECTORS];
+        UNROLL for (int i = 0; i < vectors * spans; i++) {
+            const int v = i / spans, s = i % spans;
+            const vi32 pair = splat_i32(record[PAIRS + spans - 1 + s]);
+            const vi32 dot = dot_bytes(dot_halves(pair, pairs[i]), codes + i * count,
+                                       record + s * count, count, bits);
+            dots[v] = s ? dots[v] + dot : dot;
+            if (!scales) continue;
+            const vf32 sum = CONVERT(dot, vf32);
+            shares[v] = s ? mul_add_f32(sum, scales[i], shares[v]) : sum * scales[i];
+            if (offsets) shares[v] = mul_add_f32(CONVERT(pair >> 16, vf32), offsets[i], shares[v]);
+        }
+        /* A store any sooner would make compilers load the record again. */
+        const vf32 scale = (vf32)splat_i32(record[SCALE]);
+        UNROLL for (int v = 0; v < vectors; v++) {
+            void *sum = (i32 *)sums + v * W;
+            if (scales) store_f32(sum, mul_add_f32(shares[v], scale, load_f32(sum, W)), W);
+            else store_i32(sum, load_i32(sum, W) + dots[v], W);
+        }
+    }
 }

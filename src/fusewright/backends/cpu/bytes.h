@@ -51,13 +51,15 @@ INLINE vf32 reach(const f32 *x, i32 sign) {
     return (vf32)a;
 }
 
-INLINE void store_bytes(i32 *words, vi32 x) {
+/* Stores a block's `steps - middle` as bytes, which hold them unless the row has a NaN. */
+INLINE void store_values(i32 *words, const vi32 *steps, vi32 middle) {
 #if defined(X86) && W == 8 /* Compilers narrow these one lane at a time. */
-    vu32 low = look_up_bytes((vu32)x, splat_u32(0x0c080400));
-    low = SHUFFLE(u32, low, low, 0, 4, 0, 4, 0, 4, 0, 4);
-    words[0] = low[0], words[1] = low[1];
+    const vi32 low = BINARY(vi32, "vpackssdw", steps[0] - middle, steps[1] - middle);
+    const vi32 high = BINARY(vi32, "vpackssdw", steps[2] - middle, steps[3] - middle);
+    const vi32 bytes = BINARY(vi32, "vpacksswb", low, high);
+    store_i32(words, SHUFFLE(i32, bytes, bytes, 0, 4, 1, 5, 2, 6, 3, 7), W);
 #else
-    store_i8((i8 *)words, x, W);
+    UNROLL for (int j = 0; j < BLOCK / W; j++) store_i8((i8 *)words + j * W, steps[j] - middle, W);
 #endif
 }
 
@@ -65,7 +67,7 @@ INLINE vi32 nearest(vf32 x) { return (vi32)(x + 0x1.8p23f) - 0x4b400000; }
 
 /* Writes all of a record but its scale. `steps` are the block's `value + middle`. */
 INLINE void write_record(i32 *record, const vi32 *steps, vi32 middle, const int spans) {
-    UNROLL for (int j = 0; j < BLOCK / W; j++) store_bytes(record + j * W / 4, steps[j] - middle);
+    store_values(record, steps, middle);
     i32 sums[2 * MAX_SPANS - 1];
     UNROLL for (int s = 0; s < spans; s++) {
         vi32 total = {0};
@@ -78,18 +80,34 @@ INLINE void write_record(i32 *record, const vi32 *steps, vi32 middle, const int 
         record[PAIRS + s] = sums[s] << 16 | (middle[0] & 0xffff);
 }
 
-/* Writes the records of a row, `stride` words apart. `x` has room to fill its last block. */
+/* Writes the records of a row, `stride` words apart. `x` has room to fill its last block.
+ *
+ * A block's range, its division and its rounding each wait for the one before. So each is done for
+ * a batch of blocks, whose steps overlap, and the divisions share vectors. */
 INLINE void quantize(i32 *record, i64 stride, f32 *x, i64 length, const int spans) {
+    enum { BATCH = 16 };
     for (i64 i = length; i % BLOCK; i++) x[i] = 0;
-    for (const f32 *end = x + length; x < end; x += BLOCK, record += stride) {
-        /* Both ends may round outward, so 254 steps fill a byte. */
-        vf32 below = reach(x, INT32_MIN);
-        f32 scale = below[0] * (1.0f / 254) + reach(x, 0)[0] * (1.0f / 254), inverse = 1 / scale;
-        vi32 middle = 128 - nearest(below * inverse), steps[BLOCK / W];
-        ((f32 *)record)[SCALE] = scale + scale * 0; /* An infinity becomes a NaN. */
-        UNROLL for (int j = 0; j < BLOCK / W; j++)
-            steps[j] = nearest(load_f32(x + j * W, W) * inverse);
-        write_record(record, steps, middle, spans);
+    f32 belows[BATCH] = {0}, aboves[BATCH] = {0}, scales[BATCH], inverses[BATCH];
+    i32 middles[BATCH];
+    for (i64 left = (length + BLOCK - 1) / BLOCK; left > 0; left -= BATCH) {
+        const i64 count = left < BATCH ? left : BATCH;
+        for (i64 b = 0; b < count; b++)
+            belows[b] = reach(x + b * BLOCK, INT32_MIN)[0], aboves[b] = reach(x + b * BLOCK, 0)[0];
+        for (i64 b = 0; b < count; b += W) {
+            /* Both ends may round outward, so 254 steps fill a byte. */
+            const vf32 below = load_f32(belows + b, W), step = splat_f32(1.0f / 254);
+            const vf32 scale = mul_add_f32(below, step, load_f32(aboves + b, W) * step);
+            store_f32(scales + b, scale + scale * 0, W); /* An infinity becomes a NaN. */
+            store_f32(inverses + b, 1 / scale, W);
+            store_i32(middles + b, 128 - nearest(below * (1 / scale)), W);
+        }
+        for (i64 b = 0; b < count; b++, x += BLOCK, record += stride) {
+            vi32 steps[BLOCK / W];
+            UNROLL for (int j = 0; j < BLOCK / W; j++)
+                steps[j] = nearest(load_f32(x + j * W, W) * inverses[b]);
+            ((f32 *)record)[SCALE] = scales[b];
+            write_record(record, steps, splat_i32(middles[b]), spans);
+        }
     }
 }
 

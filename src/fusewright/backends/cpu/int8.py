@@ -2,7 +2,8 @@
 
 One kernel serves any number of rows. The first tasks to need a block of rows quantize it, or copy
 its codes if the program has made those. Then a weight is unpacked to bytes, 32 steps of depth at a
-time, and those bytes stay in registers while every row passes. `bytes.h` has the arithmetic.
+time, and those bytes stay in registers while every row passes. `bytes.h` has the arithmetic. On x86
+without VNNI they go into a small panel instead, which tiles of rows pass (`byte_panels.h`).
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from functools import partial, reduce
 from fusewright.backends.codegen.span import Span
 from fusewright.backends.cpu.builder import KernelBuilder, Tile, round_up
 from fusewright.backends.cpu.dialect import C
-from fusewright.backends.cpu.gemv_tasks import COLUMNS, emit_gemv_tasks, strips
+from fusewright.backends.cpu.gemv_tasks import COLUMNS, StripLoop, emit_gemv_tasks, strips
 from fusewright.backends.cpu.prefetch import Ahead, look_ahead
 from fusewright.backends.cpu.staging import Staging
 from fusewright.backends.cpu.toolchain import Isa
@@ -44,6 +45,8 @@ def emit_int8(k: KernelBuilder, part: Contraction) -> None:
 
 def _vectors(isa: Isa, form: Int8Form) -> int:
     """How many vectors of codes, with their scales, fit the registers. NEON must hold them all."""
+    if isa.multiplies_byte_pairs:
+        return 1
     terms = BLOCK // form.group * (2 if form.bias.value == 0 else 3)
     return 2 if isa.registers == 32 and not (isa.is_arm and terms > 4) else 1
 
@@ -90,33 +93,55 @@ class _Int8Gemv:
     def multiply(self, result: Tile, weight: Weight, rows: Span, columns: Span) -> None:
         k, length = self.k, self.depth.extent
         assert weight.int8
-        add = partial(self._add_block, result, weight.int8, rows, columns)
+        form, has_panel = weight.int8, k.isa.multiplies_byte_pairs
         k.comment(f"Unpack {BLOCK} steps of depth to bytes, and multiply every row by them.")
         k.clear(result, rows.count)
-        for each_strip in strips(k, columns, _vectors(k.isa, weight.int8)):
+        if panel := k.name("panel") if has_panel else "":  # A ragged task fills only a part of it.
+            k.line(f"byte_panel {panel}{'' if columns.end % COLUMNS is ZERO else ' = {0}'};")
+
+        def add(
+            each_strip: StripLoop,
+            block: Index,
+            within: Callable[[Index], Index],
+            ahead: Ahead = lambda _: None,
+        ) -> None:
+            left = self._record(rows, block, ZERO), self.words, rows.count
+            spans, exact = BLOCK // form.group, self.part.exact_codes
+            shape = spans, form.bits, int(bool(exact and exact.middle.value == 0))
+            with each_strip() as vectors:
+                right = self._unpack(form, columns, vectors, block, within, ahead)
+                if panel:
+                    call = k.call("fill_panel", f"&{panel}", vectors[0] // k.lanes, *right, *shape)
+                else:
+                    sums = k.address(result(0, vectors[0])), result.stride
+                    call = k.call("add_block", *sums, *left, *right, len(vectors), *shape)
+                k.line(f"{call};")
+            if panel:
+                kind = "WHOLE" if right[2] == "0" else "SCALED" if right[3] == "0" else "OFFSET"
+                function = f"add_panel_{spans}_{max(form.bits, 4)}_{kind}"
+                k.line(f"{k.call(function, result.name, *left, f'&{panel}')};")
+
+        for each_strip in strips(k, columns, _vectors(k.isa, form)):
             with k.loop("block", length // BLOCK, sealed=True) as block:
                 depth = Span(self.depth, block * BLOCK, ZERO + BLOCK, length)
                 whole = replace(columns, count=ZERO + COLUMNS)
                 ahead = look_ahead(k, weight.value, whole, depth, block, BLOCKS_AHEAD)
-                with each_strip() as vectors:
-                    add(vectors, block, lambda step: step, ahead)
+                add(each_strip, block, lambda step: step, ahead)
             if length % BLOCK is not ZERO:
                 # The last block's activations end in zeros, so any real step will do for those.
-                last = length // BLOCK
-                with k.below((ZERO, length % BLOCK)), each_strip() as vectors:
-                    add(vectors, last, lambda step: clamp(step, length - 1))
+                with k.below((ZERO, length % BLOCK)):
+                    add(each_strip, length // BLOCK, lambda step: clamp(step, length - 1))
 
-    def _add_block(
+    def _unpack(
         self,
-        result: Tile,
         form: Int8Form,
-        rows: Span,
         columns: Span,
         vectors: Sequence[Index],
         block: Index,
         within: Callable[[Index], Index],
-        ahead: Ahead = lambda _: None,
-    ) -> None:
+        ahead: Ahead,
+    ) -> tuple[str, str, str, str]:
+        """The arrays of a block's codes, zeros, scales and biases. The last two may be null."""
         k = self.k
 
         def place(vector: Index, step: Index) -> Rewriter:
@@ -150,19 +175,10 @@ class _Int8Gemv:
             starts = sorted(range(0, len(places), 4), key=lambda i: i % BLOCK)
             quads = {i: _quad(k.isa, form, places[i : i + 4], fetch) for i in starts}
             codes = array("block_codes", "vu32", [quads[i] for i in sorted(quads)])
-        zeros, exact = per_group("block_zeros", form.zero), self.part.exact_codes
+        zeros = per_group("block_zeros", form.zero)
         scales = per_group("block_scales", form.scale) if self.part.accumulator == F32 else "0"
         biases = "0" if form.bias.value == 0 else per_group("block_biases", form.bias)
-        sums = k.address(result(0, vectors[0])), result.stride
-        left = self._record(rows, block, ZERO), self.words, rows.count
-        right = codes, zeros, scales, biases
-        shape = (
-            len(vectors),
-            BLOCK // form.group,
-            form.bits,
-            int(bool(exact and exact.middle.value == 0)),
-        )
-        k.line(f"{k.call('add_block', *sums, *left, *right, *shape)};")
+        return codes, zeros, scales, biases
 
 
 def _quad(

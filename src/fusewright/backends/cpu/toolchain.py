@@ -39,6 +39,11 @@ class Isa(NamedTuple):
     def is_arm(self) -> bool:
         return any(self.name == each.name for each in ARM_ISAS)
 
+    @property
+    def multiplies_byte_pairs(self) -> bool:
+        """Whether it is x86 without VNNI, whose byte products are summed in 16 bits."""
+        return "-mavx2" in self.flags and "vnni" not in self.flags
+
 
 _AVX2 = "-mavx2 -mfma -mf16c"
 ISAS = (

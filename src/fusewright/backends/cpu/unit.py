@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 HEADERS = {
     "bytes.h": "add_block",
+    "byte_panels.h": "add_panel",
     "partial_dots.h": "add_partial_dots",
     "pairs.h": "multiply_pairs",
     "staging.h": "next_rows",
@@ -27,5 +28,7 @@ def translation_unit(sources: Sequence[str], lanes: int) -> str:
     for header, functions in TYPED_HEADERS.items():
         for name in sorted(set(re.findall(rf"\b(?:{functions})_([fiu]\d+)", "".join(sources)))):
             lines += [f"#define T {name}", f'#include "{header}"']
+    panels = re.findall(r"\badd_panel_(\d)_(\d)_(\w+)", "".join(sources))
+    lines += (f"ADD_PANEL({', '.join(x)})" for x in sorted(set(panels)))
     named = (source.replace("kernel(", f"kernel{i}(", 1) for i, source in enumerate(sources))
     return "\n".join([*lines, *named])
