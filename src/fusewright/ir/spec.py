@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass, replace
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -514,18 +514,22 @@ def loads_in(item: Any) -> list[Expr]:
 def rewritten(item: T, rewriter: Rewriter) -> T:
     """A part, or any piece of one, with every expression, index and variable rewritten."""
     result: Any = item
-    if isinstance(item, Expr):
-        result = rewriter(item)
-    elif isinstance(item, Index):
-        result = rewriter.index(item)
-    elif isinstance(item, Var):
-        result = rewriter.var(item)
+    if (kind := type(item)) is Expr:
+        result = rewriter(result)
+    elif kind is Index:
+        result = rewriter.index(result)
+    elif kind is Var:
+        result = rewriter.var(result)
     elif isinstance(item, tuple):
-        result = tuple(rewritten(each, rewriter) for each in item)
-    elif is_dataclass(item):
-        fields = {name: rewritten(each, rewriter) for name, each in vars(item).items()}
-        result = replace(item, **fields)  # type: ignore[type-var]
+        result = tuple([rewritten(each, rewriter) for each in item])
+    elif hasattr(kind, "__dataclass_fields__"):
+        result = kind(*[rewritten(each, rewriter) for each in vars(item).values()])
     return result  # type: ignore[no-any-return]
+
+
+def without_regimes(parts: Sequence[Part]) -> tuple[Part, ...]:
+    """The same for all variants of a matmul that differ in nothing else."""
+    return tuple(replace(x, regime=Regime.MANY) if isinstance(x, Contraction) else x for x in parts)
 
 
 def with_accumulators(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import lru_cache
 from typing import assert_never
 
 from fusewright.backends.codegen.sort import emit_sort, rank_in_runs
@@ -29,12 +31,23 @@ from fusewright.ir.spec import (
     Scan,
     SegmentedFold,
     Sort,
+    without_regimes,
 )
+from fusewright.ir.spec_text import format_spec
 
 HEADER = "void kernel(char *const *buffers, const i64 *sizes, fw_work *work)"
 
 
 def generate(spec: KernelSpec, isa: Isa) -> Kernel:
+    """An int8 kernel serves any number of rows, so its variants are generated once."""
+    first = spec.parts[0] if spec.parts else None
+    if isinstance(first, Contraction) and first.is_int8 and not partial_dots.takes(first, isa):
+        kernel = _generated_lately(replace(spec, parts=without_regimes(spec.parts)), isa)
+        return replace(kernel, spec=format_spec(spec))
+    return _generated(spec, isa)
+
+
+def _generated(spec: KernelSpec, isa: Isa) -> Kernel:
     k = KernelBuilder(spec, isa)
     for part in spec.parts:
         match part:
@@ -64,3 +77,6 @@ def generate(spec: KernelSpec, isa: Isa) -> Kernel:
     source = "\n".join([f"{HEADER} {{", *(f"    {line}" for line in k.lines), "}", ""])
     memory = {"scratch": k.scratch_bytes, "pool_scratch": k.pool_scratch, "counters": k.counters}
     return Kernel.of(spec, source, k.task_count, products=k.products, **memory)
+
+
+_generated_lately = lru_cache(1)(_generated)

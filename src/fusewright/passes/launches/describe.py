@@ -15,7 +15,7 @@ from fusewright.ir.graph import CALL, Node, Origin
 from fusewright.ir.index import ZERO, Index, ceil_div, clamp, product, total
 from fusewright.ir.ops import Op
 from fusewright.ir.plan import Allocation, Description, Value
-from fusewright.ir.spec import Attention, Contraction, Loop, Part, Regime, Scan, Sort, Weight
+from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop, Part, Regime, Scan, Sort, Weight
 from fusewright.passes.fusion.fuse import Fused
 from fusewright.passes.graph.rebuild import is_view
 from fusewright.passes.graph.structure import is_anchor, table_key
@@ -48,29 +48,41 @@ class Describer:
         self._identities: dict[Hashable, int] = {}
         self._shared: dict[tuple[Value, ...], tuple[Value, ...]] = {}
         """Layers are alike, and a cached plan loads sooner if they share their lists."""
+        self._of_specs: dict[int, tuple[str, tuple[str, ...], Index]] = {}
+        """By a spec's `id`, its kind, its notes and its FLOPs."""
+        self._last: tuple[object, Description] | None = None
+        """The latest kernel's work. Variants that differ only in their regime do the same."""
 
-    def describe(
-        self, kernel: Fused, parts: Sequence[Part], operands: Sequence[Node]
-    ) -> Description:
+    def describe(self, kernel: Fused, made: KernelSpec, operands: Sequence[Node]) -> Description:
+        if id(made) not in self._of_specs:
+            notes = tuple(dict.fromkeys(note for part in made.parts for note in _notes(part)))
+            flops = total(map(_flops, made.parts))
+            self._of_specs[id(made)] = _kind(made.parts[0]).value, notes, flops
+        work = spec.without_regimes(kernel.parts), kernel.computed, kernel.stored
+        if not self._last or self._last[0] != work:
+            self._last = work, self._of_kernel(kernel, operands)
+        (kind, notes, flops), about = self._of_specs[id(made)], self._last[1]
+        return about._replace(kind=kind, notes=notes + about.notes, flops=flops)
+
+    def _of_kernel(self, kernel: Fused, operands: Sequence[Node]) -> Description:
+        """All that does not follow from the spec."""
         written = [origin for node in kernel.computed for origin in node.origins]
         calls = dict.fromkeys(at for x in written for at in x.calls)
         operations = dict.fromkeys(map(_without_calls, written))
         reasons = dict.fromkeys(f"`{x.origin.op}`: {why}" for x, why in kernel.stored.items())
-        notes = dict.fromkeys(note for part in parts for note in _notes(part))
-        if any(load.attr.key in self._repacked for load in kernel.loads):
-            notes["reads weights that were repacked when they were bound"] = None
+        is_repacked = any(load.attr.key in self._repacked for load in kernel.loads)
         reads = self._bytes(kernel.loads, operands)
         writes = self._bytes(spec.places_in(kernel.parts), operands)
         found = dict(self._values(kernel, operands))
         values = tuple(found.values())
         return Description(
-            _kind(parts[0]).value,
+            "",
             (*operations, *(Origin(CALL, at) for at in calls)),
             "; ".join(reasons),
-            tuple(notes),
+            ("reads weights that were repacked when they were bound",) * is_repacked,
             total(reads),
             total(writes),
-            total(map(_flops, parts)),
+            ZERO,
             tuple(zip(reads, writes, strict=True)),
             self._shared.setdefault(values, values),
             tuple(self._identities.setdefault(x, len(self._identities)) for x in found),
@@ -80,8 +92,7 @@ class Describer:
         """The bytes of each operand that `accesses` touch. A buffer counts for its size at most."""
         touched: dict[Node, Index] = defaultdict(lambda: ZERO)
         for access in accesses:
-            steps = (ceil_div(x.extent, period(access, x) or 1) for x in access.free)
-            touched[access.attr.key] += product(steps)
+            touched[access.attr.key] += _elements(access)
         moved = dict.fromkeys(operands, ZERO)
         for node, count in touched.items():
             moved[self._aliases.get(node, node)] += clamp(count, node.size) * node.dtype.itemsize
@@ -104,8 +115,12 @@ class Describer:
                 yield node, Value(_stored_as(node, kernel), array, operands.index(memory), str(why))
 
 
+def _elements(access: Expr) -> Index:
+    return product(ceil_div(x.extent, period(access, x) or 1) for x in access.free)
+
+
 def _without_calls(origin: Origin) -> Origin:
-    return origin._replace(calls=())
+    return Origin(*origin[:3])
 
 
 def _stored_as(node: Node, kernel: Fused) -> Origin:
