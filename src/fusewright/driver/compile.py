@@ -19,7 +19,7 @@ from fusewright.driver.runner import Runner, report_breach
 from fusewright.errors import Error, unknown
 from fusewright.explain.sources import checksums
 from fusewright.ir.dtypes import as_dtype
-from fusewright.ir.graph import Program
+from fusewright.ir.graph import Node, Program
 from fusewright.ir.signature import solve
 from fusewright.shortage import shortage_reported
 
@@ -97,11 +97,16 @@ def build(
     strict: bool,
     int8: bool = False,
     invariant: bool = False,
+    cuts: Sequence[Node] = (),
 ) -> tuple[CompiledPlan, Iterator[Memory]]:
-    """The plan with its kernels, and its weights, which are made as they are asked for."""
+    """The plan with its kernels, and its weights, which are made as they are asked for.
+
+    `cuts` are the nodes between a model's layers, so that equal layers are compiled once.
+    """
     with _planning:
         program = _without_float8(program)
-        compiled, lowered, _ = _planned(program, backend, bind, donate, strict, int8, invariant)
+        options = bind, donate, strict, int8, invariant, cuts
+        compiled, lowered, _ = _planned(program, backend, *options)
     return compiled, _weights(lowered, backend)
 
 
@@ -119,6 +124,7 @@ def _planned(
     strict: bool,
     int8: bool,
     invariant: bool,
+    cuts: Sequence[Node] = (),
 ) -> tuple[CompiledPlan, Lowered, dict[int, Any]]:
     """Runs the passes and the emitters. The third result is the bound arguments, by position."""
     from fusewright.passes.pipeline import lower  # A cached model starts without the passes.
@@ -139,7 +145,7 @@ def _planned(
     for i in bound:
         parameters[i].require_solved(fixed)
     preferences = backend.preferences.for_invariance() if invariant else backend.preferences
-    lowered = lower(program, signature, bound, donated, preferences, int8)
+    lowered = lower(program, signature, bound, donated, preferences, int8, cuts)
     for each in lowered.breaches:
         report_breach(strict, *each, depth=4)
     kernels = tuple(_generated(backend, lowered.specs))
@@ -182,8 +188,9 @@ def _weights(lowered: Lowered, backend: Backend) -> Iterator[Memory]:
         memories.append(backend.empty(weight.result.shape_at({}), weight.result.dtype))
         places = ((x.number if x.kind == "argument" else last, at) for x, at in launch.operands)
         kernel = kernels[launch.kernel]
-        tasks, scratch = kernel.tasks.offset, kernel.scratch.offset
-        dispatch = Dispatch(kernel, code[launch.kernel], tuple(places), (), tasks, scratch)
+        tasks, scratch = (int(x.evaluate(weight.sizes)) for x in (kernel.tasks, kernel.scratch))
+        sizes = tuple(weight.sizes[symbol] for symbol in kernel.symbols)
+        dispatch = Dispatch(kernel, code[launch.kernel], tuple(places), sizes, tasks, scratch)
         if fault := backend.queue([dispatch]).run(memories):
             problem = f"holds index {fault.value}, out of range for size {fault.limit}"
             raise Error(f"a bound argument {problem}")

@@ -138,7 +138,7 @@ class ModelSource(NamedTuple):
         with progress.stage(f"Compiling for {backend.name}"):
             program = tracer.trace(self.network, backend.prefers_fp16, self.is_long)
             options = tracer.bind, tracer.states, True, int8, self.options.invariant
-            compiled, weights = build(program, backend, *options)
+            compiled, weights = build(program, backend, *options, tracer.cuts)
             backend.prepare(compiled.kernels)
 
         def with_progress() -> Iterator[Memory]:

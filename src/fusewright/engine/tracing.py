@@ -25,7 +25,7 @@ from fusewright.formats import mlc
 from fusewright.formats.define import Format, format_named
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import F16, F32, I32, Array, DType
-from fusewright.ir.graph import Input, Program
+from fusewright.ir.graph import Input, Node, Program
 from fusewright.ir.index import LARGEST_SIZE
 from fusewright.ir.signature import Parameter
 from fusewright.models.context import ForwardContext, Ranks
@@ -69,6 +69,8 @@ class ModelTracer:
         """By position, the checkpoint's array for each argument that is a weight."""
         self.states: list[int] = []
         """The positions of the arguments that are states, which are donated."""
+        self.cuts: list[Node] = []
+        """The residual stream after each branch."""
         # A matrix's arrays are repacked soon after each other, so it is quantized once.
         self._quantized = lru_cache(4)(_quantize)
 
@@ -92,6 +94,7 @@ class ModelTracer:
         )
         logits = traced(network, ctx)
         _require_logits(network, logits, wanted)
+        self.cuts = [x.node for x in ctx.residuals]
         self._checkpoint.finish()
         for lora in self._loras.each:
             lora.require_applied(self._adapted, self._ends)

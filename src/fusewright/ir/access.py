@@ -76,6 +76,8 @@ def runs_along(e: Expr, along: Var) -> bool:
 @lru_cache(maxsize=1 << 12)
 def lane_offsets(x: Index, lane: Var) -> tuple[int, ...] | None:
     """Each lane's offset from lane 0, if all are constants: (0, 0, 1, 1) for `i + lane // 2`."""
+    if (stride := x.stride(lane)) and stride.constant is not None:
+        return tuple(step * stride.constant for step in range(lane.high + 1))
     first, distances = Rewriter({lane: 0}).index(x), []
     for step in range(lane.high + 1):
         if (distance := (Rewriter({lane: step}).index(x) - first).constant) is None:

@@ -12,7 +12,7 @@ To fuse a map into its reader is to replace the load with `Compute.at` of the lo
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import lru_cache
 from typing import NamedTuple, TypeGuard
@@ -220,9 +220,12 @@ def _axes_of(*shape: Index) -> tuple[Var, ...]:
     return tuple(Var(f"i{axis}", size) for axis, size in enumerate(shape))
 
 
-def ordered(results: Iterable[Node]) -> list[Node]:
-    """The nodes that `results` need, inputs first."""
-    return list(expr.postorder(results, lambda node: node.inputs))
+def ordered(results: Iterable[Node], known: Container[Node] | None = None) -> list[Node]:
+    """The nodes that `results` need, inputs first. It stops short of those that are `known`."""
+    if known is None:
+        return list(expr.postorder(results, lambda node: node.inputs))
+    roots = (x for x in results if x not in known)
+    return list(expr.postorder(roots, lambda node: [x for x in node.inputs if x not in known]))
 
 
 def is_map(node: Node) -> TypeGuard[Compute]:
@@ -318,12 +321,26 @@ def are_alike(a: Program, b: Program) -> bool:
     if not outer or [*map(type, a.nodes)] != [*map(type, b.nodes)]:
         return False
     twin = dict(zip(a.nodes, b.nodes, strict=True))
-    move = Rewriter(loads=lambda e: twin[e.attr][e.indices])
+    positions = (
+        x.position == y.position
+        for x, y in twin.items()
+        if isinstance(x, Input) and isinstance(y, Input)
+    )
+    return all(positions) and tuple(twin[x] for x in a.results) == b.results and are_twins(twin, {})
+
+
+def are_twins(twins: Mapping[Node, Node], outer: Mapping[Node, Node]) -> bool:
+    """Whether each node is its twin, if it reads the twins of its inputs, and `outer` for others.
+
+    Twins must be of one class. Arguments may differ in their positions.
+    """
+    twin = {**outer, **twins}
+    move = Rewriter(loads=lambda e: twin.get(e.attr, e.attr)[e.indices])
 
     def is_same(ours: object, theirs: object) -> bool:
         match ours:
             case Node():
-                return twin[ours] is theirs
+                return twin.get(ours, ours) is theirs
             case Expr():
                 return move(ours) is theirs
             case Index():
@@ -334,5 +351,10 @@ def are_alike(a: Program, b: Program) -> bool:
             return ours.tobytes() == theirs.tobytes()
         return ours == theirs
 
-    pairs = ((getattr(x, f.name), getattr(y, f.name)) for x, y in twin.items() for f in fields(x))
-    return all(is_same(*pair) for pair in pairs) and is_same(a.results, b.results)
+    for x, y in twins.items():
+        if (x.shape, x.dtype, x.origins, x.checks) != (y.shape, y.dtype, y.origins, y.checks):
+            return False
+        names = (f.name for f in fields(x)[len(fields(Node)) :] if f.name != "position")
+        if not all(is_same(getattr(x, name), getattr(y, name)) for name in names):
+            return False
+    return True

@@ -42,8 +42,9 @@ class Interned:
     fields: tuple[Any, ...]
 
     def __new__(cls, *fields: Any) -> Self:
-        found: Self | None
-        if (entry := _table.get(key := (cls, fields))) and (found := entry()) is not None:
+        entry = _table.get(key := (cls, fields))
+        found: Self | None = entry() if entry else None
+        if found is not None:
             return found
         new = object.__new__(cls)
         new.fields = fields
@@ -54,8 +55,9 @@ class Interned:
             return new
         with atomic:  # Another thread has built it meanwhile, or is about to forget a dead one.
             while (first := _table.setdefault(key, entry)) is not entry:
-                if (found := first()) is not None:
-                    return found
+                other: Self | None = first()
+                if other is not None:
+                    return other
                 _forget(first)
         return new
 

@@ -84,6 +84,8 @@ class Preferences(NamedTuple):
     limits: Limits = Limits()
     has_radix_sort: bool = False
     """Whether the target has a kernel for a `RadixSort`. Other targets get a merge sort."""
+    shares_fills: bool = False
+    """Whether weights that differ only in their number of columns share the kernel that repacks."""
     invariant: bool = False
     """Whether every regime must give a row the same bits. See `KernelSpec.invariant`."""
 

@@ -69,6 +69,8 @@ class ForwardContext:
     """Whether sequences may be longer than the network's `short_length`."""
     ranks: Ranks = field(default_factory=Ranks)
     is_replicated: bool = False
+    residuals: list[Tensor] = field(default_factory=list)
+    """The residual stream after each branch. Equal layers between these are compiled once."""
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def weight(self, name: str, *shape: int, role: str = "", is_exact: bool = False) -> Tensor:

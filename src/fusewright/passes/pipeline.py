@@ -15,7 +15,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 from fusewright.ir.dtypes import Array
-from fusewright.ir.graph import Program
+from fusewright.ir.graph import Node, Program
 from fusewright.ir.layout import Preferences
 from fusewright.ir.signature import Signature
 from fusewright.passes.dump import dumpers
@@ -39,6 +39,7 @@ from fusewright.passes.launches.regimes import split_by_regime
 from fusewright.passes.launches.tail_fusion import attach_tail_loops
 from fusewright.passes.lowering import Lowered, Lowering
 from fusewright.passes.recognize.anchors import recognize
+from fusewright.passes.repeats import lower_repeats
 from fusewright.passes.weights.products import round_products
 
 
@@ -117,8 +118,19 @@ def lower(
     donated: Set[int],
     preferences: Preferences,
     int8: bool = False,
+    cuts: Sequence[Node] = (),
 ) -> Lowered:
-    """`bound` and `donated` count the program's parameters; `signature` leaves out the bound."""
+    """`bound` and `donated` count the program's parameters; `signature` leaves out the bound.
+
+    `cuts` are the nodes between a model's layers, of which `repeats` lowers only a few.
+    """
+
+    def of_short(short: Program, bound: Mapping[int, Array]) -> Lowered:
+        return lower(short, signature, bound, donated, preferences, int8)
+
+    # The last cut may fuse into what follows it.
+    if cuts and (repeated := lower_repeats(program, cuts[:-1], bound, donated, of_short)):
+        return repeated
     observers: list[Observer] = [*dumpers(program), *OBSERVERS]
     options = program, signature, bound, donated, preferences, int8
     graph = Lowering(*options, preferences.limits, list(program.results), trail=[])

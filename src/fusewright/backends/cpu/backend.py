@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
 FILES = 4
 """Kernels are compiled in this many files at once. It is fixed, so cache keys do not vary."""
+LONG_SOURCE = 16000
+"""A kernel of so many characters gets its own file, which other programs find in the cache."""
 DOT_PRODUCTS = "-mavx512vnni", "-mavx512bf16"
 """The extensions that AVX-512 may come with, by the bits of `fw_dot_products`."""
 
@@ -76,10 +78,11 @@ class CpuBackend(CpuGenerator):
 
     def prepare(self, kernels: Sequence[Kernel]) -> None:
         wanted = dict.fromkeys(x.source for x in kernels if x.source not in self._files)
-        sources = sorted(wanted, key=len)
+        sources = sorted((x for x in wanted if len(x) < LONG_SOURCE), key=len)
         count = -(-len(sources) // 2) if len(sources) < 2 * FILES else FILES
         flags = " -O1" if all(kernel.is_setup for kernel in kernels) else ""
-        files = [sources[i::count] for i in range(count)]
+        files = [[x] for x in wanted if len(x) >= LONG_SOURCE]
+        files += (sources[i::count] for i in range(count))
         jobs = [partial(self._load_file, flags, file) for file in files]
         for file, started in zip(files, in_background(jobs, usable_cores()), strict=True):
             self._files |= dict.fromkeys(file, started)

@@ -46,4 +46,5 @@ PREFERENCES = Preferences(
     int8_layout=int8_layout,
     invariant=True,
     has_radix_sort=True,
+    shares_fills=True,
 )

@@ -48,7 +48,9 @@ def partial_sum(ctx: ForwardContext, y: Tensor, bias: Tensor | None = None) -> T
 
 def residual(ctx: ForwardContext, x: Tensor, first: Tensor, *others: Tensor) -> Tensor:
     """`x` plus its branches. Under tensor parallelism, this is the all-reduce."""
-    return ctx.ranks.all_reduce(reduce(add, others, x + first if ctx.ranks.is_first else first))
+    y = ctx.ranks.all_reduce(reduce(add, others, x + first if ctx.ranks.is_first else first))
+    ctx.residuals.append(y)
+    return y
 
 
 def embed(ctx: ForwardContext, name: str, vocabulary: int, width: int, gain: float = 1) -> Tensor:

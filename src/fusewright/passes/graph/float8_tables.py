@@ -17,6 +17,7 @@ from fusewright.ir.graph import Node, ordered
 from fusewright.ir.index import Loaded, as_index
 from fusewright.ir.rewrite import Rewriter
 from fusewright.passes.graph.rebuild import RebuildContext, Trail, rebuild, rewritten_node
+from fusewright.passes.graph.structure import looked_up
 
 _SHAPE = (as_index(256),)
 
@@ -27,7 +28,7 @@ def decode_tables(
     data: Callable[[Node], Array],
     trail: Trail,
 ) -> list[Node]:
-    tables = (x for x in ordered(results) if x.shape == _SHAPE and is_bound(x))
+    tables = (x for x in looked_up(ordered(results)) if x.shape == _SHAPE and is_bound(x))
     kinds = {x: kind for x in tables if (kind := _kind_of(to_numpy(data(x)))) is not None}
     if not kinds:
         return list(results)

@@ -18,7 +18,7 @@ from fusewright.ir.index import as_index
 from fusewright.ir.layout import Preferences
 from fusewright.ir.rewrite import Rewriter
 from fusewright.passes.graph.rebuild import RebuildContext, Trail, rebuild, rewritten_node
-from fusewright.passes.graph.structure import table_key
+from fusewright.passes.graph.structure import looked_up, table_key
 
 _SHAPE = (as_index(16),)
 
@@ -30,7 +30,7 @@ def narrow_tables(
     preferences: Preferences,
     trail: Trail,
 ) -> list[Node]:
-    nodes = ordered(results) if preferences.shuffles_bytes else ()
+    nodes = looked_up(ordered(results)) if preferences.shuffles_bytes else ()
     tables = (x for x in nodes if x.shape == _SHAPE and x.dtype == F32)
     narrowed = {
         x: Constant(shape=x.shape, dtype=BF16, origins=x.origins, array=array)

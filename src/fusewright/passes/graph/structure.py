@@ -123,6 +123,12 @@ def table_key(code: Expr) -> Expr | None:
     return keys[0].value if small else None
 
 
+def looked_up(nodes: Iterable[Node]) -> list[Node]:
+    """The nodes that `nodes` read at positions which come from data."""
+    loads = (load for node in nodes for load in node.loads if load.children)
+    return list(dict.fromkeys(load.attr for load in loads))
+
+
 def attention_operands(attend: Expr) -> tuple[Expr, Expr, Expr]:
     """The query, the keys and the values."""
     (dot,) = find(Op.DOT, attend.args[0])

@@ -15,7 +15,17 @@ from fusewright.ir.graph import CALL, Node, Origin
 from fusewright.ir.index import ZERO, Index, ceil_div, clamp, product, total
 from fusewright.ir.ops import Op
 from fusewright.ir.plan import Allocation, Description, Value
-from fusewright.ir.spec import Attention, Contraction, KernelSpec, Loop, Part, Regime, Scan, Sort, Weight
+from fusewright.ir.spec import (
+    Attention,
+    Contraction,
+    KernelSpec,
+    Loop,
+    Part,
+    Regime,
+    Scan,
+    Sort,
+    Weight,
+)
 from fusewright.passes.fusion.fuse import Fused
 from fusewright.passes.graph.rebuild import is_view
 from fusewright.passes.graph.structure import is_anchor, table_key

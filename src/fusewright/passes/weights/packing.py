@@ -24,7 +24,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from itertools import accumulate
@@ -35,9 +35,9 @@ from fusewright.ir import build, dtypes
 from fusewright.ir.access import period
 from fusewright.ir.build import cast, op
 from fusewright.ir.dtypes import I32, U8, U16, U32
-from fusewright.ir.expr import Expr, walk
+from fusewright.ir.expr import Expr, unwrapped_bounds, walk
 from fusewright.ir.graph import Node, Origin
-from fusewright.ir.index import Div, Index, Var, as_index, clamp, linearize, var
+from fusewright.ir.index import Div, Index, Var, as_index, clamp, linearize, total, var
 from fusewright.ir.layout import Axis, Digit, Layout, Preferences, offset_on_axis, position
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import substitute
@@ -167,31 +167,60 @@ class PackedArray:
         code = cast(op(Op.AND, own, (1 << int(high - low).bit_length()) - 1), I32)
         return cast(op(Op.ADD, code, low), array.value.dtype)
 
-    def fill(self, plane: Plane) -> Loop:
-        """The kernel that makes a plane. Padding repeats the last column or step."""
+    def fill(self, plane: Plane, blocks: Index | None = None) -> Loop:
+        """The kernel that makes a plane. Padding repeats the last column or step.
+
+        `blocks` takes the place of the layout's first extent, which counts blocks of columns.
+        """
         node, layout, (used, span) = plane.node, plane.layout, self.cycle
-        digits = [var(f"d{i}", digit.extent) for i, digit in enumerate(layout.words)]
-        word = linearize(digits, node.shape[1:])
+        first, *others = (as_index(digit.extent) for digit in layout.words)
+        shape = blocks or first, *others
+        digits = [var(f"d{i}", extent) for i, extent in enumerate(shape)]
+        columns = blocks * layout.words[0].stride if blocks else self.column.extent
+        own = self._bits_in(plane) if self._widths else self.value
 
         def element(field: int) -> Expr:
             def at(axis: Axis) -> Index:
-                inside = offset_on_axis(layout.fields, as_index(field), axis)
-                return offset_on_axis(layout.words, word, axis) + inside
+                pairs = zip(digits, layout.words, strict=True)
+                word = total(x * digit.stride for x, digit in pairs if digit.axis == axis)
+                return word + offset_on_axis(layout.fields, as_index(field), axis)
 
-            column = clamp(at("column"), self.column.extent - 1)
+            column = clamp(at("column"), columns - 1)
             group = at("depth") // used * span + at("depth") % used
             depth = clamp(group * self.group, self.depth.extent - 1)
-            value = substitute(self.value, {self.column: column, self.depth: depth})
-            if not self._widths:
-                return value
-            code = cast(op(Op.SUB, cast(value, I32), self.value.bounds[0]), node.dtype)
-            own = op(Op.AND, op(Op.SHR, code, plane.lowest), (1 << plane.bits) - 1)
-            return op(Op.SHL, own, field * plane.bits)
+            value = substitute(own, {self.column: column, self.depth: depth})
+            return op(Op.SHL, value, field * plane.bits) if self._widths else value
 
         axes, count = [self.batch, *digits], math.prod(digit.extent for digit in layout.fields)
-        place = build.load(Buffer(node, node.dtype), [linearize(axes, node.shape)])
+        offset = linearize(axes, (self.batch.extent, *shape))
         value = reduce(partial(op, Op.OR), map(element, range(count)))
-        return make_loop(axes, (Store(place, value),))
+        return make_loop(axes, (Store(build.load(Buffer(node, node.dtype), [offset]), value),))
+
+    def _bits_in(self, plane: Plane) -> Expr:
+        """The plane's bits of the value. Where that joins fields, it reads only those it needs."""
+        low, high = self.value.bounds
+        joins = [e for e in _offsets_of(self.value) if e.op is Op.OR and e.bounds[0] == 0]
+        if joins and joins[0].bounds[1] == high - low:
+            fields = (cast(x, I32) for x in joins[0].args if _has_bits_in(plane, x))
+            code = reduce(partial(op, Op.OR), fields, build.const(0, I32))
+        else:
+            code = op(Op.SUB, cast(self.value, I32), low)
+        moved = op(Op.SHR, cast(code, plane.node.dtype), plane.lowest)
+        return op(Op.AND, moved, (1 << plane.bits) - 1)
+
+
+def _offsets_of(e: Expr) -> Iterator[Expr]:
+    """`e`, and the integers inside it from which it differs by a constant."""
+    while dtypes.is_integer(e.dtype) and e.bounds == unwrapped_bounds(e):
+        yield e
+        if e.op is not Op.CAST and (e.op not in (Op.ADD, Op.SUB) or e.args[1].value is None):
+            return
+        e = e.args[0]
+
+
+def _has_bits_in(plane: Plane, field: Expr) -> bool:
+    zeros = field.args[1].value or 0 if field.op is Op.SHL else 0
+    return field.bounds[1] >= 1 << plane.lowest and zeros < plane.lowest + plane.bits
 
 
 def without_repeats(array: PackedArray) -> PackedArray:
