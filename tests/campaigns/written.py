@@ -109,7 +109,8 @@ def check(programs, name, folder):
 
 def check_packed(name):
     """Every matrix is wide enough for a group."""
-    widths = "intermediate_size", "moe_intermediate_size", "moe_shared_expert_intermediate_size"
+    widths = ["intermediate_size", "moe_intermediate_size", "moe_shared_expert_intermediate_size"]
+    widths += ["moe_latent_size"] * name.endswith("latent")
     config = writing.network(name).config.get_text_config()
     model = writing.network(name, **{x: 32 for x in widths if hasattr(config, x)})
     with tempfile.TemporaryDirectory() as folder:
@@ -118,8 +119,8 @@ def check_packed(name):
         except fw.Error as refusal:
             print(name, "refused:", refusal.problem.partition(": ")[2])
             return False
-        errors = writing.packing_errors(Path(folder), model, *made)
-    return report(name, dict(zip(["transformers", "fusewright"], errors, strict=True)))
+        theirs, ours = writing.packing_errors(Path(folder), model, *made)
+    return report(name, {"transformers": theirs, "fusewright, with a float16 cache, / 2": ours / 2})
 
 
 def main(programs, *names):

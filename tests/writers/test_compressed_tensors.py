@@ -23,7 +23,8 @@ def test_transformers_and_fusewright_read_what_was_encoded(name, kind, tmp_path,
     output, decoded = writing.compressed(tmp_path, model := writing.network(name), kind)
     assert len(decoded) >= 8 and not [x for x in decoded if "embed" in x or "gate.w" in x]
     assert (len(find(tmp_path / "packed").files) > 1) == (name == "neox")
-    assert max(writing.packing_errors(tmp_path, model, output, decoded)) < 1e-4
+    theirs, ours = writing.packing_errors(tmp_path, model, output, decoded)
+    assert theirs < 1e-6 and ours < 2e-3  # A quantized model has its KV cache in float16.
 
 
 @pytest.mark.parametrize(("width", "group"), [(192, 64), (128, 128)])

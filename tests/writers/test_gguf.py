@@ -127,7 +127,7 @@ def test_a_matrix_keeps_a_type_that_holds_it(tmp_path):
 
 def test_a_value_that_outgrows_its_type_is_refused(tmp_path):
     output = GgufOutput(find(writing.save(tmp_path, writing.network("qwen2"))), "F16", False)
-    with pytest.raises(fw.Error, match="token_embd.weight has a value that is too large"):
+    with pytest.raises(fw.Error, match=r"token_embd\.weight has a value that is too large"):
         output.write(tmp_path / "m.gguf", {}, lambda x: np.asarray(output.tensors[x]) * 1e7)
 
 
@@ -158,7 +158,7 @@ def test_shards_become_one_file_without_their_stale_keys(tmp_path):
     assert (bytes(fields["own.bytes"].parts[-1]), fields["own.wide"].contents()) == (b"\xff", 2**40)
     assert checkpoints.error(file, model) < 0.03
     second.unlink()
-    with pytest.raises(fw.Error, match="00002-of-00002.gguf is missing"):
+    with pytest.raises(fw.Error, match=r"00002-of-00002\.gguf is missing"):
         GgufOutput(find(first), "Q8_0", False)
 
 

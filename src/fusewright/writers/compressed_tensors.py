@@ -82,9 +82,10 @@ class CompressedTensorsOutput:
         self._linear = {x.name: x for x in self._linear_weights(inventory)}
         if not self._linear:
             raise Error(f"{source.path} has no matrix with a multiple of {GROUPS[-1]} inputs")
-        self._embeddings = {
-            x.weight.parts["values"].name for x in inventory.asked.values() if x.role == "embedding"
+        self._uses = {
+            x.weight.parts["values"].name: (y, x.role) for y, x in inventory.asked.items()
         }
+        """For a stored tensor, its name in transformers' network, and its role."""
         matrices = self._linear.values()
         self._group = next(n for n in GROUPS if all(x.shape[1] % n == 0 for x in matrices))
         dtype = max(matrices, key=lambda x: x.nbytes).dtype
@@ -172,11 +173,13 @@ class CompressedTensorsOutput:
     def _ignored(self, formats: Mapping[str, Format]) -> list[str]:
         """The modules that may be `Linear` and stay in floats.
 
-        Loaders rename the modules of a multimodal model, so those are matched by patterns.
+        Loaders may rename a module, so it is listed as stored and as transformers calls it. Those
+        of a multimodal model have still more names, and are matched by patterns.
         """
         found = ["lm_head", r"re:.*\.lm_head$"]
         for name, stored in self.tensors.items():
-            if len(stored.shape) != 2 or name in formats or name in self._embeddings:
+            usual, role = self._uses.get(name, (name, ""))
+            if len(stored.shape) != 2 or name in formats or role == "embedding":
                 continue
             module = name.removesuffix(".weight")
             if tower := OTHER_TOWERS.match(name):
@@ -185,5 +188,5 @@ class CompressedTensorsOutput:
                 inner = module.rpartition("model.")[2]
                 found.append(rf"re:.*language_model\.(model\.)?{re.escape(inner)}$")
             else:
-                found.append(module)
+                found += [module, usual.removesuffix(".weight")]
         return [*dict.fromkeys(found)]

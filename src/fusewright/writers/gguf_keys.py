@@ -114,10 +114,10 @@ def difference(source: Network, written: Network, may_differ: Collection[str]) -
                 yield f"{place[1:]} is {_shown(ours)}, but would be {_shown(theirs)}"
             return
         for name in (x for x in a if x not in may_differ):
-            pair = a[name], b[name]
+            pair = [a[name], b[name]]
             if name == "window":  # One that holds the whole context is none.
-                pair = tuple(x if x and x < written.max_positions else None for x in pair)
-            yield from parts(*pair, f"{place}.{name}")
+                pair = [x if x and x < written.max_positions else None for x in pair]
+            yield from parts(pair[0], pair[1], f"{place}.{name}")
 
     names = sorted({*vars(source), *vars(written)} - {*_NO_EQUATIONS})
     ours, theirs = (
