@@ -12,7 +12,7 @@ from fusewright.checkpoints.find import find
 from fusewright.writers.compressed_tensors import CompressedTensorsOutput
 from tests.support import checkpoints, families
 from tests.support.checkpoints import EXPERTS, GAINS, LLAMA_3
-from tests.support.families import FULL, LINEAR
+from tests.support.families import FULL, LINEAR, NEMOTRON
 from tests.support.one_step import distance
 
 PLAIN = {
@@ -23,6 +23,7 @@ PLAIN = {
     "qwen2": ("qwen2", {}),
     "granite": ("granite", GAINS),
     "granite-moe": ("granitemoe", GAINS | EXPERTS),
+    "nemotron-h": ("nemotron_h", NEMOTRON | {"layers_block_type": [LINEAR, "mlp", FULL]}),
     "neox": ("gpt_neox", {"tie_word_embeddings": True}),
 }
 """The families that have no config in `families`."""
