@@ -100,11 +100,42 @@ def test_the_comparison_gives_both_sides_the_same_work(random_gguf, tmp_path, mo
     peer = script(tmp_path / "peer", f'echo "$@" >> {tmp_path}/calls; {said}')
     steps = engines.watch_steps(monkeypatch)
     result = bench(random_gguf, "--llama-bench", peer, "--rounds=1", "--threads=2")
-    assert [x["peer"] for x in result["results"][:2]] == [7, 7]
+    assert [x["peer"] for x in result["results"] if x["peer_name"] == "llama.cpp"] == [7, 7]
     # Each part warms up first. A prompt of one word follows the mark that starts a text.
     assert [length for ((_, length),) in steps] == [512, 512, 2, 1, 2, *[1] * 127]
     first, second = (tmp_path / "calls").read_text().splitlines()
     assert f"-m {random_gguf} -t 2 " in first and "-p 512 -n 0" in first and "-p 0 -n 128" in second
+
+
+OPENVINO = """
+import sys, types
+class LLMPipeline:
+    def __init__(self, file, device, INFERENCE_NUM_THREADS):
+        assert sys.modules["openvino_telemetry"] is None
+        assert file.endswith("random.gguf"), "an unknown type"
+        self.log = open(file + ".calls", "a", buffering=1)
+        print(device, INFERENCE_NUM_THREADS, file=self.log)
+    def generate(self, ids, max_new_tokens, ignore_eos, do_sample):
+        print(ids.size, max_new_tokens, file=self.log)
+        return types.SimpleNamespace(tokens=[[0] * max_new_tokens])
+"""
+
+
+def test_openvino_is_a_peer_where_it_is_installed(random_gguf, tmp_path, monkeypatch):
+    (tmp_path / "openvino.py").write_text("def Tensor(x): return x")
+    (tmp_path / "openvino_genai.py").write_text(OPENVINO)
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    peer = script(tmp_path / "peer", """echo '{"avg_ts": 5}'""")
+    flags = "--rounds=1", "--threads=2", "--only=prefill,decode,rows"
+    results = bench(random_gguf, "--llama-bench", peer, *flags)["results"]
+    peers = ["llama.cpp", "OpenVINO"]
+    want = [*peers, "int8 peak", *peers, "read rate", *["one row"] * 3]
+    assert [x["peer_name"] for x in results] == want
+    calls = (tmp_path / "random.gguf.calls").read_text().splitlines()
+    assert calls == ["CPU 2", "512 1", "512 1", "CPU 2", "1 2", "1 128"]
+    with pytest.warns(UserWarning, match="left out: AssertionError: an unknown type"):
+        assert processes.OpenVino("other.gguf", 1).rate(8, 0) == 0
 
 
 def test_random_weights_keep_activations_in_range(random_gguf):

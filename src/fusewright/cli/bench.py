@@ -21,7 +21,7 @@ BENCHMARKS = (
     "on a GPU also shapes, serving, "
     "experts, start, cublas, marlin, machete, w4a8, humming, decode, decode-1b, decode-0.6b, "
     "invariant, invariant-1b, vllm-marlin or vllm-machete; on OpenCL, block or invariant-1b. "
-    "With --llama-bench: prefill, decode, cached, batch, crowded, idle, start or memory. "
+    "With --llama-bench: prefill, decode, cached, batch, rows, crowded, idle, start or memory. "
     "Join with commas."
 )
 

@@ -17,7 +17,7 @@ import numpy as np
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.cpu.cores import usable_cores
 from fusewright.bench import ceilings
-from fusewright.bench.llama_cpp.processes import LlamaBench, busy_process, launch
+from fusewright.bench.llama_cpp.processes import LlamaBench, OpenVino, busy_process, launch
 from fusewright.bench.timing import Result, medians, seconds
 from fusewright.concurrency import cached_property
 from fusewright.engine.load import load_model
@@ -25,8 +25,9 @@ from fusewright.engine.model import Model
 from fusewright.errors import Error
 
 PROMPT, TOKENS, CACHED, BATCH, SHORT_PROMPT = 512, 128, 4096, 8, 10
-IDLE_SECONDS, READS = 1.0, 25
-PEER, RATE = "llama.cpp", "tokens/s"
+IDLE_SECONDS, READS, PEAKS = 1.0, 25, 9
+PEER, OPENVINO, RATE = "llama.cpp", "OpenVINO", "tokens/s"
+ROWS, STEPS = (1, 2, 4, 8), 16
 
 
 def _uncached(model: Model, prompt: str | list[str], max_tokens: int) -> object:
@@ -41,27 +42,43 @@ class Comparison:
         self._file, self._name, self._backend = file, Path(file).stem, backend
         self._activations, self._in_turn = activations, partial(medians, rounds)
         self._peer = LlamaBench(program, file, backend.threads)
+        self._openvino = OpenVino(file, backend.threads)
 
     @property
     def parts(self) -> dict[str, Callable[[], Iterator[Result]]]:
-        every = self.prefill, self.decode, self.cached, self.batch, self.crowded, self.idle
+        every = (
+            self.prefill,
+            self.decode,
+            self.cached,
+            self.batch,
+            self.rows,
+            self.crowded,
+            self.idle,
+        )
         return {x.__name__: x for x in (*every, self.start, self.memory)}
 
     def prefill(self) -> Iterator[Result]:
         text = self._prompt(PROMPT)
         tokens, call = self._length(text), partial(_uncached, self._model, text, max_tokens=1)
         call()
-        ours, theirs = self._in_turn(
-            lambda: tokens / seconds(call), partial(self._peer.rate, tokens, 0)
+        matmuls = [x for x in self._model.explain(tokens).kernels if "matmul" in x.kind]
+        products = "int8" if any("to int8" in y for x in matmuls for y in x.notes) else "f32"
+        peers = (partial(x.rate, tokens, 0) for x in (self._peer, self._openvino))
+        peak = ceilings.peak(self._backend, products)
+        ours, *theirs, most = self._in_turn(
+            lambda: tokens / seconds(call), *peers, lambda: medians(PEAKS, peak)[0]
         )
-        yield Result(f"{self._name}, prefill", RATE, ours, PEER, theirs)
+        yield from self._beside_peers("prefill", ours, *theirs)
+        done = ours / tokens * sum(x.flops for x in matmuls)
+        yield Result(f"{self._name}, products", "GOP/s", done / 1e9, f"{products} peak", most / 1e9)
 
     def decode(self) -> Iterator[Result]:
-        peer, ceiling = partial(self._peer.rate, 0, TOKENS), ceilings.read_rate(self._backend)
-        ours, theirs, read = self._in_turn(
-            self._decoding(self._model), peer, lambda: medians(READS, ceiling)[0]
+        peers = (partial(x.rate, 0, TOKENS) for x in (self._peer, self._openvino))
+        ceiling = ceilings.read_rate(self._backend)
+        ours, *theirs, read = self._in_turn(
+            self._decoding(self._model), *peers, lambda: medians(READS, ceiling)[0]
         )
-        yield Result(f"{self._name}, decode", RATE, ours, PEER, theirs)
+        yield from self._beside_peers("decode", ours, *theirs)
         # The other kernels' bytes count the whole KV cache and embedding, of which little is read.
         step = sum(x.bytes_read for x in self._model.explain().kernels if "matmul" in x.kind)
         yield Result(f"{self._name}, weights", "GB/s", ours * step / 1e9, "read rate", read / 1e9)
@@ -82,6 +99,14 @@ class Comparison:
     def batch(self) -> Iterator[Result]:
         many, one = self._in_turn(self._decoding(self._model, BATCH), self._decoding(self._model))
         yield Result(f"{self._name}, batch of {BATCH}", RATE, many, "one prompt", one)
+
+    def rows(self) -> Iterator[Result]:
+        """Steps of a few sequences, which cost about what a step with a draft does."""
+        rates = self._in_turn(*(self._decoding(self._model, x, STEPS) for x in ROWS))
+        one, *others = (1e3 * rows / rate for rows, rate in zip(ROWS, rates, strict=True))
+        for rows, step in zip(ROWS[1:], others, strict=True):
+            name = f"{self._name}, step of {rows} rows"
+            yield Result(name, "ms", step, "one row", one, less_is_better=True)
 
     def crowded(self) -> Iterator[Result]:
         threads, alone = 2 * usable_cores(), self._decoding(self._model)
@@ -138,6 +163,11 @@ class Comparison:
         model._checkpoint.end_tokens = frozenset()  # Like the peer, it never ends early.
         return model
 
+    def _beside_peers(self, work: str, ours: float, *theirs: float) -> Iterator[Result]:
+        for peer, rate in zip((PEER, OPENVINO), theirs, strict=True):
+            if rate:
+                yield Result(f"{self._name}, {work}", RATE, ours, peer, rate)
+
     def _command(self, prompt: int, tokens: int) -> list[object]:
         flags = {"max-tokens": tokens, "target": self._backend.name}
         flags |= {"threads": self._backend.threads, "activations": self._activations}
@@ -145,12 +175,14 @@ class Comparison:
         program = sys.executable, "-m", "fusewright", "generate"
         return [*program, os.path.abspath(self._file), self._prompt(prompt), *given]
 
-    def _decoding(self, model: Model, prompts: int = 1) -> Callable[[], float]:
+    def _decoding(
+        self, model: Model, prompts: int = 1, tokens: int = TOKENS
+    ) -> Callable[[], float]:
         """A prompt of one word is one step, so each token takes a step, as the peer's do."""
         texts = [self._prompt(0, seed) for seed in range(prompts)]
         call = partial(_uncached, model, texts if prompts > 1 else texts[0])
         call(max_tokens=2)
-        return lambda: prompts * TOKENS / seconds(partial(call, max_tokens=TOKENS))
+        return lambda: prompts * tokens / seconds(partial(call, max_tokens=tokens))
 
     def _length(self, text: str) -> int:
         return len(self._model.tokenizer.encode(text).ids)

@@ -7,8 +7,10 @@ import os
 import shutil
 import subprocess
 import sys
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +37,25 @@ def busy_process() -> Iterator[None]:
             yield
         finally:
             child.kill()
+
+
+class OpenVino:
+    """OpenVINO GenAI, which reads only some architectures and types of GGUF."""
+
+    def __init__(self, file: str, threads: int):
+        script = Path(__file__).with_name("openvino_rate.py")
+        self._command = [sys.executable, "-P", script, file, threads]
+        self._is_usable = find_spec("openvino_genai") is not None
+
+    def rate(self, prompt: int, tokens: int) -> float:
+        """Tokens a second. It is 0 if OpenVINO is not installed, or has failed on this file."""
+        if self._is_usable:
+            try:
+                return float(output_of([*self._command, prompt, tokens]).rsplit(maxsplit=1)[-1])
+            except (Error, ValueError, IndexError) as error:
+                self._is_usable, cause = False, str(error).strip().rpartition("\n")[2]
+                warnings.warn(f"OpenVINO GenAI is left out: {cause}", stacklevel=1)
+        return 0
 
 
 class LlamaBench:
