@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -22,10 +22,12 @@ def stage(title: str) -> Iterator[None]:
         yield
 
 
-def track(title: str, items: Collection[T]) -> Iterable[T]:
+def track(title: str, items: Iterable[T], count: int | None = None) -> Iterable[T]:
+    """`count` is for items that have no length."""
     if sys.stderr.isatty():
         from rich import console, progress
 
-        return progress.track(items, title, console=console.Console(stderr=True), transient=True)
+        screen = console.Console(stderr=True)
+        return progress.track(items, title, count, console=screen, transient=True)
     print(f"{title}...", file=sys.stderr, flush=True)
     return items

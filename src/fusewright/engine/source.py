@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Iterator
+from contextlib import ExitStack
 from functools import partial
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -125,7 +126,17 @@ class ModelSource(NamedTuple):
         return ModelTracer(self.checkpoint, self.format, self.loras, self.options.kv_cache)
 
     def executable(self, backend: Backend) -> Executable:
-        return cached_executable(self.identity(backend), backend, partial(self.build, backend))
+        def make() -> tuple[CompiledPlan, Iterable[Memory]]:
+            compiled, weights = self.build(backend)
+            return compiled, and_then_wait(weights)
+
+        def and_then_wait(weights: Iterable[Memory]) -> Iterator[Memory]:
+            """Kernels compile in the background while the weights are read."""
+            yield from weights
+            shown.enter_context(progress.stage("Finishing the kernels"))
+
+        with ExitStack() as shown:
+            return cached_executable(self.identity(backend), backend, make)
 
     def model(self, compiled: Compiled, invariant: bool) -> Model:
         sizes = self.network.vocabulary, self.max_seq_len
@@ -135,15 +146,18 @@ class ModelSource(NamedTuple):
     def build(self, backend: Backend) -> tuple[CompiledPlan, Iterable[Memory]]:
         """Compiles the model. Each weight is read and repacked as the iterable yields it."""
         tracer, int8 = self._tracer(), self.is_int8(backend)
-        with progress.stage(f"Compiling for {backend.name}"):
+        with progress.stage("Tracing the model"):
             program = tracer.trace(self.network, backend.prefers_fp16, self.is_long)
+        with progress.stage(f"Compiling for {backend.name}"):
             options = tracer.bind, tracer.states, True, int8, self.options.invariant
             compiled, weights = build(program, backend, *options, tracer.cuts)
             backend.prepare(compiled.kernels)
 
         def with_progress() -> Iterator[Memory]:
-            with progress.stage("Quantizing" if self.format else "Reading weights"):
-                yield from weights
+            places = (x.storage for launch in compiled.plan.launches for x in launch.operands)
+            count = len({x for x in places if x.kind == "weight"})
+            title = "Quantizing" if self.format else "Reading weights"
+            yield from progress.track(title, weights, count)
 
         return compiled, with_progress()
 

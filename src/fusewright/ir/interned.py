@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 from typing import Any, Self
-from weakref import ref
-
-from fusewright.concurrency import atomic
+from weakref import _remove_dead_weakref, ref  # type: ignore[attr-defined]
 
 
 class _Entry(ref[Any]):
@@ -17,11 +15,9 @@ _table: dict[tuple[Any, ...], _Entry] = {}
 """A `WeakValueDictionary` would take twice as long, in the compiler's innermost loop."""
 
 
-def _forget(entry: _Entry, table: dict[Any, _Entry] = _table, lock: Any = atomic) -> None:
-    """It may run at exit, when the module's names are gone."""
-    with lock:
-        if table.get(entry.key) is entry:
-            del table[entry.key]
+def _forget(entry: _Entry, table: Any = _table, remove: Any = _remove_dead_weakref) -> None:
+    """One atomic step, with no lock: at exit, a daemon thread may hold one for ever."""
+    remove(table, entry.key)
 
 
 class Interned:
@@ -51,14 +47,11 @@ class Interned:
         new._setup(*fields)
         entry = _Entry(new, _forget)
         entry.key = key
-        if _table.setdefault(key, entry) is entry:
-            return new
-        with atomic:  # Another thread has built it meanwhile, or is about to forget a dead one.
-            while (first := _table.setdefault(key, entry)) is not entry:
-                other: Self | None = first()
-                if other is not None:
-                    return other
-                _forget(first)
+        while (first := _table.setdefault(key, entry)) is not entry:
+            other: Self | None = first()  # Another thread has built it meanwhile, or it is dead.
+            if other is not None:
+                return other
+            _forget(first)
         return new
 
     def _setup(self, *fields: Any) -> None:
