@@ -18,9 +18,9 @@ def limit(monkeypatch):
     lower = pipeline.lower
 
     def use(limits):
-        def limited(program, signature, bound, donated, preferences, int8):
+        def limited(program, signature, bound, donated, preferences, *rest):
             stated = preferences._replace(limits=limits)
-            return lower(program, signature, bound, donated, stated, int8)
+            return lower(program, signature, bound, donated, stated, *rest)
 
         monkeypatch.setattr(pipeline, "lower", limited)
 

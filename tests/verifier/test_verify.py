@@ -394,8 +394,8 @@ def test_a_hidden_nan_and_an_overflow(target, tmp_path):
 def test_a_fault_in_repacking(target, monkeypatch, tmp_path, capsys):
     fill = packing.PackedArray.fill
 
-    def one_bit(array, plane):
-        loop = fill(array, plane)
+    def one_bit(array, *where):
+        loop = fill(array, *where)
         (store,) = loop.stores
         first = build.op(Op.EQ, build.index(store.place.indices[0]), 0)
         flipped = build.op(Op.XOR, store.value, 1) if array.group == 1 else store.value
