@@ -22,7 +22,8 @@ def chats(model: Model, title: str) -> Iterator[Result]:
 
     def ask(topic: str) -> int:
         messages = [{"role": "user", "content": f"Write a long essay on {topic}."}]
-        reply = model.chat(messages, max_tokens=TOKENS, cache_salt=os.urandom(16).hex())
+        salt = os.urandom(16).hex()
+        reply = model.chat(messages, max_tokens=TOKENS, cache_salt=salt, speculate=False)
         if replies.setdefault(topic, reply) != reply and model._about.invariant:
             raise Error(f"the reply on {topic} changes with the other threads' requests")
         return reply.completion_tokens

@@ -1,7 +1,7 @@
 """Runs steps of a compiled model, and holds the arrays of its states.
 
 A step has one *span* of tokens for each of its sequences: a chunk of a prompt, or one token to
-decode. The program takes them as a flat list. All its inputs are int32:
+decode and any draft after it. The program takes them as a flat list. All its inputs are int32:
 
     tokens        [tokens]              an id, or -1 - i for the token at `sampled[i]`
     positions     [tokens]              its position in its sequence
@@ -15,7 +15,8 @@ decode. The program takes them as a flat list. All its inputs are int32:
     adapters      [sequences]           its LoRA adapter, counted from 1, or 0 for none
 
 A decode step is replayed from a recording, which on a GPU is a CUDA graph. There its spans are
-padded to one of a few counts. Padding reads and writes page 0, which no sequence owns.
+padded to one of a few counts. Padding reads and writes page 0, which no sequence owns. A step with
+drafts replays the same graphs, with empty spans to make up the count.
 """
 
 from __future__ import annotations
@@ -57,6 +58,8 @@ class Span(NamedTuple):
     wanted: int = 1
     """How many of its last tokens need logits."""
     adapter: int = 0
+    is_decoding: bool = False
+    """Whether it is no part of a prompt, even if it has several tokens."""
 
 
 class Copy(NamedTuple):
@@ -155,7 +158,7 @@ class Forward:
         self.backend.assign(self._arrays["sampled"][:count], tokens[:count])
 
     def run(self, spans: Sequence[Span]) -> Prediction:
-        if all(len(x.tokens) == 1 == x.wanted for x in spans):
+        if all(len(x.tokens) == 1 == x.wanted for x in spans) or self._fits_a_graph(spans):
             return self._replay(spans)
         with self.lockstep("step", [(x.tokens, x.start, x.wanted, x.adapter) for x in spans]):
             return Prediction(*self.compiled(*self.arguments(spans))[:2])
@@ -191,12 +194,24 @@ class Forward:
         longest = max(x.start + len(x.tokens) for x in spans)
         return -(-max(1 << (longest - 1).bit_length(), MIN_CAPACITY) // self.page_size)
 
+    def _fits_a_graph(self, spans: Sequence[Span]) -> bool:
+        """Even an empty span would have a recurrent state to read and write."""
+        if not self.runs_ahead or RECURRENT in self._states:
+            return False
+        is_few = sum(len(x.tokens) for x in spans) <= MAX_SEQUENCES
+        return is_few and all(x.is_decoding for x in spans)
+
     def _replay(self, spans: Sequence[Span]) -> Prediction:
-        count = BUCKETS[bisect_left(BUCKETS, len(spans))] if self.runs_ahead else len(spans)
+        rows = sum(len(x.tokens) for x in spans)
+        count = BUCKETS[bisect_left(BUCKETS, rows)] if self.runs_ahead else rows
         key = count, self._blocks(spans)
         recording = self._recordings.pop(key) if key in self._recordings else self._record(*key)
         self._recordings[key] = recording  # The latest comes last.
-        inputs = self._inputs([*spans, *[self._padding] * (count - len(spans))], key[1])
+        padded = [*spans, *[self._padding] * (count - rows)]
+        if rows > len(spans):  # The last of the empty spans also makes up the rows of logits.
+            padded += [self._padding._replace(tokens=[], wanted=0)] * (rows - len(spans))
+            padded[-1] = padded[-1]._replace(wanted=rows - sum(x.wanted for x in spans))
+        inputs = self._inputs(padded, key[1])
         self.backend.assign(recording.inputs, inputs.packed)
         if self.collectives:
             with self.lockstep("decode", inputs.packed.tobytes()):

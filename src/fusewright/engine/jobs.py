@@ -69,3 +69,5 @@ class Generation(Job):
 
     def finish(self, has_ended: bool) -> None:
         self.reply = self.writer.finish(has_ended, self.sequence.cached or 0)
+        self.reply.drafted_tokens = self.sequence.drafted
+        self.reply.accepted_tokens = self.sequence.accepted

@@ -6,7 +6,8 @@ there. So the host queues step n + 1 before it waits for the tokens of step n:
     host:    queue 1   queue 2, read 1   queue 3, read 2   ...
     device:            step 1            step 2            step 3
 
-The host learns of an end token one step late, which costs one row whose token is dropped.
+The host learns of an end token one step late, which costs one row whose token is dropped. A
+draft needs the latest token, so a step with drafts is read at once, and so is the step before it.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from __future__ import annotations
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
+from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
@@ -22,14 +24,15 @@ from fusewright.backends.interface import Asynchronous, Fetch, Memory
 from fusewright.engine.forward import MAX_SEQUENCES, Forward, Prediction, Span
 from fusewright.engine.jobs import Generation, Job, Scoring
 from fusewright.engine.pacing import Pace
-from fusewright.engine.paging.cache import PrefixCache
 from fusewright.engine.paging.pool import Size
 from fusewright.engine.paging.sequence import Sequence
 from fusewright.engine.sampling.rows import NotFinite
-from fusewright.engine.sampling.sampler import Sampled, Sampler
+from fusewright.engine.sampling.sampler import Choice, Sampled, Sampler
 from fusewright.engine.scheduler import Plan, Scheduler
+from fusewright.engine.speculation.speculator import Speculation, Speculator
+from fusewright.engine.store import Shrunk, Store
 from fusewright.engine.turns import Turns, interrupt_deferred
-from fusewright.errors import Error, OutOfMemory
+from fusewright.errors import Error
 from fusewright.ir.arrays import to_numpy
 
 MAX_ON_HOST = 64
@@ -43,6 +46,17 @@ class EngineOptions(NamedTuple):
     """By kind of state."""
     invariant: bool
     """Whether a token's results are the same whichever step computes them."""
+    speculation: Speculation | None = None
+
+    def reserved(self) -> EngineOptions:
+        """With arrays that start at their limits, and so never grow."""
+
+        def whole(pools: Mapping[str, Size]) -> dict[str, Size]:
+            return {kind: x._replace(first=x.limit) for kind, x in pools.items()}
+
+        draft = self.speculation and self.speculation.draft
+        own = Speculation(draft._replace(pools=whole(draft.pools))) if draft else self.speculation
+        return self._replace(pools=whole(self.pools), speculation=own)
 
 
 class Usage(NamedTuple):
@@ -66,12 +80,13 @@ class _Queued(NamedTuple):
 
 class Engine:
     def __init__(self, forward: Forward, options: EngineOptions):
-        self.forward, self._options, self._pools = forward, options, dict(options.pools)
+        self.forward, self._store = forward, Store(forward, options.pools)
         backend, most = forward.backend, MAX_SEQUENCES if forward.runs_ahead else MAX_ON_HOST
         self.pace = Pace(forward)
         self.scheduler = Scheduler(
-            self._new_cache(), backend.prefill_chunk, most, options.invariant, self.pace
+            self._store.cache, backend.prefill_chunk, most, options.invariant, self.pace
         )
+        self.speculator = options.speculation and Speculator(options.speculation, forward)
         broadcast = self._broadcast if forward.is_mirrored else None
         self._sampler = Sampler(backend, options.vocabulary, options.active_vocabulary, broadcast)
         self._turns = Turns(self._step, interrupt_deferred()(self._tidy))
@@ -127,9 +142,6 @@ class Engine:
             if not self._unattended or not self._attendant.acquire(blocking=False):
                 return
 
-    def _new_cache(self) -> PrefixCache:
-        return PrefixCache(self._pools, self.forward.page_size, self.forward.backend.prefill_chunk)
-
     def _tidy(self) -> None:
         while self._cancelled:  # One may not have arrived yet.
             self._end(self._cancelled.popleft())
@@ -148,11 +160,16 @@ class Engine:
                     self._read_queued()
                     self._rest()
                     return
-                plan = self.scheduler.plan()
-                stepping = [self._jobs[x] for x in plan.spans]
-                if any(len(x.tokens) > 1 for x in plan.spans.values()):
+                decoding = [] if self._queued else self._decoding()
+                drafts = self.speculator.drafts(decoding) if self.speculator and decoding else {}
+                began, plan = perf_counter(), self.scheduler.plan(drafts)
+                stepping, spans = [self._jobs[x] for x in plan.spans], plan.spans.values()
+                if any(len(x.tokens) > 1 and not x.is_decoding for x in spans):
                     let_through()  # A prefill may take long.
                 self._run(plan)
+                if self.speculator and spans and all(x.is_decoding for x in spans):
+                    rows = sum(len(x.tokens) for x in spans)
+                    self.speculator.costs.note(rows, perf_counter() - began)
             except BaseException as error:
                 self.fault = error if isinstance(error, Exception) else self.fault
                 self._start_over(error, stepping or [*self._jobs.values()])
@@ -162,12 +179,20 @@ class Engine:
     def _must_read_first(self, queued: _Queued) -> bool:
         """A lone request's first token does not wait for a decode step to be recorded."""
         is_first = len(self._jobs) == 1 and any(not x.writer.count for x in queued.jobs)
-        return is_first or not all(x.is_done or x.row.can_run_ahead for x in queued.jobs)
+        if is_first or not all(x.is_done or x.row.can_run_ahead for x in queued.jobs):
+            return True
+        return bool(self.speculator and (jobs := self._decoding()) and self.speculator.is_promising(jobs))
+
+    def _decoding(self) -> list[Generation]:
+        """The jobs of the next step, if it may have drafts."""
+        running = self.scheduler.running
+        if not self.speculator or not all(x.is_decoding and not x.is_paused for x in running):
+            return []
+        return [job for x in running if isinstance(job := self._jobs[x], Generation)]
 
     def _run(self, plan: Plan) -> None:
         for job in (self._jobs[x] for x in plan.preempted):
-            if isinstance(job, Generation):
-                self._sampler.release(job.row)
+            self._release(job)
         if self._queued:
             self._queued.tokens.follow()  # This thread may be on another CUDA stream.
         if plan.spans and not self._make_room():
@@ -175,58 +200,63 @@ class Engine:
         following = self._launch(plan) if plan.spans else None
         self._read_queued()
         self._queued = following
-        if not self.forward.runs_ahead or not self._jobs:
+        if not self.forward.runs_ahead or not self._jobs or plan.drafts:
             self._read_queued()
         self._rest()
 
     def _rest(self) -> None:
-        """Between calls, gives back the memory that a burst of them took."""
-        for kind in () if self._jobs else self.scheduler.cache.kinds:
-            if kind.pool.rest():
-                pages = max(kind.pool.count, self._pools[kind.name].first)
-                self.forward.resize(kind.name, pages, kind.pool.count)
+        if not self._jobs:
+            self._store.rest()
+            if self.speculator:
+                self.speculator.rest()
 
     def _make_room(self) -> bool:
-        """Grows the arrays. If memory runs out, they stay as large as they were from then on."""
-        for kind in self.scheduler.cache.kinds:
-            if kind.pool.count > (pages := self.forward.capacities[kind.name]):
-                first, kept, limit = self._pools[kind.name]
-                try:
-                    self.forward.resize(
-                        kind.name, min(max(kind.pool.count, 2 * pages, first), limit)
-                    )
-                except OutOfMemory as error:
-                    if kind.pool.count <= first and not pages:
-                        raise
-                    limit = max(pages, first)
-                    self._pools[kind.name] = Size(first, min(kept, limit), limit)
-                    self._start_over(error, [])
-                    return False
+        try:
+            self._store.make_room()
+        except Shrunk as error:
+            self._start_over(error, [])
+            return False
         return True
 
     def _launch(self, plan: Plan) -> _Queued | None:
         for copy in plan.copies:
             self.forward.copy(copy)
-        # The sampler takes the first rows of logits.
-        spans = sorted(plan.spans.items(), key=lambda pair: pair[0].is_scored)
+        # The sampler takes the first rows of logits. Drafts and scored prompts never share a step.
+        spans = sorted(plan.spans.items(), key=lambda x: x[0].is_scored or x[0] in plan.drafts)
         prediction = self.forward.run([span for _, span in spans])
         wanting = [(self._jobs[sequence], span) for sequence, span in spans if span.wanted]
-        jobs = [job for job, _ in wanting if isinstance(job, Generation)]
-        if wanting[len(jobs) :]:
-            self._score(wanting[len(jobs) :], prediction, len(jobs))
-        if not jobs:
-            backend = self.forward.backend
-            return (
-                _Queued([], backend.fetch(prediction.best))
-                if isinstance(backend, Asynchronous)
-                else None
-            )
+        jobs = [x for x, span in wanting if isinstance(x, Generation) and span.wanted == 1]
+        queued = self._sample(jobs, prediction) if jobs else None
+        if others := wanting[len(jobs) :]:
+            (self._verify if plan.drafts else self._score)(others, prediction, len(jobs))
+        if not (queued or plan.drafts) and isinstance(self.forward.backend, Asynchronous):
+            return _Queued([], self.forward.backend.fetch(prediction.best))
+        return queued
+
+    def _sample(self, jobs: list[Generation], prediction: Prediction) -> _Queued:
         sampled = self._sampler.sample(*prediction, [x.row for x in jobs])
         if self.forward.runs_ahead:
             self.forward.feed(sampled.tokens, len(jobs))
         for i, job in enumerate(jobs):
             job.sequence.unread, job.sequence.source = job.sequence.unread + 1, i
         return _Queued(jobs, sampled)
+
+    def _verify(self, spans: list[tuple[Job, Span]], prediction: Prediction, first: int) -> None:
+        """Each job takes its choices up to the first that is not its draft's."""
+        for job, span in spans:
+            assert isinstance(job, Generation)
+            sequence, rows = job.sequence, slice(first, first := first + span.wanted)
+            sequence.drafted += len(draft := span.tokens[1 - span.wanted :])
+            choices = self._sampler.in_turn(prediction.logits[rows], prediction.best[rows], job.row)
+            for guessed, choice in zip([*draft, None], choices, strict=False):
+                if is_right := isinstance(choice, Choice) and choice.token == guessed:
+                    sequence.accepted += 1
+                else:
+                    self.scheduler.cache.settle(sequence, sequence.length)
+                self._accept(job, choice)
+                if job.is_done or not is_right:
+                    break
+            job.row.rewind()
 
     def _score(self, spans: list[tuple[Job, Span]], prediction: Prediction, first: int) -> None:
         logits = to_numpy(prediction.logits)
@@ -248,36 +278,47 @@ class Engine:
         self._queued = None
         for job, choice in zip(queued.jobs, queued.tokens.read(), strict=False):
             job.sequence.unread -= 1
-            if job.is_done:
-                continue
-            try:
-                if isinstance(choice, Error):
-                    raise choice
-                assert not isinstance(choice, int)
-                has_ended = job.accept(choice)
-            except Exception as error:
-                self._end(job, error)
-                if isinstance(error, NotFinite):
-                    self.scheduler.cache.forget(job.sequence)
-            else:
-                self._end(job) if has_ended else job.notify(job)
+            assert not isinstance(choice, int)
+            if not job.is_done:
+                self._accept(job, choice)
+
+    def _accept(self, job: Generation, choice: Choice | Error) -> None:
+        try:
+            if isinstance(choice, Error):
+                raise choice
+            has_ended = job.accept(choice)
+        except Exception as error:
+            self._end(job, error)
+            if isinstance(error, NotFinite):
+                self.scheduler.cache.forget(job.sequence)
+        else:
+            self._end(job) if has_ended else job.notify(job)
 
     def _end(self, job: Job, error: Exception | None = None) -> None:
         if self._jobs.pop(job.sequence, None):
             self.scheduler.remove(job.sequence)
-            if isinstance(job, Generation):
-                self._sampler.release(job.row)
+            self._release(job)
         if not job.is_done:
             job.error, job.is_done = error, True
             job.notify(job)
 
+    def _release(self, job: Job) -> None:
+        """Frees what it holds beside its pages."""
+        if isinstance(job, Generation):
+            self._sampler.release(job.row)
+            if self.speculator:
+                self.speculator.release(job)
+
     def _start_over(self, error: BaseException, at_fault: list[Job]) -> None:
         """After a step that broke off, no page can be trusted, so every sequence computes anew."""
         self._queued = None
-        self.scheduler.start_over(self._new_cache(), [*self._jobs])
+        self._store.start_over()
+        self.scheduler.start_over(self._store.cache, [*self._jobs])
+        if self.speculator:
+            self.speculator.start_over()
         for job in self._jobs.values():
+            self._release(job)
             if isinstance(job, Generation):
-                self._sampler.release(job.row)
                 job.row.rewind()
         for job in at_fault if isinstance(error, Exception) else ():
             self._end(job, error)  # type: ignore[arg-type]

@@ -36,6 +36,10 @@ class Reply(Piece):
     prompt_tokens: int
     cached_tokens: int
     """How many of the prompt's tokens were not computed, because the cache had them."""
+    drafted_tokens: int
+    """How many guessed tokens speculative decoding has tried."""
+    accepted_tokens: int
+    """How many of those were right. Each spared a step."""
 
     @property
     def completion_tokens(self) -> int:

@@ -22,7 +22,7 @@ from fusewright.engine.sampling.settings import (
     require_number,
 )
 from fusewright.engine.writer import ReplyWriter
-from fusewright.errors import Error, unknown
+from fusewright.errors import Error, quoted, unknown
 from fusewright.ir.arrays import to_numpy
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Options(SamplingOptions, total=False):
     ignore_eos: bool | None
     adapter: str | None
     cache_salt: str | None
+    speculate: bool | None
 
 
 class ChatOptions(Options, total=False):
@@ -188,7 +189,9 @@ class Requests:
         ends = frozenset() if options.get("ignore_eos") else ends
         adapter, salt = self._adapter(options.get("adapter")), options.get("cache_salt")
         namespace = _namespace(adapter, None if salt is None else text.checked("cache_salt", salt))
-        self._agree(max_tokens, sorted(stops), sorted(ends), len(prompts), n)
+        if not isinstance(speculate := options.get("speculate"), bool | None):
+            raise Error(f"speculate must be True or False, but got {quoted(speculate)}")
+        self._agree(max_tokens, sorted(stops), sorted(ends), len(prompts), n, speculate is False)
         blocks = rule.blocks if rule else () if settings.grammar else None
         triggers = rule.triggers if rule else ()
         ends_at_call = bool(choice and not choice.is_parallel)
@@ -211,6 +214,7 @@ class Requests:
                     ends_at_call,
                 )
                 own = sequence.Sequence([*ids], count, namespace, adapter, is_streamed, is_chat)
+                own.may_speculate = speculate is not False
                 jobs.append(job := Generation(own, row, writer, ends))
                 if not count:
                     job.finish(has_ended=False)

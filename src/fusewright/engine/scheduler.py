@@ -8,11 +8,14 @@ computes again whatever the cache no longer has.
 
 While streams decode, prompts get little of a step (`pacing.py`). A long one then leaves half of
 that to the next, unless the next has the same tokens to compute.
+
+Drafts (`speculation/`) come last. They run only in a step with no prompt, on pages that are free.
 """
 
 from __future__ import annotations
 
 from collections import deque
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from fusewright.engine.forward import Copy, Span
@@ -38,6 +41,8 @@ class Plan(NamedTuple):
     spans: dict[Sequence, Span]
     copies: list[Copy]
     preempted: list[Sequence]
+    drafts: dict[Sequence, list[int]]
+    """The tokens at the end of some spans that are only guessed."""
 
 
 class Scheduler:
@@ -74,11 +79,12 @@ class Scheduler:
         self._paused = []
         for x in sequences:
             x.computed, x.unread, x.pages, x.snapshots = 0, 0, {}, {}
+            x.undone, x.backup = 0, None
 
-    def plan(self) -> Plan:
+    def plan(self, drafts: Mapping[Sequence, list[int]] | None = None) -> Plan:
         spans: dict[Sequence, Span] = {}
         preempted = self._pause_and_resume()
-        decoding = [x for x in self.running if _is_decoding(x)]
+        decoding = [x for x in self.running if x.is_decoding]
         pace = self._pace if any(x.is_streamed for x in decoding) else None
         # A whole chunk fills a GEMM's tiles, and a few rows more would cost another wave of them.
         room: float = max(self._chunk - len(decoding), self._chunk // 2)
@@ -88,7 +94,7 @@ class Scheduler:
                 continue  # Its last token is on its way.
             while sequence.pages and self.cache.reach(sequence) <= sequence.computed:
                 preempted.append(self._preempt_youngest())
-            if sequence.pages and (room >= 1 or _is_decoding(sequence)):
+            if sequence.pages and (room >= 1 or sequence.is_decoding):
                 share = room / 2 if pace and self._holds_another_up(sequence) else room
                 room -= self._add(spans, sequence, share, pace)
         while self.waiting and room >= 1 and not preempted:
@@ -96,7 +102,19 @@ class Scheduler:
                 break
             self.running.append(sequence := self.waiting.popleft())
             room -= self._add(spans, sequence, room, pace)
-        return Plan(spans, self.cache.take_copies(), preempted)
+        taken = self._add_drafts(spans, drafts) if drafts and not preempted else {}
+        return Plan(spans, self.cache.take_copies(), preempted, taken)
+
+    def _add_drafts(
+        self, spans: dict[Sequence, Span], drafts: Mapping[Sequence, list[int]]
+    ) -> dict[Sequence, list[int]]:
+        taken = {}
+        for sequence, span in spans.items() if all(x.is_decoding for x in spans.values()) else ():
+            draft = drafts.get(sequence)
+            if draft and self.cache.extend_draft(sequence, span.start, sequence.length + len(draft)):
+                taken[sequence] = draft
+                spans[sequence] = span._replace(tokens=[*span.tokens, *draft], wanted=1 + len(draft))
+        return taken
 
     def _pause_and_resume(self) -> list[Sequence]:
         """Gives the sequences that have lost their pages by pausing."""
@@ -114,7 +132,7 @@ class Scheduler:
         later = self.running[self.running.index(sequence) + 1 :]
         has_place = len(self.running) < self.max_running
         is_awaited = bool(self.waiting) and has_place and self._may_overtake()
-        return is_awaited or not all(map(_is_decoding, later))
+        return is_awaited or not all(x.is_decoding for x in later)
 
     def _may_overtake(self) -> bool:
         """Whether the next in the queue has parted from every prompt that is still unfinished."""
@@ -139,10 +157,8 @@ class Scheduler:
             sequence.cuts = step_ends(
                 sequence.length, self._chunk, PIECES if sequence.is_chat else 1
             )
-        elif all(kind.can_rewind for kind in self.cache.kinds):
-            sequence.cuts = []
-        else:  # A snapshot is taken there, from which a prompt that extends this one can resume.
-            sequence.cuts = [(sequence.length - 1) // self.cache.size * self.cache.size]
+        else:
+            sequence.cuts = self.cache.snapshot_cuts(sequence)
         # Each running sequence may soon need another page.
         return self.cache.admit(sequence, len(self.running) or None)
 
@@ -150,10 +166,11 @@ class Scheduler:
         self, spans: dict[Sequence, Span], sequence: Sequence, room: float, pace: Pace | None
     ) -> float:
         """Gives a sequence its span, and says how much of the room for prompts that takes."""
-        start, is_decoding = sequence.computed, _is_decoding(sequence)
+        start, is_decoding = sequence.computed, sequence.is_decoding
         cost = 0 if is_decoding else pace.cost(start) if pace else 1
         cut = next((x for x in sequence.cuts if x > start), sequence.length)
-        end = min(cut, start + max(int(room / (cost or 1)), 1), self.cache.reach(sequence))
+        most = sequence.length if is_decoding else start + max(int(room / cost), 1)
+        end = min(cut, most, self.cache.reach(sequence))
         sequence.is_exact &= (
             end == cut < sequence.length and len(self.running) + len(self.waiting) == 1
         )
@@ -161,9 +178,5 @@ class Scheduler:
         tokens = [-1 - sequence.source] if sequence.unread else sequence.tokens[start:end]
         wanted = end - start if sequence.is_scored else int(end == sequence.length)
         self.cache.extend(sequence, end)
-        spans[sequence] = Span(tokens, start, sequence.pages, wanted, sequence.adapter)
+        spans[sequence] = Span(tokens, start, sequence.pages, wanted, sequence.adapter, is_decoding)
         return (end - start) * cost
-
-
-def _is_decoding(sequence: Sequence) -> bool:
-    return sequence.prompt_length < sequence.length == sequence.computed + 1

@@ -34,6 +34,8 @@ class Metrics:
         self.prompt_tokens = counter("prompt_tokens", "Prompts' tokens, for each sequence.")
         self.cached_tokens = counter("cached_tokens", "Those that the prefix cache had.")
         self.generated_tokens = counter("generated_tokens", "Generated tokens.")
+        self.drafted_tokens = counter("drafted_tokens", "Guessed tokens that steps have tried.")
+        self.accepted_tokens = counter("accepted_tokens", "Those that were right.")
         self.first_token = seconds("time_to_first_token", "From a request to its first token.")
         self.next_token = seconds("time_between_tokens", "From a sequence's token to its next.")
 

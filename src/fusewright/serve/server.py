@@ -48,8 +48,7 @@ def serve(model: Model, name: str, address: Address, access: Access, limits: Lim
         forward = Leader(stages)
     if not forward.runs_ahead:
         # Growing would copy the cache while all streams wait. On a CPU, unused pages cost nothing.
-        whole = {kind: x._replace(first=x.limit) for kind, x in options.pools.items()}
-        options = options._replace(pools=whole)
+        options = options.reserved()
     served, engine, metrics = Served(name, about), Engine(forward, options), Metrics()
     _warm_up(engine, served.requests)
     worker = Worker(engine, partial(_probe, served.requests), metrics, limits.queue)

@@ -176,6 +176,8 @@ class Worker:
             self._count_token(ticket, job)
         if job.is_done:
             del self._unfinished[job]
+            self._metrics.drafted_tokens.inc(job.sequence.drafted)
+            self._metrics.accepted_tokens.inc(job.sequence.accepted)
             job.notify = _ignore  # With no cycle, the request's memory is freed at once.
         if job.is_done or (isinstance(job, Generation) and job.writer.unread):
             self._news.add(ticket)

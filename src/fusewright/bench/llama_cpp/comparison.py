@@ -158,7 +158,7 @@ class Comparison:
     def _load(self, threads: int) -> Model:
         target = self._backend.name
         model = load_model(
-            self._file, target=target, threads=threads, activations=self._activations
+            self._file, target=target, threads=threads, activations=self._activations, draft="none"
         )
         model._checkpoint.end_tokens = frozenset()  # Like the peer, it never ends early.
         return model
@@ -170,7 +170,7 @@ class Comparison:
 
     def _command(self, prompt: int, tokens: int) -> list[object]:
         flags = {"max-tokens": tokens, "target": self._backend.name}
-        flags |= {"threads": self._backend.threads, "activations": self._activations}
+        flags |= {"threads": self._backend.threads, "activations": self._activations, "draft": "none"}
         given = (f"--{name}={value}" for name, value in flags.items() if value)
         program = sys.executable, "-m", "fusewright", "generate"
         return [*program, os.path.abspath(self._file), self._prompt(prompt), *given]

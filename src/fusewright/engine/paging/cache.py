@@ -54,14 +54,36 @@ class PrefixCache:
         for kind in self.kinds:
             self._copies += kind.extend(sequence, end)
             kind.pool.unwritten.update(self._publish(sequence, kind, whole))
+        sequence.computed, sequence.undone = end, 0
+
+    def extend_draft(self, sequence: Sequence, start: int, end: int) -> bool:
+        """Lets a step that starts at `start` go on with a draft up to `end`, if pages are free.
+
+        `settle` must follow. No page that holds drafted tokens is published before that.
+        """
+        if not all(kind.has_room_to_draft(sequence, end) for kind in self.kinds):
+            return False
+        for kind in self.kinds:
+            self._copies += kind.extend_draft(sequence, start, end)
         sequence.computed = end
+        return True
+
+    def settle(self, sequence: Sequence, end: int) -> None:
+        """Takes back the drafted tokens from `end` on. A recurrent state goes back further."""
+        sequence.computed = min([kind.settle(sequence, end) for kind in self.kinds], default=end)
+        sequence.undone = end - sequence.computed
+
+    def snapshot_cuts(self, sequence: Sequence) -> list[int]:
+        """Where a step must end, so that a prompt that extends this one can resume there."""
+        is_rewound = all(kind.can_rewind for kind in self.kinds)
+        return [] if is_rewound else [(sequence.length - 1) // self.size * self.size]
 
     def release(self, sequence: Sequence) -> None:
         """Its pages stay in the cache until their memory is needed."""
         for kind in self.kinds:
             self._publish(sequence, kind, min(sequence.computed, len(sequence.tokens)))
             kind.release(sequence)
-        sequence.computed = 0
+        sequence.computed = sequence.undone = 0
 
     def forget(self, sequence: Sequence) -> None:
         """Keeps others from the pages of a sequence whose logits were not finite.

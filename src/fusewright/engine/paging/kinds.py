@@ -1,7 +1,8 @@
 """The kinds of state: which pages a sequence needs of each, and from where it can go on.
 
 Keys and values can be rewound to any token, as attention masks what lies past it. A recurrent state
-cannot, so a copy of it, a *snapshot*, is cached at the end of a block.
+cannot, so a copy of it, a *snapshot*, is cached at the end of a block. Another copy, a *backup*, is
+made before a draft runs. If any of the draft is refused, the sequence goes on from the backup.
 """
 
 from __future__ import annotations
@@ -61,6 +62,16 @@ class PagedKV:
             self.pool.drop(pages[block], is_worth_keeping=self._is_resumed_from(sequence, block))
             pages[block] = 0
         return (len(pages) + self.pool.available) * self.size
+
+    def has_room_to_draft(self, sequence: Sequence, end: int) -> bool:
+        return self._blocks(end) <= len(sequence.pages[self.name]) + self.pool.available
+
+    def extend_draft(self, sequence: Sequence, start: int, end: int) -> list[Copy]:
+        return self.extend(sequence, end)
+
+    def settle(self, sequence: Sequence, end: int) -> int:
+        """Takes back what lies past `end`, and says where the state then ends."""
+        return end
 
     def extend(self, sequence: Sequence, end: int) -> list[Copy]:
         pages = sequence.pages[self.name]
@@ -124,11 +135,30 @@ class Recurrent(PagedKV):
         live = sequence.pages[self.name][0]
         return [Copy(self.name, live, page, self.size) for page in sequence.snapshots.values()]
 
+    def has_room_to_draft(self, sequence: Sequence, end: int) -> bool:
+        return bool(sequence.backup or self.pool.available)
+
+    def extend_draft(self, sequence: Sequence, start: int, end: int) -> list[Copy]:
+        if sequence.backup:
+            return []
+        sequence.backup = start, self.pool.take()
+        return [Copy(self.name, sequence.pages[self.name][0], sequence.backup[1], self.size)]
+
+    def settle(self, sequence: Sequence, end: int) -> int:
+        if sequence.backup:
+            (position, spare), live = sequence.backup, sequence.pages[self.name]
+            if end < sequence.computed:
+                end, live[0], spare = position, spare, live[0]
+            self.pool.drop(spare)
+            sequence.backup = None
+        return end
+
     def offered(self, sequence: Sequence, end: int) -> dict[int, int]:
         blocks = range(sequence.published[self.name], end // self.size)
         return {block: page for block, page in sequence.snapshots.items() if block in blocks}
 
     def release(self, sequence: Sequence) -> None:
+        self.settle(sequence, sequence.computed)
         for page in (*sequence.snapshots.values(), *sequence.pages.pop(self.name)):
             self.pool.drop(page)
         sequence.snapshots = {}

@@ -18,6 +18,7 @@ class Sequence:
     adapter: int = 0
     is_streamed: bool = False
     is_chat: bool = False
+    may_speculate: bool = False
     is_paused: bool = False
     """Whether its reader is behind. It then holds no pages, and no place in the queue."""
     cuts: list[int] = field(default_factory=list)
@@ -29,6 +30,11 @@ class Sequence:
 
     computed: int = 0
     """The tokens whose state is written, or will be by a step that is queued."""
+    undone: int = 0
+    """The tokens before its last that must run again, as a refused draft took their state along."""
+    drafted: int = 0
+    accepted: int = 0
+    """How many drafted tokens have run, and how many of those it has kept."""
     cached: int | None = None
     """How many tokens it found in the cache when it first ran."""
     branch: int = 0
@@ -41,6 +47,8 @@ class Sequence:
     """By kind of state, its pages. A block that has left its window has page 0."""
     snapshots: dict[int, int] = field(default_factory=dict)
     """By block, a page with the recurrent states at the end of that block."""
+    backup: tuple[int, int] | None = None
+    """While a draft runs, a position before it, and a page with the recurrent states there."""
     published: dict[str, int] = field(default_factory=dict)
     """By kind, the first block that it has not offered to others."""
     _digests: list[bytes] = field(default_factory=list)
@@ -51,6 +59,10 @@ class Sequence:
     @property
     def length(self) -> int:
         return len(self.tokens) + self.unread
+
+    @property
+    def is_decoding(self) -> bool:
+        return self.prompt_length < self.length == self.computed + self.undone + 1
 
     def digest(self, block: int, size: int) -> bytes:
         """Names the namespace, and all the tokens before a block."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -98,6 +99,22 @@ class Row:
     def rewind(self) -> None:
         """Forgets the draws that were never accepted. Drawing again gives the same tokens."""
         self.drawn = len(self._tokens) - self._prompt_length
+
+    def understudy(self, vocabulary: int) -> Row:
+        """A row for a draft model, with the same random numbers. It knows of no constraint."""
+        rules = self.settings.rules if vocabulary >= self.settings.vocabulary else None
+        own = replace(self.settings, vocabulary=vocabulary, logprobs=0, rules=rules, grammar=None)
+        prompt = [x if x < vocabulary else 0 for x in self._tokens[: self._prompt_length]]
+        row = Row(own, prompt, self._number, self._end_tokens, self._max_tokens)
+        if own.temperature:
+            row._uniforms, row._random = self._uniforms, self._random
+        return row
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Accepts those of a sequence's tokens that it lacks, and forgets its own draws."""
+        for token in tokens[len(self._tokens) :]:
+            self.accept(token)
+        self.rewind()
 
     def draw(self) -> Draw:
         """Moves on to the next token."""

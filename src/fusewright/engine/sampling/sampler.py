@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -62,6 +62,17 @@ class Sampler:
             return self._on_device(logits, best, [*rows], self._fetch)
         choices = self._on_host(logits, best, rows)
         return Sampled(None, lambda: choices)
+
+    def in_turn(self, logits: Memory, best: Memory, row: Row) -> Iterator[Choice | Error]:
+        """One row's choices from each of several logits, as if each had a step of its own.
+
+        The row must accept a choice before the next is taken, and rewind after the last. A device
+        draws all at once if none depends on those before it.
+        """
+        is_free = self._fetch and row.can_run_ahead and not row.settings.penalties
+        size = logits.shape[0] if is_free else 1
+        for i in range(0, logits.shape[0], size):
+            yield from self.sample(logits[i : i + size], best[i : i + size], [row] * size).read()
 
     def release(self, row: Row) -> None:
         """Frees what a row holds on the device. It may come back, with no draw outstanding."""
