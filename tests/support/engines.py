@@ -9,6 +9,9 @@ from fusewright.engine.assemble import assembled
 from fusewright.engine.detokenizing import Detokenizer, Hidden, Stops
 from fusewright.engine.forward import Forward
 from fusewright.engine.options import LoadOptions
+from fusewright.engine.speculation import costs
+from fusewright.engine.speculation.drafter import Drafter
+from fusewright.engine.speculation.loading import opened_with
 from fusewright.models.families.qwen import Qwen2
 from tests.support import tiny
 
@@ -43,19 +46,29 @@ def hybrid_network():
     return net
 
 
-def load_hybrid(folder, target="cpu"):
+def load_hybrid(folder, target="cpu", **options):
     tiny.save(folder, hybrid_network(), config={"model_type": "hybrid"})
     fw.register_model("hybrid", Hybrid)
-    return fw.load_model(folder, target=target, threads=1, max_seq_len=400)
+    return fw.load_model(folder, target=target, threads=1, max_seq_len=400, **options)
 
 
-def fresh(model, cache_memory=None, **changes):
+def fresh(model, cache_memory=None, draft=None, **changes):
     """The same compiled model, with an engine and a cache of its own."""
     about, options = (
         model._about._replace(**changes),
         LoadOptions.checked(cache_memory=cache_memory),
     )
-    return assembled(lambda: Forward(model._forward.compiled), about, options)
+    made = assembled(lambda: Forward(model._forward.compiled), about, options)
+    return opened_with(draft, made, options, 1)
+
+
+def guess_freely(patch):
+    """From now on rows and drafts seem to cost nearly nothing, so that most steps have a draft."""
+    patch.setattr(costs, "ROW_ON_HOST", 0.01)
+    patch.setattr(costs, "EXTRA_ON_HOST", 0)
+    patch.setattr(costs, "EXTRA_ON_DEVICE", 0)
+    patch.setattr(costs.Costs, "note", lambda *_: None)
+    patch.setattr(Drafter, "token_cost", lambda *_: 0.01)
 
 
 def run_ahead(monkeypatch):

@@ -37,6 +37,8 @@ TENSORS = {
     "self_attn.qkv_proj": "attn_qkv",
     "self_attn.o_proj": "attn_output",
     **{f"mlp.{x}_proj": f"ffn_{x}" for x in ("gate", "up", "down")},
+    **{x: f"nextn.{x}" for x in ("enorm", "hnorm", "eh_proj")},
+    "shared_head.norm": "nextn.shared_head_norm",
     "mlp.gate": "ffn_gate_inp",
     "mlp.gate.e_score_correction_bias": "exp_probs_b.bias",
     **{

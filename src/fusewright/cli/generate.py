@@ -34,7 +34,7 @@ def generate(
 ) -> None:
     """Stream the continuation of a prompt."""
     with open_terminal(loading.tensor_parallel) as terminal:
-        read = input_names(model, *(x for x in prompts if x == STDIN))
+        read = input_names(model, loading.draft, *(x for x in prompts if x == STDIN))
         output = checked_output(output, read + files_named(sampling))
         options = call_options(sampling, max_tokens)
         prompts = [terminal.prompt() if x == STDIN else _as_typed(x) for x in prompts]
@@ -79,7 +79,9 @@ def chat(
         if system == STDIN:
             hint = 'pass the text itself, as in --system "$(cat FILE)"'
             raise Error("--system cannot come from stdin, which holds the messages", hint=hint)
-        file = checked_output(output, [model, STDIN, *files_named(sampling)])
+        file = checked_output(
+            output, [*input_names(model, loading.draft), STDIN, *files_named(sampling)]
+        )
         options = call_options(sampling, max_tokens)
         options["template_args"] = _parsed_args(template_args)
         loaded = loading.load("chat", model, sampling.adapters(model))

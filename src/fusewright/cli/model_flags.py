@@ -27,6 +27,10 @@ class Loading(NamedTuple):
     cache_memory: Annotated[
         str | None, Option(help="The most memory for the KV cache, such as 2GB.")
     ] = None
+    draft: Annotated[
+        str | None,
+        Option(help="How to guess tokens ahead: lookup, mtp, none, or a smaller model."),
+    ] = None
     tensor_parallel: Annotated[
         bool, Option("--tensor-parallel", help="Split the model over the ranks of torchrun.")
     ] = False

@@ -45,5 +45,7 @@ class Stopwatch:
         text = f"prompt: {prompt} tokens, {cached} cached"
         text += f", {self._first - self._start:.2f} s" if self._first_tokens else ""
         text += f"; reply: {written} tokens"
+        if drafted := sum(x.drafted_tokens for x in replies):
+            text += f", {sum(x.accepted_tokens for x in replies)} of {drafted} guesses accepted"
         later = written - self._first_tokens
         return text + (f", {later / seconds:.1f} tokens/s" if later else "")

@@ -9,6 +9,7 @@ from fusewright.engine.loop import EngineOptions
 from fusewright.engine.model import About, Model
 from fusewright.engine.options import LoadOptions
 from fusewright.engine.paging.budget import Demand
+from fusewright.engine.speculation.speculator import Speculation
 
 
 def assembled(new_forward: Callable[[], Forward], about: About, options: LoadOptions) -> Model:
@@ -22,5 +23,6 @@ def assembled(new_forward: Callable[[], Forward], about: About, options: LoadOpt
     length = demand.longest(budget, options.max_seq_len or 1, length)
     pools = demand.pools(budget, length, options.cache_memory is None)
     active = about.checkpoint.active_vocabulary
-    engine = EngineOptions(about.vocabulary, active, pools, about.invariant)
+    lookup = Speculation() if about.invariant else None  # It then cannot change a reply.
+    engine = EngineOptions(about.vocabulary, active, pools, about.invariant, lookup)
     return Model(new_forward, about._replace(max_seq_len=length), engine)

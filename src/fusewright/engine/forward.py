@@ -37,7 +37,7 @@ from fusewright.errors import OutOfMemory, human_bytes
 from fusewright.explain.report import Report
 from fusewright.ir.dtypes import I32
 from fusewright.ir.signature import Parameter
-from fusewright.models.state import PAGE, RECURRENT
+from fusewright.models.state import FULL, PAGE, RECURRENT
 from fusewright.tensor.trace import spec
 
 Compiled: TypeAlias = Executable | Stages
@@ -123,6 +123,11 @@ class Forward:
     @property
     def weight_bytes(self) -> int:
         return sum(x.nbytes for x in self._runner.weights)
+
+    @property
+    def kept(self) -> Memory:
+        """The pages of hidden states, in a model that keeps them for its multi-token head."""
+        return self._arrays[self._states[FULL][-1].name]
 
     def resize(self, kind: str, pages: int, kept: int | None = None) -> None:
         """Replaces the arrays of a kind one by one, so that little is held twice.

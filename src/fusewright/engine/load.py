@@ -15,6 +15,12 @@ from fusewright.engine.model import Model
 from fusewright.engine.options import LoadOptions
 from fusewright.engine.parallel.load import load_rank
 from fusewright.engine.source import ModelSource, Purpose
+from fusewright.engine.speculation.loading import (
+    DraftOption,
+    checked_draft,
+    compiled_with,
+    opened_with,
+)
 from fusewright.errors import Error
 from fusewright.formats.define import Format
 from fusewright.saved import folder
@@ -35,6 +41,7 @@ def load_model(
     cache_memory: int | str | None = None,
     kv_cache: str | None = None,
     adapters: Mapping[str, str | os.PathLike[str]] | None = None,
+    draft: DraftOption = None,
 ) -> Model:
     """Loads and compiles a language model, or opens a folder that `fusewright build` made.
 
@@ -54,11 +61,14 @@ def load_model(
     - `kv_cache` quantizes the KV cache to "int8", "fp8" or "int4". None keeps it in floats.
     - `adapters` gives names to LoRA adapters in PEFT's layout, each a folder or a name on the hub.
       A call picks one with `adapter=`.
+    - `draft` says how speculative decoding guesses: "lookup" in the context, "mtp" with the
+      checkpoint's multi-token head, with a smaller model (a name, a path or a `Model`), or "none".
+      It defaults to "lookup" where kernels are invariant, since no reply can change there.
     """
     given: dict[str, Any] = {"quantization": quantization, "max_seq_len": max_seq_len}
     given |= {"activations": activations, "revision": revision, "invariant": invariant}
     given |= {"cache_memory": cache_memory, "kv_cache": kv_cache, "adapters": adapters}
-    return model_for(None, model, target, threads, tensor_parallel, **given)
+    return model_for(None, model, target, threads, tensor_parallel, draft, **given)
 
 
 def model_for(
@@ -67,6 +77,7 @@ def model_for(
     target: str = "auto",
     threads: int | None = None,
     tensor_parallel: bool = False,
+    draft: DraftOption = None,
     **given: Any,
 ) -> Model:
     """`load_model` for a caller that knows what it will do with the model."""
@@ -75,15 +86,17 @@ def model_for(
         raise Error(
             f"tensor_parallel must be True or False, but got {tensor_parallel!r}", hint=hint
         )
+    draft = checked_draft(draft, tensor_parallel)
     with shortage_reported():
         if tensor_parallel:
-            return load_rank(partial(_splittable, purpose, model, **given), target, threads)
+            share = load_rank(partial(_splittable, purpose, model, **given), target, threads)
+            return opened_with(draft, share, LoadOptions(), threads)
         options = LoadOptions.checked(**given)
         if built.is_built(model):
-            return built.open_model(model, options, target, threads)
+            opened = built.open_model(model, options, target, threads)
+            return opened_with(draft, opened, options, threads)
         backend = backend_for(target, threads)
-        source = ModelSource.of(model, options, purpose)
-        return source.model(source.executable(backend), source.is_invariant(backend))
+        return compiled_with(draft, ModelSource.of(model, options, purpose), backend, threads)
 
 
 def files_of(path: Path) -> list[Path]:

@@ -181,7 +181,9 @@ class Engine:
         is_first = len(self._jobs) == 1 and any(not x.writer.count for x in queued.jobs)
         if is_first or not all(x.is_done or x.row.can_run_ahead for x in queued.jobs):
             return True
-        return bool(self.speculator and (jobs := self._decoding()) and self.speculator.is_promising(jobs))
+        return bool(
+            self.speculator and (jobs := self._decoding()) and self.speculator.is_promising(jobs)
+        )
 
     def _decoding(self) -> list[Generation]:
         """The jobs of the next step, if it may have drafts."""

@@ -19,6 +19,7 @@ from fusewright.engine.loop import Engine, EngineOptions, Usage
 from fusewright.engine.reply import Reply
 from fusewright.engine.requests import ChatOptions, Options, Request, Requests
 from fusewright.engine.sampling.settings import SamplingOptions, require_number, sampling_defaults
+from fusewright.engine.speculation.speculator import Speculation
 from fusewright.engine.streams import AsyncStream, Stream, complete, complete_async
 from fusewright.errors import Error
 from fusewright.explain.report import Report
@@ -210,6 +211,12 @@ class Model:
 def parts_of(model: Model) -> tuple[Forward, About, EngineOptions]:
     """For a server, which runs an engine of its own. It is no member, so users do not see it."""
     return model._new_forward(), model._about, model._options  # noqa: SLF001
+
+
+def with_speculation(model: Model, speculation: Speculation | None) -> Model:
+    """The same compiled model, with an engine that guesses in this way."""
+    _, about, options = parts_of(model)
+    return Model(model._new_forward, about, options._replace(speculation=speculation))  # noqa: SLF001
 
 
 def _agree(forward: Forward, *request: object) -> None:

@@ -111,9 +111,13 @@ class Scheduler:
         taken = {}
         for sequence, span in spans.items() if all(x.is_decoding for x in spans.values()) else ():
             draft = drafts.get(sequence)
-            if draft and self.cache.extend_draft(sequence, span.start, sequence.length + len(draft)):
+            if draft and self.cache.extend_draft(
+                sequence, span.start, sequence.length + len(draft)
+            ):
                 taken[sequence] = draft
-                spans[sequence] = span._replace(tokens=[*span.tokens, *draft], wanted=1 + len(draft))
+                spans[sequence] = span._replace(
+                    tokens=[*span.tokens, *draft], wanted=1 + len(draft)
+                )
         return taken
 
     def _pause_and_resume(self) -> list[Sequence]:

@@ -48,6 +48,8 @@ class ModelSource(NamedTuple):
     max_seq_len: int
     options: LoadOptions = LoadOptions()
     loras: Loras = Loras()
+    has_head: bool = False
+    """Whether it keeps its last hidden states, for a multi-token head."""
 
     @classmethod
     def of(
@@ -111,7 +113,13 @@ class ModelSource(NamedTuple):
         """The model's part of the key of its compiled form in the cache."""
         format = self.format and _format_identity(self.format, self.network.hidden_size)
         kinds = format, self.options.kv_cache, self.is_int8(compiler), self.is_invariant(compiler)
-        return self.checkpoint.identity, self.loras.identity, self._equations(), *kinds
+        return (
+            self.checkpoint.identity,
+            self.loras.identity,
+            self._equations(),
+            self.has_head,
+            *kinds,
+        )
 
     def _equations(self) -> object:
         """A user's network may change under the same name, so it is known by what it computes."""
@@ -147,7 +155,7 @@ class ModelSource(NamedTuple):
         """Compiles the model. Each weight is read and repacked as the iterable yields it."""
         tracer, int8 = self._tracer(), self.is_int8(backend)
         with progress.stage("Tracing the model"):
-            program = tracer.trace(self.network, backend.prefers_fp16, self.is_long)
+            program = tracer.trace(self.network, backend.prefers_fp16, self.is_long, self.has_head)
         with progress.stage(f"Compiling for {backend.name}"):
             options = tracer.bind, tracer.states, True, int8, self.options.invariant
             compiled, weights = build(program, backend, *options, tracer.cuts)

@@ -30,6 +30,7 @@ from fusewright.ir.index import LARGEST_SIZE
 from fusewright.ir.signature import Parameter
 from fusewright.models.context import ForwardContext, Ranks
 from fusewright.models.lora import MAX_WRITTEN_OUT, Stacks
+from fusewright.models.multi_token import MultiTokenHead
 from fusewright.models.network import Network
 from fusewright.models.quantized_cache import CACHE_FORMATS
 from fusewright.models.ranges import Ranges
@@ -74,7 +75,9 @@ class ModelTracer:
         # A matrix's arrays are repacked soon after each other, so it is quantized once.
         self._quantized = lru_cache(4)(_quantize)
 
-    def trace(self, network: Network, prefers_fp16: bool, is_long: bool = False) -> Program:
+    def trace(
+        self, network: Network, prefers_fp16: bool, is_long: bool = False, has_head: bool = False
+    ) -> Program:
         sizes = {"tokens": TOKENS, "positions": TOKENS}
         sizes |= {name: dim(name, min=1) for name in ("wanted", "sampled")}
         given, positions, wanted, sampled = (
@@ -91,11 +94,13 @@ class ModelTracer:
             prefers_fp16=prefers_fp16,
             is_long=is_long,
             ranks=self._ranks,
+            has_head=has_head,
         )
         logits = traced(network, ctx)
         _require_logits(network, logits, wanted)
         self.cuts = [x.node for x in ctx.residuals]
-        self._checkpoint.finish()
+        if not isinstance(network, MultiTokenHead):  # It reads only a few of the tensors.
+            self._checkpoint.finish()
         for lora in self._loras.each:
             lora.require_applied(self._adapted, self._ends)
         best = logits[:, : checkpoint.active_vocabulary].argmax(axis=-1)

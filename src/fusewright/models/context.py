@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 from fusewright.checkpoints.lookup import Lookup
-from fusewright.ir.dtypes import F16, F32
+from fusewright.ir.dtypes import BF16, F16, F32, DType
 from fusewright.models.lora import StacksGetter
 from fusewright.models.quantized_cache import CacheFormat
 from fusewright.models.ranges import MAX_BOUND, Ranges
@@ -71,6 +71,8 @@ class ForwardContext:
     is_replicated: bool = False
     residuals: list[Tensor] = field(default_factory=list)
     """The residual stream after each branch. Equal layers between these are compiled once."""
+    has_head: bool = False
+    """Whether the last hidden states are to be kept, for a multi-token head."""
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def weight(self, name: str, *shape: int, role: str = "", is_exact: bool = False) -> Tensor:
@@ -82,6 +84,11 @@ class ForwardContext:
         for a "down" weight by the number of inputs that it has.
         """
         return self.declare(name, *shape, role=self.role(role), is_exact=is_exact)
+
+    @property
+    def hidden_dtype(self) -> DType:
+        """The type in which they are kept."""
+        return BF16 if self.is_narrow else F32
 
     def role(self, role: str) -> str:
         return "" if self.is_replicated and role in SHARDED_ROLES else role

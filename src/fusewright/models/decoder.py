@@ -39,6 +39,25 @@ class Branch(NamedTuple):
     norm_after: str | None = None
 
 
+class HeadLayout(NamedTuple):
+    """The modules of a multi-token head (`multi_token.py`)."""
+
+    token_norm: str
+    state_norm: str
+    projection: str
+    layers: Mapping[str, Sequence[Branch]]
+    final_norm: str
+
+    @staticmethod
+    def after_layers(count: int, branches: Sequence[Branch]) -> HeadLayout:
+        """As DeepSeek stores it, and GGUF does for every family."""
+        layer = f"model.layers.{count}"
+        norms = f"{layer}.enorm", f"{layer}.hnorm"
+        return HeadLayout(
+            *norms, f"{layer}.eh_proj", {layer: branches}, f"{layer}.shared_head.norm"
+        )
+
+
 class Decoder(Network):
     """Its defaults are Llama's equations. A family overrides the parts in which it differs."""
 
@@ -69,6 +88,8 @@ class Decoder(Network):
         for i, branches in enumerate(self.layers):
             for branch in branches:
                 x = self.added(ctx, x, branch, f"model.layers.{i}")
+        if ctx.has_head:
+            ctx.states.append(self.norm(ctx, x, self.final_norm)[:, None], ctx.hidden_dtype)
         return self.logits(ctx, self.norm(ctx, ctx.select_for_logits(x), self.final_norm))
 
     def added(self, ctx: ForwardContext, x: Tensor, branch: Branch, layer: str) -> Tensor:
@@ -89,6 +110,10 @@ class Decoder(Network):
             Branch(self.attention(i), "self_attn", "input_layernorm"),
             Branch(self.mlp(i), "mlp", "post_attention_layernorm"),
         ]
+
+    def head_layouts(self) -> Sequence[HeadLayout]:
+        """The ways in which the family's checkpoints may hold a multi-token head."""
+        return ()
 
     def attention(self, i: int) -> Layer:
         return self.plain_attention

@@ -22,16 +22,18 @@ from itertools import count
 from typing import Any, TypeAlias
 
 from fusewright.ir.dtypes import F32, I32, DType
-from fusewright.tensor.arrange import arange, repeat
+from fusewright.tensor.arrange import arange, materialize, repeat
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.indexing import Trusted
-from fusewright.tensor.pointwise import where
+from fusewright.tensor.pointwise import maximum, where
 from fusewright.tensor.scan import scan
 from fusewright.tensor.trace import Spec, dim, spec
 
 PAGE = 32
 """The tokens in a page."""
 FULL, WINDOW, RECURRENT = "kv", "window", "recurrent"
+KEPT = "kept"
+"""A multi-token head's argument with the model's hidden states: its last state of the kind kv."""
 TOKENS, SEQUENCES, BLOCKS = (dim(name, min=1) for name in ("tokens", "sequences", "blocks"))
 
 Declare: TypeAlias = Callable[[str, Spec], Tensor]
@@ -91,6 +93,28 @@ class States:
         for pool, carry in zip(pools, last, strict=True):
             self.updated.append(pool.at[slots].set(carry, unique_indices=True))
         return ys
+
+    def handed_over(self, width: int, dtype: DType) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """For a multi-token head: float32 [tokens, width], and a function that takes its outputs.
+
+        A token gets the model's hidden state at its position, from the page that KEPT.pages names.
+        Where that is -1, it gets the head's own output at the position before.
+        """
+        kind, slots, before = f"{WINDOW}2", self._positions % PAGE, maximum(self._positions - 1, 0)
+        kept = self._new_input(KEPT, spec((dim("kept_pages", min=1), 1, PAGE, width), dtype))
+        theirs, pool = self._input(f"{KEPT}.pages", TOKENS), self._pool(kind, (PAGE, width), dtype)
+        table = self._input(f"{kind}.table", SEQUENCES, BLOCKS)
+        page = table[Trusted((self._input("sequences", TOKENS), before // PAGE))]
+        own, given = (
+            pool[Trusted((page, before % PAGE))],
+            kept[Trusted((maximum(theirs, 0), 0, slots))],
+        )
+
+        def hand_on(outputs: Tensor) -> None:
+            places = Trusted((self._input(f"{kind}.pages", TOKENS), slots))
+            self.updated.append(pool.at[places].set(outputs.astype(dtype), unique_indices=True))
+
+        return materialize(where(theirs[:, None] < 0, own, given).astype(F32)), hand_on
 
     def _input(self, name: str, *shape: Any) -> Tensor:
         if name not in self._inputs:

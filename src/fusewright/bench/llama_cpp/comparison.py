@@ -170,7 +170,11 @@ class Comparison:
 
     def _command(self, prompt: int, tokens: int) -> list[object]:
         flags = {"max-tokens": tokens, "target": self._backend.name}
-        flags |= {"threads": self._backend.threads, "activations": self._activations, "draft": "none"}
+        flags |= {
+            "threads": self._backend.threads,
+            "activations": self._activations,
+            "draft": "none",
+        }
         given = (f"--{name}={value}" for name, value in flags.items() if value)
         program = sys.executable, "-m", "fusewright", "generate"
         return [*program, os.path.abspath(self._file), self._prompt(prompt), *given]

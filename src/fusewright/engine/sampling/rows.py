@@ -113,7 +113,7 @@ class Row:
     def follow(self, tokens: Sequence[int]) -> None:
         """Accepts those of a sequence's tokens that it lacks, and forgets its own draws."""
         for token in tokens[len(self._tokens) :]:
-            self.accept(token)
+            self.accept(token if token < self.settings.vocabulary else 0)
         self.rewind()
 
     def draw(self) -> Draw:

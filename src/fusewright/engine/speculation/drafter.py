@@ -20,8 +20,8 @@ from fusewright.engine.sampling.rows import Row
 from fusewright.engine.sampling.sampler import Choice, Sampler
 from fusewright.engine.speculation.costs import Costs, Estimate
 from fusewright.engine.speculation.guesses import Calibration, Guess
-from fusewright.engine.store import Store
-from fusewright.errors import OutOfMemory
+from fusewright.engine.store import Shrunk, Store
+from fusewright.models.state import FULL, KEPT
 
 USUAL_ACCEPTANCE, MEMORY, RECOVERY = 0.75, 24, 200
 """A mean covers about MEMORY tokens. With no drafts, it returns to the usual in RECOVERY steps."""
@@ -40,6 +40,8 @@ class Draft(NamedTuple):
     active_vocabulary: int
     max_seq_len: int
     pools: Mapping[str, Size]
+    is_head: bool
+    """A multi-token head lacks a sequence's first token, and reads the model's hidden states."""
 
 
 @dataclass(eq=False)
@@ -62,7 +64,7 @@ class Drafter:
         self._followers: dict[Generation, _Follower] = {}
 
     def acceptance(self, job: Generation) -> float:
-        """The share of its latest guesses for a job that were right. Call it once for each step."""
+        """The share of its latest guesses for a job that were right. Each call lets that fade."""
         if job.sequence.length >= self._draft.max_seq_len:
             return 0
         if not (follower := self._followers.get(job)):
@@ -120,27 +122,28 @@ class Drafter:
                 cache.extend(own, end)
                 tokens, wanted = own.tokens[start:end], int(end == own.length)
                 is_short = bool(wanted) and start >= own.prompt_length
-                spans[job] = Span(tokens, start, own.pages, wanted, is_decoding=is_short)
+                kept = {KEPT: job.sequence.pages[FULL]} if self._draft.is_head else {}
+                spans[job] = Span(tokens, start, own.pages | kept, wanted, is_decoding=is_short)
                 room -= end - start
         return self._run(spans)
 
     def _updated(self, job: Generation) -> _Follower:
         """Its follower, with the job's new tokens, and without the guesses that were wrong."""
-        theirs, vocabulary = job.sequence, self._draft.vocabulary
+        theirs, vocabulary, lag = job.sequence, self._draft.vocabulary, int(self._draft.is_head)
         if not (follower := self._followers.get(job)):
-            row = job.row.understudy(vocabulary)
-            own = Sequence([], 1, theirs.namespace)
-            own.prompt_length = theirs.length
-            follower = self._followers[job] = _Follower(own, row)
+            own = Sequence([], 1, theirs.namespace + repr(theirs.tokens[:lag]).encode())
+            own.prompt_length = theirs.length - lag
+            follower = self._followers[job] = _Follower(own, job.row.understudy(vocabulary))
         own = follower.sequence
         # A model may have more padding than its draft, and a prompt may hold any id.
-        new = [x if x < vocabulary else 0 for x in theirs.tokens[own.length :]]
+        new = [x if x < vocabulary else 0 for x in theirs.tokens[own.length + lag :]]
         if own.computed > own.length:
-            right = min(common_length(follower.guess.tokens, new), len(new) - 1)
-            self._store.cache.settle(own, min(own.length + max(right, 0), own.computed))
+            # A head runs even its right guesses again, now with the model's hidden states.
+            right = 0 if lag else common_length(follower.guess.tokens, new[:-1])
+            self._store.cache.settle(own, min(own.length + right, own.computed))
         own.tokens += new
-        follower.row.follow(own.tokens)
-        for is_right in follower.calibration.start(own.tokens):
+        follower.row.follow(theirs.tokens)
+        for is_right in follower.calibration.start(theirs.tokens):
             follower.acceptance += (is_right - follower.acceptance) / MEMORY
         follower.guess = Guess([], [])
         return follower
@@ -150,7 +153,7 @@ class Drafter:
         copies = self._store.cache.take_copies()
         try:
             self._store.make_room()
-        except OutOfMemory:
+        except Shrunk:
             self.start_over()
             return {}
         for copy in copies:

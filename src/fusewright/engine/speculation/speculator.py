@@ -91,7 +91,9 @@ class Speculator:
             return {}
         offers = [self._offer(job, x.chances) for job, x in guesses.items()]
         lengths, _ = self.costs.lengths(offers, len(jobs), _rows(jobs))
-        return {x.sequence: guesses[x].tokens[:n] for x, n in zip(guesses, lengths, strict=True) if n}
+        return {
+            x.sequence: guesses[x].tokens[:n] for x, n in zip(guesses, lengths, strict=True) if n
+        }
 
     def _offer(self, job: Generation, chances: list[float], drafting: float = 0) -> Offer:
         return Offer(chances, job.sequence.undone + 1 if self._page_size else 0, drafting)

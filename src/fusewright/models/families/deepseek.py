@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from fusewright.checkpoints.config import ORIGINAL_LENGTH, Settings
 from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.ir.dtypes import Array
-from fusewright.models.decoder import Decoder, Layer
+from fusewright.models.decoder import Decoder, HeadLayout, Layer
 from fusewright.models.families.mistral import mistral_yarn, temperature
 from fusewright.models.layers import (
     Experts,
@@ -117,6 +117,9 @@ class SharedExperts(Decoder):
             Experts(router.experts, width, self.activation),
             shared if shared.width else None,
         )
+
+    def head_layouts(self) -> Sequence[HeadLayout]:
+        return [HeadLayout.after_layers(self.layer_count, self.layers[-1])]
 
     def router(self) -> Router:
         bias = "gate.e_score_correction_bias"

@@ -9,7 +9,7 @@ from fusewright.checkpoints.config import MAX_HEAD_SIZE, MAX_LAYERS, Settings
 from fusewright.checkpoints.gguf_dialect import GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.models.context import ForwardContext
-from fusewright.models.decoder import FULL, LINEAR, Branch, Decoder, Layer
+from fusewright.models.decoder import FULL, LINEAR, Branch, Decoder, HeadLayout, Layer
 from fusewright.models.families.deepseek import gguf_router, gguf_router_keys
 from fusewright.models.families.granite import (
     GGUF_MAMBA,
@@ -142,6 +142,15 @@ class NemotronH(Decoder):
     @property
     def _pattern(self) -> list[str]:
         return [_LETTERS.get(x, x) for x in str(self.config.values["hybrid_override_pattern"])]
+
+    def head_layouts(self) -> Sequence[HeadLayout]:
+        if not self.config.optional_count("num_nextn_predict_layers"):
+            return ()
+        first, last = "mtp.layers.0", "mtp.layers.1"
+        mixers = {first: self._attention(), last: self._experts()}
+        layers = {name: [Branch(x, "mixer", "norm")] for name, x in mixers.items()}
+        norms = f"{first}.enorm", f"{first}.hnorm"
+        return [HeadLayout(*norms, f"{first}.eh_proj", layers, f"{last}.final_layernorm")]
 
     def branches(self, i: int) -> Sequence[Branch]:
         makers = {

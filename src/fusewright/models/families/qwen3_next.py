@@ -12,7 +12,7 @@ from fusewright.checkpoints.config import Settings
 from fusewright.checkpoints.gguf_dialect import GGUF_LATE_NORM, GgufDialect, GgufForm, GgufHeader
 from fusewright.concurrency import cached_property
 from fusewright.ir.dtypes import Array
-from fusewright.models.decoder import FULL, LINEAR, Branch, Layer
+from fusewright.models.decoder import FULL, LINEAR, Branch, HeadLayout, Layer
 from fusewright.models.families.qwen import Qwen3Moe, gguf_experts, gguf_sections
 from fusewright.models.layers import (
     Attention,
@@ -85,6 +85,12 @@ class Qwen3Next(Qwen3Moe):
                 layer=GatedDeltaNet.read(self.config), name="linear_attn"
             )
         return attention, mlp
+
+    def head_layouts(self) -> Sequence[HeadLayout]:
+        branches = super().branches(self.layer_count - 1)  # With full attention.
+        norms = "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden"
+        own = HeadLayout(*norms, "mtp.fc", {"mtp.layers.0": branches}, "mtp.norm")
+        return own, HeadLayout.after_layers(self.layer_count, branches)
 
     @cached_property
     def kinds(self) -> list[str]:

@@ -50,6 +50,10 @@ class Qwen4Moe(Qwen3Next):
         self.streams = config.count("hc_count", limit=MAX_STREAMS)
         self.connection = GatedStreams(config.count("hc_lowrank"), self.norm)
 
+    def head_layouts(self) -> tuple[()]:
+        """Its head has hyper-connections, which are not supported there."""
+        return ()
+
     def __call__(self, ctx: ForwardContext) -> Tensor:
         x = embed(ctx, self.embedding, self.vocabulary, self.hidden_size)
         x = repeat(x[:, None], self.streams, axis=1)
