@@ -22,7 +22,7 @@ from fusewright.bench.jobs import jobs_for
 from fusewright.driver.executable import runner_of
 from tests import ROOT
 from tests.conftest import HAS_GPU
-from tests.support import checkpoints, cuda_driver, foreign, host_cuda
+from tests.support import checkpoints, cuda_driver, engines, foreign, host_cuda
 from tests.support.arrays import assert_close, packed, random, unpacked, wide
 from tests.support.cuda_driver import Driver, check_small_copies
 from tests.support.foreign import CupyArray, JaxArray
@@ -185,6 +185,14 @@ def test_a_model_decodes_through_the_switch_to_torch(driver, start_torch, tmp_pa
     start_torch(SIDE_STREAM)
     assert [*first, *got] == [*want]
     assert {x[-1] for x in driver.called("cuGraphLaunch")} == {0, SIDE_STREAM}
+
+
+def test_drafts_are_verified_in_graphs(driver, tmp_path, monkeypatch):
+    engines.guess_freely(monkeypatch)
+    folder = checkpoints.save(tmp_path, num_hidden_layers=1)
+    want = fw.load_model(folder, target="cpu", draft="none").generate([5, 9], max_tokens=6)
+    got = fw.load_model(folder, target="cuda", draft=folder).generate([5, 9], max_tokens=6)
+    assert got.token_ids == want.token_ids and got.accepted_tokens > 1
 
 
 def test_memory_from_before_torch_is_freed_after_its_use_on_torchs_stream(driver, start_torch):

@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 
 import fusewright as fw
 from fusewright.cli import app
-from tests.support import tiny
+from tests.support import engines, tiny
 from tests.support.conversations import QUESTION, TOOLS
 
 PATIENCE = 120
@@ -204,6 +204,13 @@ def test_the_oldest_turns_are_dropped_when_the_context_fills(talker, model, tmp_
     assert drops == [2, 2] and done.stderr.count("the oldest 2 turns were dropped") == 2
     with pytest.raises(fw.Error, match="max_seq_len is 150"):
         invoke("chat", talker, *args, stdin="Hi\n" + "x" * 150)
+
+
+def test_a_draft_changes_no_text_and_is_counted(talker, model, monkeypatch):
+    engines.guess_freely(monkeypatch)
+    done = invoke("generate", talker, "Hi", "--max-tokens=20", f"--draft={talker}", "--stats")
+    assert done.stdout == f"{model.generate('Hi', max_tokens=20, speculate=False)}\n"
+    assert re.search(r"; guesses: \d\d of \d\d accepted; ", done.stderr)
 
 
 def test_chat_samples_as_the_checkpoint_asks_and_generate_is_greedy(talker, model):

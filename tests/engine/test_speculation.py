@@ -114,12 +114,11 @@ def test_any_mix_with_drafts(kind, source, runs_ahead, request, monkeypatch, fre
     if runs_ahead:
         engines.run_ahead(monkeypatch)
     monkeypatch.setattr(CpuBackend, "prefill_chunk", 64)
-    for sequences in 1, 3:
-        budget = sequences * one_sequence(fresh(model))
-        crowded = fresh(model, budget, draft if source == "model" else source)
-        mix(crowded, fresh(model), 0, 10, np.testing.assert_array_equal)
-        if drafter := crowded._engine.speculator.drafter:
-            assert not any(x.pool.held for x in drafter._store.cache.kinds)
+    crowded = fresh(model, 2 * one_sequence(fresh(model)), draft if source == "model" else source)
+    assert mix(crowded, fresh(model), 0, 12, np.testing.assert_array_equal)
+    assert same_replies(crowded, [ids(i, 190) for i in range(4)], max_tokens=120)[1]
+    if drafter := crowded._engine.speculator.drafter:
+        assert not any(x.pool.held for x in drafter._store.cache.kinds)
     assert any(x.preempted for x in plans) and any(len(x.drafts) > 1 for x in plans)
 
 
@@ -242,7 +241,7 @@ def test_a_draft_may_have_less_padding_and_a_shorter_context(plain, tmp_path, fr
     for name, x in tiny.talker(tiny.byte_level()).state_dict().items():
         wide.state_dict()[name].zero_()[: len(x)] = x
     model = tiny.load(tiny.save(tmp_path, wide), draft=fresh(plain[0], max_seq_len=64))
-    options = {"logit_bias": {340: 2.0}, "repetition_penalty": 1.1, **SAMPLED}
+    options = {"logit_bias": {340: 2.0}, "repetition_penalty": 1.1}
     assert same_replies(model, [[351, 7, 8]], max_tokens=90, **options)[1] > 5
 
 

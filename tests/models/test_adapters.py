@@ -96,6 +96,10 @@ def test_one_batch_of_several_adapters(target, files):
     path, adapters, peers = files
     model = fw.load_model(path, target=target, activations="float", adapters=adapters)
     assert model.adapters == ["a", "b", "wild"]
+    options = {"adapter": "a", "logit_bias": {9: 99}, "logprobs": 2, "max_tokens": 40}
+    if target == "cpu":  # Drafted tokens get their request's adapter too.
+        got, want = (model.generate([9] * 30, speculate=x, **options) for x in (True, False))
+        assert got.accepted_tokens and got.logprobs == want.logprobs
     alone = {name: model.logits(IDS[:41], adapter=name) for name in peers}
     for name, peer in peers.items():
         assert distance(alone[name], logits(peer, IDS[:41])) < 5e-3

@@ -395,6 +395,16 @@ def test_metrics_count_tokens_and_their_times(server, client):
     assert 0 < server.metric("kv_cache_allocated_bytes") <= server.metric("kv_cache_budget_bytes")
 
 
+def test_lookup_changes_no_reply_and_its_guesses_are_counted(server, model):
+    names, bias = ("drafted_tokens_total", "accepted_tokens_total"), {75: 99, 76: 99}
+    before = [*map(server.metric, names)]
+    body = {"prompt": "ab", "max_tokens": 150, "temperature": 0, "logit_bias": bias}
+    want = model.generate("ab", max_tokens=150, logit_bias=bias, speculate=False)
+    assert server.call(TEXT, body)[1]["choices"][0]["text"] == want
+    drafted, accepted = (server.metric(x) - y for x, y in zip(names, before, strict=True))
+    assert drafted >= accepted > 0
+
+
 def test_logits_that_are_not_finite_fail_their_own_request(tmp_path):
     net = tiny.talker(tokenizer := tiny.byte_level())
     net.model.embed_tokens.weight[tokenizer.token_to_id("!")] = float("nan")

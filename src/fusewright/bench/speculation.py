@@ -12,13 +12,15 @@ from fusewright.engine.model import Model
 from fusewright.engine.reply import Reply
 from fusewright.errors import Error
 
-TEXT = """The harbour at Norwick was built in 1846, after a storm had sunk half of the town's boats. \
-Its wall runs for three hundred metres and ends at a small white lighthouse. For a century the \
-herring fleet filled the basin every autumn, and the quay was lined with barrels and salt. When the \
-herring left, the people of Norwick turned to crab and lobster, which they still land each morning. \
-Today most of the moorings are let to visitors, who come for the cliffs and the seabirds. The old \
-customs house has become a museum, and the net lofts above it are rented by painters. Every August, \
-Norwick holds a regatta, which ends with a race around the lighthouse and a supper on the quay."""
+TEXT = """\
+The harbour at Norwick was built in 1846, after a storm had sunk half of the town's boats. Its \
+wall runs for three hundred metres and ends at a small white lighthouse. For a century the \
+herring fleet filled the basin every autumn, and the quay was lined with barrels and salt. When \
+the herring left, the people of Norwick turned to crab and lobster, which they still land each \
+morning. Today most of the moorings are let to visitors, who come for the cliffs and the \
+seabirds. The old customs house has become a museum, and the net lofts above it are rented by \
+painters. Every August, Norwick holds a regatta, which ends with a race around the lighthouse \
+and a supper on the quay."""
 CODE = """def read_scores(path):
     scores = {}
     with open(path, encoding="utf-8") as file:

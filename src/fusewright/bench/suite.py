@@ -27,6 +27,7 @@ from fusewright.bench import (
     formats,
     opencl,
     recurrence,
+    speculation,
 )
 from fusewright.bench.attention import causal
 from fusewright.bench.ceilings import UNCACHED_BYTES
@@ -110,6 +111,7 @@ def run(
     parts["delta-net"] = partial(recurrence.delta_net, backend.name, place, threads)
     if model or place == "cpu":
         parts["model"] = named_model
+    parts["lookup"] = lambda: speculation.gains(load(draft="lookup"), title, 3)
     parts["threads"] = lambda: chats(load(), title)
     return _run(device, parts | anywhere, only, USUAL, backend)
 
@@ -122,6 +124,7 @@ def beside_llama_cpp(
     target: str,
     threads: int | None,
     activations: str | None,
+    draft: str | None = None,
 ) -> Results:
     backend = backend_for("cpu" if target.strip().lower() == "auto" else target, threads)
     if not isinstance(backend, CpuBackend):
@@ -129,7 +132,7 @@ def beside_llama_cpp(
     if not file or not Path(file).is_file():
         got = f"there is no file {file}" if file else "none is named"
         raise Error(f"llama.cpp needs a GGUF file, but {got}")
-    parts: Parts = {**Comparison(file, program, backend, activations, rounds).parts}
+    parts: Parts = {**Comparison(file, program, backend, activations, rounds, draft).parts}
     return _run(_cpu_name(backend), parts, only, ("prefill", "decode"), backend)
 
 

@@ -16,12 +16,13 @@ if TYPE_CHECKING:
 
 CLIENTS, MAX_CLIENTS, TOKENS = "1,2,4,8,16", 1024, 128
 BENCHMARKS = (
-    "matmul, model, threads, formats, attention, delta-net, adapters, kv-cache, calls, "
+    "matmul, model, threads, lookup, formats, attention, delta-net, adapters, kv-cache, calls, "
     "torch-layer or torch-model; on a CPU also ragged, sort, w8a8 or codebooks; "
     "on a GPU also shapes, serving, "
     "experts, start, cublas, marlin, machete, w4a8, humming, decode, decode-1b, decode-0.6b, "
     "invariant, invariant-1b, vllm-marlin or vllm-machete; on OpenCL, block or invariant-1b. "
-    "With --llama-bench: prefill, decode, cached, batch, rows, crowded, idle, start or memory. "
+    "With --llama-bench: prefill, decode, cached, batch, rows, crowded, idle, start, "
+    "memory, lookup or draft. "
     "Join with commas."
 )
 
@@ -46,6 +47,9 @@ def bench(
     ] = None,
     llama_bench: Annotated[
         str | None, typer.Option(help="llama.cpp's llama-bench, to compare with on a GGUF file.")
+    ] = None,
+    draft: Annotated[
+        str | None, typer.Option(help="A smaller model's GGUF file, for the part draft.")
     ] = None,
     url: Annotated[
         list[str] | None,
@@ -93,6 +97,8 @@ def bench(
     revision: flags.Revision = None,
 ) -> None:
     """Time kernels against other libraries or their roofline, or put a server under load."""
+    if not llama_bench:
+        common.only_for("--llama-bench", draft=draft)
     if url:
         common.only_for(
             "a model that runs here, and not for --url",
@@ -126,7 +132,7 @@ def bench(
         random_file.write(Path(model), like or "llama-3-8b")
         return
     common.only_for("--write-random", like=like)
-    output = checked_output(output, input_names(model, define, llama_bench))
+    output = checked_output(output, input_names(model, define, llama_bench, draft))
     if str(define) == STDIN:
         exec(stdin_text(), {"__name__": "<stdin>"})
     elif define:
@@ -142,7 +148,7 @@ def bench(
         common.only_for(
             "a float checkpoint, which llama.cpp does not read", quantization=quantization
         )
-        options = only, rounds, target, threads, activations
+        options = only, rounds, target, threads, activations, draft
         results = suite.beside_llama_cpp(model, llama_bench, *options)
     elif not profile:
         common.only_for("--profile and --llama-bench", activations=activations)

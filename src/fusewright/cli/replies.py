@@ -44,8 +44,8 @@ class Stopwatch:
         written, seconds = sum(x.completion_tokens for x in replies), perf_counter() - self._first
         text = f"prompt: {prompt} tokens, {cached} cached"
         text += f", {self._first - self._start:.2f} s" if self._first_tokens else ""
-        text += f"; reply: {written} tokens"
         if drafted := sum(x.drafted_tokens for x in replies):
-            text += f", {sum(x.accepted_tokens for x in replies)} of {drafted} guesses accepted"
+            text += f"; guesses: {sum(x.accepted_tokens for x in replies)} of {drafted} accepted"
+        text += f"; reply: {written} tokens"
         later = written - self._first_tokens
         return text + (f", {later / seconds:.1f} tokens/s" if later else "")

@@ -45,6 +45,8 @@ Compiled: TypeAlias = Executable | Stages
 
 MAX_SEQUENCES = 256
 BUCKETS = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, MAX_SEQUENCES
+KEPT_ROWS = 48
+"""A host keeps more than three recordings only while they have at most so many tokens in all."""
 MIN_CAPACITY = 1024
 """A block table covers this many tokens, times a power of two."""
 
@@ -108,9 +110,9 @@ class Forward:
             self._states.setdefault(self._kind_of(state), []).append(state)
         self.capacities = dict.fromkeys(self._states, 0)
         """By kind, the pages that its arrays have now. Page 0 does not count."""
-        self._padding = Span([0], 0, dict.fromkeys(self._states, (0,)))
+        self._padding = Span([0], 0, dict.fromkeys(self._states, (0,) * (MAX_SEQUENCES // PAGE)))
         self._arrays: dict[str, Memory] = {}
-        self._recordings: dict[tuple[int, int], _Recording] = {}
+        self._recordings: dict[tuple[int, ...], _Recording] = {}
 
     @property
     def page_bytes(self) -> dict[str, int]:
@@ -163,7 +165,7 @@ class Forward:
         self.backend.assign(self._arrays["sampled"][:count], tokens[:count])
 
     def run(self, spans: Sequence[Span]) -> Prediction:
-        if all(len(x.tokens) == 1 == x.wanted for x in spans) or self._fits_a_graph(spans):
+        if self._is_replayed(spans):
             return self._replay(spans)
         with self.lockstep("step", [(x.tokens, x.start, x.wanted, x.adapter) for x in spans]):
             return Prediction(*self.compiled(*self.arguments(spans))[:2])
@@ -199,24 +201,31 @@ class Forward:
         longest = max(x.start + len(x.tokens) for x in spans)
         return -(-max(1 << (longest - 1).bit_length(), MIN_CAPACITY) // self.page_size)
 
-    def _fits_a_graph(self, spans: Sequence[Span]) -> bool:
-        """Even an empty span would have a recurrent state to read and write."""
-        if not self.runs_ahead or RECURRENT in self._states:
+    def _is_replayed(self, spans: Sequence[Span]) -> bool:
+        if all(len(x.tokens) == 1 == x.wanted for x in spans):
+            return True
+        if _rows(spans) > MAX_SEQUENCES or not all(x.is_decoding for x in spans):
             return False
-        is_few = sum(len(x.tokens) for x in spans) <= MAX_SEQUENCES
-        return is_few and all(x.is_decoding for x in spans)
+        # Even an empty span would have a recurrent state, so those steps are not padded.
+        return len(spans) == 1 or not (self.runs_ahead and RECURRENT in self._states)
 
-    def _replay(self, spans: Sequence[Span]) -> Prediction:
-        rows = sum(len(x.tokens) for x in spans)
-        count = BUCKETS[bisect_left(BUCKETS, rows)] if self.runs_ahead else rows
-        key = count, self._blocks(spans)
-        recording = self._recordings.pop(key) if key in self._recordings else self._record(*key)
-        self._recordings[key] = recording  # The latest comes last.
-        padded = [*spans, *[self._padding] * (count - rows)]
-        if rows > len(spans):  # The last of the empty spans also makes up the rows of logits.
+    def _padded(self, spans: Sequence[Span]) -> Sequence[Span]:
+        """For a GPU, with as many tokens, spans and rows of logits as the next bucket has."""
+        rows = _rows(spans)
+        if not self.runs_ahead or (rows > len(spans) and RECURRENT in self._states):
+            return spans
+        padded = [*spans, *[self._padding] * (BUCKETS[bisect_left(BUCKETS, rows)] - rows)]
+        if rows > len(spans):
             padded += [self._padding._replace(tokens=[], wanted=0)] * (rows - len(spans))
             padded[-1] = padded[-1]._replace(wanted=rows - sum(x.wanted for x in spans))
-        inputs = self._inputs(padded, key[1])
+        return padded
+
+    def _replay(self, spans: Sequence[Span]) -> Prediction:
+        blocks, spans = self._blocks(spans), self._padded(spans)
+        key = _rows(spans), len(spans), sum(x.wanted for x in spans), blocks
+        recording = self._recordings.pop(key, None) or self._record(spans, blocks)
+        self._recordings[key] = recording  # The latest comes last.
+        inputs = self._inputs(spans, blocks)
         self.backend.assign(recording.inputs, inputs.packed)
         if self.collectives:
             with self.lockstep("decode", inputs.packed.tobytes()):
@@ -225,13 +234,16 @@ class Forward:
             recording.replay()
         return recording.prediction
 
-    def _record(self, count: int, blocks: int) -> _Recording:
+    def _record(self, spans: Sequence[Span], blocks: int) -> _Recording:
         # Each holds its logits and temporaries, and under tensor parallelism each stage's.
-        most = len(BUCKETS) if self.runs_ahead and not self.collectives else 3
-        for key in [*self._recordings][: 1 - most]:
-            del self._recordings[key]
+        is_roomy, kept = self.runs_ahead and not self.collectives, self._recordings
+        while len(kept) >= len(BUCKETS) or (
+            not is_roomy and len(kept) >= 3 and _rows(spans) + sum(x[0] for x in kept) > KEPT_ROWS
+        ):
+            del kept[next(iter(kept))]
         # Recording may run the step, which must not advance a recurrent state.
-        inputs = self._inputs([self._padding] * count, blocks)
+        blank = [self._padding._replace(tokens=[0] * len(x.tokens), wanted=x.wanted) for x in spans]
+        inputs = self._inputs(blank, blocks)
         placed = self.backend.copy(inputs.packed)
         replay, results = self._runner.record(*self._arguments(placed, inputs))
         return _Recording(placed, replay, Prediction(*results[:2]))
@@ -265,3 +277,7 @@ class Forward:
     def _arguments(self, placed: Memory, inputs: Inputs) -> list[Memory]:
         values = self._arrays | inputs.views(placed)
         return [values[name] for name in self._names]
+
+
+def _rows(spans: Sequence[Span]) -> int:
+    return sum(len(x.tokens) for x in spans)

@@ -16,7 +16,8 @@ import numpy as np
 
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.cpu.cores import usable_cores
-from fusewright.bench import ceilings
+from fusewright.bench import ceilings, speculation
+from fusewright.bench.llama_cpp.server import llama_server
 from fusewright.bench.llama_cpp.processes import LlamaBench, OpenVino, busy_process, launch
 from fusewright.bench.timing import Result, medians, seconds
 from fusewright.concurrency import cached_property
@@ -37,8 +38,15 @@ def _uncached(model: Model, prompt: str | list[str], max_tokens: int) -> object:
 
 class Comparison:
     def __init__(
-        self, file: str, program: str, backend: CpuBackend, activations: str | None, rounds: int
+        self,
+        file: str,
+        program: str,
+        backend: CpuBackend,
+        activations: str | None,
+        rounds: int,
+        draft: str | None = None,
     ):
+        self._program, self._rounds, self._draft = program, rounds, draft
         self._file, self._name, self._backend = file, Path(file).stem, backend
         self._activations, self._in_turn = activations, partial(medians, rounds)
         self._peer = LlamaBench(program, file, backend.threads)
@@ -55,7 +63,7 @@ class Comparison:
             self.crowded,
             self.idle,
         )
-        return {x.__name__: x for x in (*every, self.start, self.memory)}
+        return {x.__name__: x for x in (*every, self.start, self.memory, self.lookup, self.draft)}
 
     def prefill(self) -> Iterator[Result]:
         text = self._prompt(PROMPT)
@@ -151,16 +159,41 @@ class Comparison:
                 name = f"{self._name}, peak memory, {cache} cache"
                 yield Result(name, "MB", ours / 1e6, PEER, theirs / 1e6, less_is_better=True)
 
+    def lookup(self) -> Iterator[Result]:
+        return speculation.gains(
+            self._load(self._backend.threads, "lookup"), self._name, self._rounds
+        )
+
+    def draft(self) -> Iterator[Result]:
+        """Each side's speed with the draft model, and its gain over its own plain decoding."""
+        if not self._draft or not Path(self._draft).is_file():
+            raise Error("this benchmark needs --draft, with the GGUF file of a smaller model")
+        model = self._load(threads := self._backend.threads, self._draft)
+        usual = "-m", self._file, "-t", threads, "-ngl", 0, "-np", 1, "-c", 1024
+        drafting = "-md", self._draft, "--spec-type", "draft-simple", "-td", threads, "-ngld", 0
+        with (
+            llama_server(self._program, usual) as plain,
+            llama_server(self._program, [*usual, *drafting]) as drafted,
+        ):
+            for name, prompt in speculation.FREE.items():
+                case, name = speculation.Case(model, *prompt), f"{self._name}, {name}"
+                ours = (partial(case.rate, x) for x in (True, False))
+                theirs = (partial(x, case.ids, speculation.TOKENS) for x in (drafted, plain))
+                on, off, peer_on, peer_off = self._in_turn(*ours, *theirs)
+                yield Result(f"{name}, {case.counts}", RATE, on, PEER, peer_on)
+                yield Result(f"{name}, gain", "%", 100 * on / off, PEER, 100 * peer_on / peer_off)
+
     @cached_property
     def _model(self) -> Model:
         return self._load(self._backend.threads)
 
-    def _load(self, threads: int) -> Model:
+    def _load(self, threads: int, draft: str = "none") -> Model:
         target = self._backend.name
         model = load_model(
-            self._file, target=target, threads=threads, activations=self._activations, draft="none"
+            self._file, target=target, threads=threads, activations=self._activations, draft=draft
         )
-        model._checkpoint.end_tokens = frozenset()  # Like the peer, it never ends early.
+        if draft == "none":  # Like llama-bench, it never ends early.
+            model._checkpoint.end_tokens = frozenset()
         return model
 
     def _beside_peers(self, work: str, ours: float, *theirs: float) -> Iterator[Result]:
