@@ -4,6 +4,7 @@ from zlib import crc32
 import pytest
 import torch
 
+from fusewright.engine import loop
 from tests import ROOT
 from tests.support import stages
 from tests.support.arrays import CHOSEN_TARGETS
@@ -12,6 +13,8 @@ from tests.support.arrays import CHOSEN_TARGETS
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), str(ROOT)]))
 
 stages.switch_on()
+# Drafts' lengths follow the steps' times. With this clock, a test gets the same steps in each run.
+loop.perf_counter = lambda: 0.0
 
 HAS_GPU = torch.cuda.is_available()
 if not HAS_GPU:

@@ -9,7 +9,7 @@ import torch
 from typer.testing import CliRunner
 
 import fusewright as fw
-from fusewright.bench import calls, ceilings, profile
+from fusewright.bench import calls, ceilings, profile, speculation
 from fusewright.bench.llama_cpp import processes, random_file, shapes
 from fusewright.cli import app
 from tests import ROOT
@@ -136,6 +136,35 @@ def test_openvino_is_a_peer_where_it_is_installed(random_gguf, tmp_path, monkeyp
     assert calls == ["CPU 2", "512 1", "512 1", "CPU 2", "1 2", "1 128"]
     with pytest.warns(UserWarning, match="left out: AssertionError: an unknown type"):
         assert processes.OpenVino("other.gguf", 1).rate(8, 0) == 0
+
+
+def test_a_draft_is_timed_beside_llama_server(random_gguf, tmp_path, monkeypatch):
+    monkeypatch.setattr(speculation, "TOKENS", 20)
+    monkeypatch.setattr(speculation, "prompt_ids", lambda *_: [7, 8, 9] * 3)
+    peer = script(tmp_path / "llama-bench", "")
+    (tmp_path / "server.py").write_text(LLAMA_SERVER)
+    given = random_gguf, "--llama-bench", peer, "--rounds=1", f"--draft={random_gguf}"
+    with pytest.raises(fw.Error, match=r"this benchmark needs .*llama-server"):
+        bench(*given, "--only=draft")
+    script(tmp_path / "llama-server", f'exec {sys.executable} {tmp_path}/server.py "$@"')
+    results = bench(*given, "--only=draft,lookup")["results"]
+    assert [x["peer"] for x in results[:4]] == [30, 150] * 2
+    assert [x["peer_name"] for x in results[4:]] == ["plain decoding"] * 4
+
+
+LLAMA_SERVER = """
+import http.server, json, sys
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self, answer={"status": "ok"}):
+        self.wfile.write(b"HTTP/1.0 200 OK\\r\\n\\r\\n" + json.dumps(answer).encode())
+
+    def do_POST(self):
+        tokens = json.loads(self.rfile.read(int(self.headers["Content-Length"])))["n_predict"]
+        self.do_GET({"timings": {"predicted_per_second": tokens + 10 * ("-md" in sys.argv)}})
+
+http.server.HTTPServer((sys.argv[-3], int(sys.argv[-1])), Handler).serve_forever()
+"""
 
 
 def test_random_weights_keep_activations_in_range(random_gguf):

@@ -114,9 +114,10 @@ def test_any_mix_with_drafts(kind, source, runs_ahead, request, monkeypatch, fre
     if runs_ahead:
         engines.run_ahead(monkeypatch)
     monkeypatch.setattr(CpuBackend, "prefill_chunk", 64)
-    crowded = fresh(model, 2 * one_sequence(fresh(model)), draft if source == "model" else source)
-    assert mix(crowded, fresh(model), 0, 12, np.testing.assert_array_equal)
-    assert same_replies(crowded, [ids(i, 190) for i in range(4)], max_tokens=120)[1]
+    budget, draft = one_sequence(fresh(model)), draft if source == "model" else source
+    assert mix(fresh(model, 2 * budget, draft), fresh(model), 0, 10, np.testing.assert_array_equal)
+    crowded = fresh(model, budget, draft)
+    assert same_replies(crowded, [ids(i, 60) for i in range(3)], max_tokens=170)[1]
     if drafter := crowded._engine.speculator.drafter:
         assert not any(x.pool.held for x in drafter._store.cache.kinds)
     assert any(x.preempted for x in plans) and any(len(x.drafts) > 1 for x in plans)
@@ -179,7 +180,6 @@ def test_lookup_is_the_default_only_where_it_can_change_nothing(plain, monkeypat
 
 
 def test_a_draft_that_is_always_wrong_soon_stops_running(plain, monkeypatch):
-    monkeypatch.setattr(Costs, "note", lambda *_: None)
     monkeypatch.setattr(Blurred, "gains", np.float32(-1))
     model = fresh(plain[0], draft=plain[1])
     model._engine.speculator.drafter.step.value = 0.1

@@ -11,6 +11,7 @@ from typer.testing import CliRunner
 import fusewright as fw
 from fusewright.cli import app
 from tests import ROOT
+from tests.support import engines
 from tests.support.arrays import assert_close
 from tests.support.c_interface import Library
 from tests.support.folders import rewritten
@@ -52,6 +53,15 @@ def test_prompts_alone_and_in_a_batch(stored, share):
     assert [[*x.token_ids] for x in model.generate(PROMPTS, max_tokens=16)] == want
     assert [[*model.generate(x, max_tokens=16).token_ids] for x in PROMPTS] == want
     assert model.usage().held_bytes == 0
+
+
+def test_a_folder_drafts_for_another(stored, monkeypatch):
+    engines.guess_freely(monkeypatch)
+    replies = fw.load_model(stored, threads=1, draft=stored).generate(PROMPTS, max_tokens=16)
+    assert [[*x.token_ids] for x in replies] == [greedy(stored, x, 16) for x in PROMPTS]
+    assert sum(x.accepted_tokens for x in replies) > 30
+    with pytest.raises(fw.Error, match="was built without a multi-token head"):
+        fw.load_model(stored, draft="mtp")
 
 
 def test_streams_that_take_turns(stored):

@@ -67,7 +67,6 @@ def guess_freely(patch):
     patch.setattr(costs, "ROW_ON_HOST", 0.01)
     patch.setattr(costs, "EXTRA_ON_HOST", 0)
     patch.setattr(costs, "EXTRA_ON_DEVICE", 0)
-    patch.setattr(costs.Costs, "note", lambda *_: None)
     patch.setattr(Drafter, "token_cost", lambda *_: 0.01)
 
 

@@ -87,7 +87,7 @@ def cached_executable(
         compiled, locations, warned = pickle.loads(data[pickle_start:-OFFSET_BYTES])
     warn_of(warned)
     arrays = [
-        beside[x] if isinstance(x, int) else np.ndarray(*x[:2], data, x[2]) for x in locations
+        beside[x] if isinstance(x, int) else np.ndarray(x[0], x[1], data, x[2]) for x in locations
     ]
     before = time.perf_counter()
     with backend.active():

@@ -17,8 +17,8 @@ import numpy as np
 from fusewright.backends.cpu.backend import CpuBackend
 from fusewright.backends.cpu.cores import usable_cores
 from fusewright.bench import ceilings, speculation
-from fusewright.bench.llama_cpp.server import llama_server
 from fusewright.bench.llama_cpp.processes import LlamaBench, OpenVino, busy_process, launch
+from fusewright.bench.llama_cpp.server import llama_server
 from fusewright.bench.timing import Result, medians, seconds
 from fusewright.concurrency import cached_property
 from fusewright.engine.load import load_model
