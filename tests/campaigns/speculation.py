@@ -4,8 +4,8 @@ python -m tests.campaigns.speculation cpu MODEL [DRAFT]    200 prompts, greedy a
 python -m tests.campaigns.speculation cpu heads [FAMILY...]    multi-token heads, compiled
 python -m tests.campaigns.speculation cpu gguf LLAMA_CPP    the same, from its converter's files
 
-MODEL may also be a family of tests/support/families.py, such as qwen3.5, with random weights. Drafts
-run as if they cost nothing, so that there are many.
+MODEL may also be a family of tests/support/families.py, such as qwen3.5, with random weights.
+Drafts run as if they cost nothing, so that there are many.
 """
 
 import random

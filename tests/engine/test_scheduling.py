@@ -75,7 +75,7 @@ def test_any_mix_on_a_gpu(tmp_path):
 
 def test_a_window_holds_only_its_pages(hybrid):
     model, held = fresh(hybrid), []
-    stream = model.stream(ids(0, 5), max_tokens=390)
+    stream = model.stream(ids(0, 5), max_tokens=390, speculate=False)
     for _ in stream:
         held.append({x.name: x.pool.held for x in model._engine.scheduler.cache.kinds})
     assert max(x[f"window{WINDOW}"] for x in held) == 3

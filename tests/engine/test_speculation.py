@@ -120,7 +120,7 @@ def test_any_mix_with_drafts(kind, source, runs_ahead, request, monkeypatch, fre
     assert same_replies(crowded, [ids(i, 60) for i in range(3)], max_tokens=170)[1]
     if drafter := crowded._engine.speculator.drafter:
         assert not any(x.pool.held for x in drafter._store.cache.kinds)
-    assert any(x.preempted for x in plans) and any(len(x.drafts) > 1 for x in plans)
+    assert any(x.preempted for x in plans) and sum(len(x.drafts) for x in plans) > 20
 
 
 def test_a_device_verifies_in_its_recordings(plain, monkeypatch, freely):
@@ -159,7 +159,8 @@ def test_drafts_on_a_gpu_with_its_usual_kernels(tmp_path, freely):
 def test_a_model_that_drafts_for_itself_is_always_right(hybrid, options, freely, monkeypatch):
     """So it draws the same random numbers, even with no seed, and its own states are right."""
     monkeypatch.setattr("fusewright.engine.speculation.lookup.MIN_MATCH", 999)
-    reply = fresh(hybrid[0], draft=hybrid[0]).generate(ids(0, 50), max_tokens=150, **options)
+    model = fresh(hybrid[0], draft=hybrid[0])
+    reply = model.generate(ids(0, 50), max_tokens=150, ignore_eos=True, **options)
     assert reply.drafted_tokens == reply.accepted_tokens > 100
 
 

@@ -137,7 +137,8 @@ def main():
     folder, run = Path(os.environ["STEPS"]), Forward.run
 
     def upset(self, spans):
-        time.sleep(0.02 * (folder / "slow").exists())
+        tokens = max(x.wanted if x.is_decoding else 1 for x in spans)  # So a draft gains nothing.
+        time.sleep(0.02 * tokens * (folder / "slow").exists())
         until(lambda: not (folder / "held").exists())
         if (folder / "broken").exists() or (folder / "broken once").exists():
             (folder / "broken once").unlink(missing_ok=True)

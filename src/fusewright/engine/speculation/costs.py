@@ -11,7 +11,6 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from statistics import median
 from typing import NamedTuple
 
 ROW_ON_HOST, ROW_ON_DEVICE, MIN_ROW, MAX_ROW = 0.25, 0.03, 0.01, 0.7
@@ -38,7 +37,7 @@ class Estimate:
 
     def add(self, measured: float) -> None:
         self._latest.append(measured)
-        self.value = median(self._latest)
+        self.value = sorted(self._latest)[len(self._latest) // 2]
 
 
 class Costs:
