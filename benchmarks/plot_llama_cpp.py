@@ -19,7 +19,8 @@ def main(path: str, *files: str) -> None:
     ratios: dict[str, dict[str, float]] = defaultdict(dict)
     for result in (x for report in reports for x in report["results"]):
         model, _, phase = result["name"].rpartition(", ")
-        ratios[phase][model] = result["ratio"]
+        if result["peer_name"] == "llama.cpp":
+            ratios[phase][model] = result["ratio"]
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, panels = pyplot.subplots(1, 2, figsize=(7, 3), sharey=True, layout="constrained")
     for axes, (phase, title) in zip(panels, PHASES.items(), strict=True):
