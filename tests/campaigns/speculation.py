@@ -4,19 +4,21 @@ python -m tests.campaigns.speculation cpu MODEL [DRAFT]    200 prompts, greedy a
 python -m tests.campaigns.speculation cpu heads [FAMILY...]    multi-token heads, compiled
 python -m tests.campaigns.speculation cpu gguf LLAMA_CPP    the same, from its converter's files
 
-MODEL may also be a family of tests/support/families.py, such as qwen3.5, with random weights.
-Drafts run as if they cost nothing, so that there are many.
+MODEL may also be a family of tests/support/families.py, such as qwen3.5, with random weights. Its
+draft is then itself in Q4_0, and runs as if it cost nothing, so that there are many guesses.
 """
 
 import random
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 import fusewright as fw
 from fusewright.bench.speculation import CODE, TEXT
+from fusewright.checkpoints.find import find
 from tests.campaigns.verdict import report
 from tests.support import engines, families
 from tests.support.heads import HEADS, Head
@@ -71,15 +73,21 @@ def check_head(name, folder, llama_cpp, **options):
     head = Head(name, folder)
     with pytest.MonkeyPatch.context() as patch:
         if llama_cpp:
-            patch.setattr("fusewright.checkpoints.gguf.Gguf.tokenizer", families.byte_tokenizer())
+            patch.setattr("fusewright.checkpoints.gguf.Gguf.text", find(head.folder).text)
         path = converted(head.folder) if llama_cpp else head.folder
         model = fw.load_model(path, draft="mtp", max_seq_len=99, **options)
         reply, errors = head.errors(model, patch)
-    return report(f"{name}, {reply.accepted_tokens} accepted,", {"head": max(errors)})
+        # With a head it is another executable, whose bits must not differ.
+        load = partial(fw.load_model, path, quantization="Q8_0", **options)
+        each = (load(draft=x).generate([5, 6], max_tokens=40, logprobs=3) for x in ("mtp", "none"))
+        differ = next(each).logprobs != next(each).logprobs
+    found = {"head": max(errors), "Q8_0 with and without": float(differ)}
+    return report(f"{name}, {reply.accepted_tokens} accepted,", found)
 
 
 def main(target, name, *rest):
-    engines.guess_freely(pytest.MonkeyPatch())
+    if name in ("heads", "gguf", *families.FAMILIES):
+        engines.guess_freely(pytest.MonkeyPatch())
     options, llama_cpp = {"target": target, "invariant": True}, None
     if name == "gguf":
         llama_cpp, *rest = rest
@@ -91,6 +99,7 @@ def main(target, name, *rest):
             return sum(check_head(x, Path(folder, x), llama_cpp, **options) for x in rest or HEADS)
         if name in families.FAMILIES:
             name = families.save(Path(folder), families.network(name))
+            rest = [fw.load_model(name, quantization="Q4_0", target=target)]
         return compare(fw.load_model(name, draft=rest[0] if rest else None, **options))
 
 

@@ -164,6 +164,19 @@ def test_a_model_that_drafts_for_itself_is_always_right(hybrid, options, freely,
     assert reply.drafted_tokens == reply.accepted_tokens > 100
 
 
+@pytest.mark.parametrize("kind", ["plain", "hybrid"])
+def test_a_guess_that_overflows_fails_no_reply(kind, request, monkeypatch, freely):
+    (model, draft), run = request.getfixturevalue(kind), Forward.run
+
+    def poisoned(self, spans):
+        logits, best = run(self, spans)
+        is_late = any(x.wanted > 1 and x.start > 40 for x in spans)
+        return Prediction(logits * np.float32("nan" if is_late else 1), best)
+
+    monkeypatch.setattr(Forward, "run", poisoned)
+    assert same_replies(fresh(model, draft=draft), [ids(0, 9)], **SAMPLED)[1] > 5
+
+
 def test_a_recurrent_model_keeps_its_snapshots(hybrid, freely):
     model = fresh(hybrid[0], draft=hybrid[1])
     first = model.generate(ids(0, 100), max_tokens=50)

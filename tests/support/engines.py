@@ -67,6 +67,7 @@ def guess_freely(patch):
     patch.setattr(costs, "ROW_ON_HOST", 0.01)
     patch.setattr(costs, "EXTRA_ON_HOST", 0)
     patch.setattr(costs, "EXTRA_ON_DEVICE", 0)
+    patch.setattr("fusewright.engine.loop.perf_counter", lambda: 0.0)
     patch.setattr(Drafter, "token_cost", lambda *_: 0.01)
 
 

@@ -83,7 +83,7 @@ class Head:
             states = torch.cat([states, out[-1:]])
         return self.net.get_output_embeddings()(out).numpy()
 
-    def errors(self, model, patch, checked=12):
+    def errors(self, model, patch):
         """Runs a reply that has only three tokens to choose from, so that guesses are often right.
 
         Gives the reply, and how far the logits of the head's latest steps are from these.
@@ -107,8 +107,8 @@ class Head:
             else:
                 guessed = guessed + span.tokens
             wanted.append((known, guessed, got))
-        for known, guessed, got in wanted[-checked:]:
+        assert (further := [x for x in wanted if x[1]])
+        for known, guessed, got in [*wanted[-6:], *further[-6:]]:
             want = self.logits(known, guessed)[-1]
             errors.append(float(np.linalg.norm(got - want) / np.linalg.norm(want)))
-        assert any(guessed for _, guessed, _ in wanted[-checked:])
         return reply, errors

@@ -251,6 +251,9 @@ class Engine:
             sequence.drafted += len(draft := span.tokens[1 - span.wanted :])
             choices = self._sampler.in_turn(prediction.logits[rows], prediction.best[rows], job.row)
             for guessed, choice in zip([*draft, None], choices, strict=False):
+                if isinstance(choice, NotFinite) and guessed is not None:
+                    self._run_again_plainly(job)
+                    break
                 if is_right := isinstance(choice, Choice) and choice.token == guessed:
                     sequence.accepted += 1
                 else:
@@ -259,6 +262,14 @@ class Engine:
                 if job.is_done or not is_right:
                     break
             job.row.rewind()
+
+    def _run_again_plainly(self, job: Generation) -> None:
+        """On a device, the NaN of a token that was only guessed also reaches those before it."""
+        self.scheduler.remove(job.sequence)
+        self.scheduler.cache.forget(job.sequence)
+        self._release(job)
+        job.sequence.may_speculate = False
+        self.scheduler.waiting.appendleft(job.sequence)
 
     def _score(self, spans: list[tuple[Job, Span]], prediction: Prediction, first: int) -> None:
         logits = to_numpy(prediction.logits)
