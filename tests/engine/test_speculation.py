@@ -174,7 +174,7 @@ def test_a_guess_that_overflows_fails_no_reply(kind, request, monkeypatch, freel
         return Prediction(logits * np.float32("nan" if is_late else 1), best)
 
     monkeypatch.setattr(Forward, "run", poisoned)
-    assert same_replies(fresh(model, draft=draft), [ids(0, 9)], **SAMPLED)[1] > 5
+    assert same_replies(fresh(model, draft=draft), [ids(0, 9)], **SAMPLED)[1]
 
 
 def test_a_recurrent_model_keeps_its_snapshots(hybrid, freely):

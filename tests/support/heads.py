@@ -107,7 +107,8 @@ class Head:
             else:
                 guessed = guessed + span.tokens
             wanted.append((known, guessed, got))
-        assert (further := [x for x in wanted if x[1]])
+        further = [x for x in wanted if x[1]]
+        assert further
         for known, guessed, got in [*wanted[-6:], *further[-6:]]:
             want = self.logits(known, guessed)[-1]
             errors.append(float(np.linalg.norm(got - want) / np.linalg.norm(want)))
