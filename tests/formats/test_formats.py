@@ -289,7 +289,7 @@ def test_the_format_in_the_manual(target):
             lambda: fw.quantize(random((32,)), "q4f16_0"),
             r"a matrix of floats, but got float32\[32\]",
         ),
-        (lambda: fw.quantize(random((256, 2)), "Q4_K"), "no encoder"),
+        (lambda: fw.quantize(random((256, 2)), "IQ2_S"), "no encoder"),
         (
             lambda: fw.dequantize(sample_of("q4f16_0").parts[::-1], "q4f16_0"),
             "`words` must be uint32",

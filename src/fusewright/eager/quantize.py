@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -11,13 +12,16 @@ import numpy as np
 from fusewright.driver.compile import compile
 from fusewright.driver.executable import Executable
 from fusewright.errors import Error
-from fusewright.formats.define import Format, format_named
-from fusewright.ir.arrays import is_contiguous, to_numpy
-from fusewright.ir.dtypes import F32, Array, is_float
+from fusewright.feedback.device import Device
+from fusewright.feedback.matrix import calibrated
+from fusewright.formats.define import BUILT_IN, Format, format_named
+from fusewright.ir.arrays import is_contiguous, like, to_numpy
+from fusewright.ir.dtypes import F32, U8, Array, is_float
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.nodes import user_line
-from fusewright.tensor.trace import Spec, spec_of, trace
+from fusewright.tensor.trace import Spec, dim, spec, spec_of, trace
 
+CHUNK = 1 << 22
 USUAL_PEAKS = 2.0**-10, 2.0**12
 """If a matrix's largest magnitude lies between these, float16 can hold its scales."""
 
@@ -30,7 +34,9 @@ class OutOfRange(Error):
         self.advice = advice
 
 
-def quantize(weight: Any, format: str | Format, /, *, target: str = "cpu") -> tuple[Any, ...]:
+def quantize(
+    weight: Any, format: str | Format, /, *, inputs: Any = None, target: str = "cpu"
+) -> tuple[Any, ...]:
     """Quantizes a float matrix [..., K, N], and returns the arrays that hold it in `format`.
 
         parts = fw.quantize(weight, "q4f16_1")
@@ -38,20 +44,48 @@ def quantize(weight: Any, format: str | Format, /, *, target: str = "cpu") -> tu
     Pass the parts to `fw.dequantize` in a traced function, or to `fw.Quantized` for `fw.gemm`. The
     encoder is compiled for `target`. It is an error if the array holds a NaN, an infinity, or
     values outside the format's range.
+
+    `inputs` are samples [..., K] of what a matrix [K, N] will be multiplied by. With them, error
+    feedback (GPTQ) chooses the codes, in any format whose weights are `code * scale + offset`.
     """
     chosen, described = format_named(format), spec_of(weight)
     if len(described.shape) < 2 or not is_float(described.dtype):
         raise Error(f"quantize takes a matrix of floats, but got {described}")
-    if isinstance(weight, Tensor):
+    if isinstance(weight, Tensor) and inputs is None:
         return chosen.encode(weight)
-    if isinstance(weight, Spec):
-        raise Error("quantize takes an array, but got a spec")
+    if isinstance(weight, Spec | Tensor):
+        raise Error(f"quantize takes an array, but got a {type(weight).__name__.lower()}")
+    if inputs is not None:
+        _require_range(to_numpy(weight), chosen, target)
+        parts = calibrated(Device(target), chosen, to_numpy(weight), inputs)
+        return tuple(like(x, [weight]) for x in parts)
+    if chosen.values_per_block and chosen in BUILT_IN.values() and 0 not in weight.shape:
+        _require_range(to_numpy(weight), chosen, target)
+        return (like(_in_chunks(to_numpy(weight), chosen, target), [weight]),)
     # Checkpoints store [N, K], so a transposed view is common. It is read without a copy.
     transposed = is_transposed(weight)
     source = weight.swapaxes(-1, -2) if transposed else weight
     encoder = _encoder(chosen, spec_of(source), transposed, target)
     _require_range(to_numpy(weight), chosen, target)
     return tuple(encoder(source))
+
+
+def _in_chunks(weight: Array, format: Format, target: str) -> Array:
+    """One kernel serves all shapes, and a search's temporaries stay small."""
+    block, (*outer, depth, columns) = format.values_per_block or 1, weight.shape
+    described = spec(("n", depth if depth % block else dim("k", multiple_of=block)), weight.dtype)
+    encoder, rows = _encoder(format, described, True, target), weight.swapaxes(-1, -2)
+    blocks = np.empty((*outer, columns, -(-depth // block) * format.block_bytes), U8)
+    for index in np.ndindex(*outer):
+        for some in row_chunks((columns, depth), CHUNK):
+            encoder(np.ascontiguousarray(rows[index][some]), out=blocks[index][some])
+    return blocks
+
+
+def row_chunks(shape: Sequence[int], most: int) -> Iterator[slice]:
+    """Ranges of a matrix's rows that are about equal, and have about `most` elements or fewer."""
+    step = math.ceil(shape[0] / math.ceil(math.prod(shape) / most))
+    return (slice(x, min(x + step, shape[0])) for x in range(0, shape[0], step))
 
 
 def is_transposed(matrix: Any) -> bool:

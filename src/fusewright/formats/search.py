@@ -131,11 +131,11 @@ def two_level_scales(
     values worse than its neighbour does, so all three are tried.
     """
     own = best_scale(values, weights, levels)[..., 0]
-    scale = stored(signed_peak(own) / -most)
+    scale = _stored_unit(signed_peak(own) / -most)
     factors = fn.clip(fn.round(own * inverse(scale))[..., None] + _NEIGHBOURS, -most, most - 1)
     x, steps = values[..., None, :], (factors * scale[..., None])[..., None]
     errors = x - levels.nearest(x * materialize(inverse(steps))) * steps
-    return scale, _at_least((weights[..., None, :] * errors * errors).sum(-1), factors)[0]
+    return scale, _at_least(_squared(errors, weights), factors)[0]
 
 
 def two_level_ranges(
@@ -143,7 +143,9 @@ def two_level_ranges(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The same for `scale * factor * code - least * its factor`, with factors from 0 to `most`."""
     own, low = (x[..., 0] for x in best_range(values, weights, top, True))
-    scale, least = (stored(fn.maximum(x.max(-1, keepdims=True), 0) / most) for x in (own, -low))
+    scale, least = (
+        _stored_unit(fn.maximum(x.max(-1, keepdims=True), 0) / most) for x in (own, -low)
+    )
     ups, downs = (
         fn.clip(fn.round(x * inverse(unit))[..., None] + near, 0, most)
         for x, unit, near in [
@@ -154,8 +156,17 @@ def two_level_ranges(
     steps = (ups * scale[..., None])[..., None]
     x = values[..., None, :] + (downs * least[..., None])[..., None]
     errors = x - fn.round(fn.clip(x * materialize(inverse(steps)), 0, top)) * steps
-    up, down = _at_least((weights[..., None, :] * errors * errors).sum(-1), ups, downs)
+    up, down = _at_least(_squared(errors, weights), ups, downs)
     return scale, least, up, down
+
+
+def _stored_unit(scale: Tensor) -> Tensor:
+    """A subnormal one is rounded away from zero, or else the factors could not make up for it."""
+    return stored(scale + fn.sign(scale) * 2.0**-25)
+
+
+def _squared(errors: Tensor, weights: Tensor) -> Tensor:
+    return materialize((weights[..., None, :] * errors * errors).sum(-1))
 
 
 def _at_least(errors: Tensor, *trials: Tensor) -> list[Tensor]:
