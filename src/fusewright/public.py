@@ -44,6 +44,8 @@ from fusewright.models import layers as layers, register_model as register_model
 from fusewright.models.context import ForwardContext as ForwardContext
 from fusewright.models.network import Network as Network
 from fusewright.pytorch.api import from_torch as from_torch
+from fusewright.quantizer.compare import compare_models as compare_models
+from fusewright.quantizer.quantize import quantize_model as quantize_model
 from fusewright.tensor.arrange import (
     arange as arange,
     asarray as asarray,

@@ -29,17 +29,20 @@ MAY_IMPORT = {
     "explain": "ir backends",
     "saved": "ir backends explain",
     "driver": "ir passes backends explain saved",
-    "eager": "ir tensor formats pystate explain driver",
+    "feedback": "ir tensor formats backends driver",
+    "eager": "ir tensor formats pystate explain driver feedback",
     "verifier": "ir passes backends explain saved driver eager",
     "pytorch": "ir tensor frontends pystate backends explain driver",
     "exported": "ir tensor frontends checkpoints models passes",
     "engine": "ir tensor formats checkpoints models exported backends explain saved driver eager",
+    "quantizer": "ir tensor formats checkpoints models backends driver feedback eager engine "
+    "writers",
     "deploy": "ir backends saved driver engine",
     "serve": "engine",
     "bench": "ir tensor formats checkpoints models passes backends explain driver eager engine "
     "pytorch",
     "cli": "ir tensor frontends checkpoints backends explain saved driver verifier engine "
-    "bench deploy serve",
+    "quantizer bench deploy serve",
 }
 STAGES = {
     "passes": ["graph", "recognize", "fusion", "weights", "launches"],

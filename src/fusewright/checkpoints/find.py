@@ -28,17 +28,22 @@ def find(
     model: str | os.PathLike[str], revision: str | None = None, vet: Vet = lambda _: None
 ) -> Checkpoint:
     """A GGUF file, a folder, or `owner/name` on the hub, where `:Q4_0` picks a GGUF file."""
+    place = located(model, revision)
+    checkpoint = _local(place) if isinstance(place, Path) else _from_hub(place, vet)
+    paths.protect(*checkpoint.files, *layout.files_of(checkpoint.path))
+    return checkpoint
+
+
+def located(model: str | os.PathLike[str], revision: str | None = None) -> Path | hub_names.HubName:
+    """A path that exists, or a name on the hub, which is not looked up."""
     if not isinstance(model, str | os.PathLike) or not str(model).strip():
         raise Error(f"the model must be a hub name, a folder or a file, but got {model!r}")
     if os.path.exists(path := Path(os.path.expanduser(model))):
         require_no_revision(path, revision)
-        checkpoint = _local(path.absolute())
-    elif name := isinstance(model, str) and hub_names.parsed(model, revision):
-        checkpoint = _from_hub(name, vet)
-    else:
-        raise hub_names.no_such_model(path)
-    paths.protect(*checkpoint.files, *layout.files_of(checkpoint.path))
-    return checkpoint
+        return path.absolute()
+    if name := isinstance(model, str) and hub_names.parsed(model, revision):
+        return name
+    raise hub_names.no_such_model(path)
 
 
 def require_no_revision(path: object, revision: str | None) -> None:

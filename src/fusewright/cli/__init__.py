@@ -7,13 +7,25 @@ import gc
 import os
 import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import typer
 from typer.core import TyperGroup
 
 from fusewright import __version__
-from fusewright.cli import bench, build, cache, doctor, explain, generate, run, serve
+from fusewright.cli import (
+    bench,
+    build,
+    cache,
+    doctor,
+    evaluate,
+    explain,
+    generate,
+    quantize,
+    run,
+    serve,
+)
 from fusewright.cli.interrupt import interruptible
 from fusewright.errors import Error
 from fusewright.shortage import require_room_to_start, shortage_reported
@@ -40,18 +52,21 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (
-    generate.generate,
-    generate.chat,
-    serve.serve,
-    run.run,
-    explain.explain,
-    build.build,
-    bench.bench,
-    doctor.doctor,
-    cache.cache,
-):
-    app.command(short_help=command.__doc__)(command)
+_COMMANDS: dict[str, Callable[..., None]] = {
+    "generate": generate.generate,
+    "chat": generate.chat,
+    "serve": serve.serve,
+    "quantize": quantize.quantize,
+    "eval": evaluate.evaluate,
+    "run": run.run,
+    "explain": explain.explain,
+    "build": build.build,
+    "bench": bench.bench,
+    "doctor": doctor.doctor,
+    "cache": cache.cache,
+}
+for name, command in _COMMANDS.items():
+    app.command(name, short_help=command.__doc__)(command)
 
 
 def main() -> None:

@@ -190,13 +190,12 @@ def _load(
 ) -> None:
     from fusewright.bench.load import levels, plot
     from fusewright.bench.load.client import Client
-    from fusewright.files.atomic import replacing
+    from fusewright.files import plots
 
     if picture:
-        plot.require_drawable(picture)
+        plots.require_drawable(picture)
         picture = checked_output(picture, input_names(output))
     load = levels.run([Client(x, model, key) for x in dict.fromkeys(urls)], workload)
     emit([json.dumps(load.as_dict()) if as_json else str(load)], output)
     if picture:
-        with replacing(picture) as file:
-            file.write_bytes(plot.drawn(load, picture))
+        plots.save(plot.drawn(load), picture)

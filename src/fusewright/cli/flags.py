@@ -9,7 +9,7 @@ ModelName = Annotated[
     str, typer.Argument(help="A Hugging Face hub name, a folder, a GGUF file or a built folder.")
 ]
 Revision = Annotated[str | None, typer.Option(help="A branch, tag or commit of a hub model.")]
-Quantization = Annotated[str | None, typer.Option(help="A format for float weights, such as Q8_0.")]
+Quantization = Annotated[str | None, typer.Option(help="A type for float weights, such as Q4_K_M.")]
 Target = Annotated[
     str, typer.Option(help="auto, cpu, cuda, rocm, opencl or adreno; cuda:N or opencl:NAME.")
 ]
@@ -25,6 +25,9 @@ Inputs = Annotated[
 Size = Annotated[
     list[str] | None,
     typer.Option(help="N for all dynamic sizes, x.1=N for one, x=1x8x64 for a shape. Repeatable."),
+]
+Text = Annotated[
+    Path | None, typer.Option(help="A text file, or - for stdin. Default: the model samples one.")
 ]
 Json = Annotated[bool, typer.Option("--json", help="Give the result as JSON.")]
 MaxTokens = Annotated[int, typer.Option(help="The most tokens to generate.")]

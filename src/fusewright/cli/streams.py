@@ -27,6 +27,10 @@ def stdin_text(errors: str = "strict") -> str:
         raise Error(f"stdin: line {line} is not UTF-8", hint="convert it to UTF-8") from None
 
 
+def given_text(file: Path | None) -> str | Path | None:
+    return stdin_text() if str(file) == STDIN else file
+
+
 def input_names(*names: str | Path | None, inputs: Iterable[str] | None = None) -> list[str]:
     """The files and models that a command reads. `inputs` may be labelled, as in `x=FILE`."""
     found = [str(x) for x in names if x is not None]

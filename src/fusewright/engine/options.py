@@ -12,7 +12,8 @@ from fusewright.driver.compile import check_activations, check_invariant
 from fusewright.engine.paging.budget import checked_bytes
 from fusewright.errors import Error, quoted, unknown
 from fusewright.formats import BUILT_IN
-from fusewright.formats.define import Format, format_named
+from fusewright.formats.define import Format
+from fusewright.formats.mixes import Quantization, quantization_named
 from fusewright.models.quantized_cache import CACHE_FORMATS
 
 MAX_ADAPTERS = 256
@@ -21,7 +22,7 @@ Adapters: TypeAlias = Mapping[str, str | os.PathLike[str]]
 
 
 class LoadOptions(NamedTuple):
-    format: Format | None = None
+    format: Quantization | None = None
     max_seq_len: int | None = None
     activations: str | None = None
     revision: str | None = None
@@ -42,8 +43,8 @@ class LoadOptions(NamedTuple):
         kv_cache: str | None = None,
         adapters: Adapters | None = None,
     ) -> LoadOptions:
-        format = None if quantization is None else format_named(quantization)
-        if format and not format.can_encode:
+        format = None if quantization is None else quantization_named(quantization)
+        if isinstance(format, Format) and not format.can_encode:
             names = ", ".join(name for name, each in BUILT_IN.items() if each.can_encode)
             hint = f"quantize to one of {names}"
             raise Error(f"{format.name} can be read, but not made", hint=hint)

@@ -27,8 +27,8 @@ from fusewright.engine.tracing import ModelTracer
 from fusewright.errors import Error, held_warnings
 from fusewright.exported.network import Exported
 from fusewright.formats import BUILT_IN
-from fusewright.formats.define import Format
-from fusewright.ir.graph import Constant, Program
+from fusewright.formats.mixes import Mix, Quantization
+from fusewright.ir.graph import fingerprint
 from fusewright.models import architecture, has_architecture, is_built_in
 from fusewright.models.network import Network
 from fusewright.tensor.trace import spec, trace
@@ -43,7 +43,7 @@ class ModelSource(NamedTuple):
 
     checkpoint: Checkpoint
     network: Network
-    format: Format | None
+    format: Quantization | None
     """The format to quantize to. None keeps the weights as the checkpoint has them."""
     max_seq_len: int
     options: LoadOptions = LoadOptions()
@@ -70,7 +70,9 @@ class ModelSource(NamedTuple):
     @classmethod
     def _of(cls, checkpoint: Checkpoint, options: LoadOptions) -> ModelSource:
         format, max_seq_len = options.format, options.max_seq_len
-        if format and checkpoint.is_in(format):
+        if format and any(
+            map(checkpoint.is_in, format.formats if isinstance(format, Mix) else [format])
+        ):
             format = None
         network = _network(checkpoint)
         if options.adapters and isinstance(network, Exported):
@@ -128,7 +130,7 @@ class ModelSource(NamedTuple):
         if isinstance(self.network, Exported):
             return self.is_long, self.network.version
         with held_warnings():
-            return _computed(self._tracer().trace(self.network, False, self.is_long))
+            return fingerprint(self._tracer().trace(self.network, False, self.is_long))
 
     def _tracer(self) -> ModelTracer:
         return ModelTracer(self.checkpoint, self.format, self.loras, self.options.kv_cache)
@@ -179,7 +181,7 @@ def _network(checkpoint: Checkpoint) -> Network:
     return architecture(config)
 
 
-def _vet(name: str, preview: Checkpoint, format: Format | None, purpose: Purpose) -> None:
+def _vet(name: str, preview: Checkpoint, format: Quantization | None, purpose: Purpose) -> None:
     """Raises early the errors that would otherwise come only after the weights' download."""
     is_quantized = preview.is_quantized and not any(x.startswith("q0") for x in preview.formats)
     if format and is_quantized:
@@ -191,13 +193,9 @@ def _vet(name: str, preview: Checkpoint, format: Format | None, purpose: Purpose
         raise Error(f"{name} has no chat template", hint="use generate, or an instruct model")
 
 
-def _format_identity(format: Format, width: int) -> object:
+def _format_identity(format: Quantization, width: int) -> object:
     """A user's format may change under the same name, so it is known by what it computes."""
-    if format in BUILT_IN.values():
+    if isinstance(format, Mix) or format in BUILT_IN.values():
         return format.name
     # An encoder need only take the model's own sizes, such as those that its groups divide.
-    return _computed(trace(lambda x: format.decode(format.encode(x)), spec((width, width))))
-
-
-def _computed(program: Program) -> object:
-    return repr(program), [x.array.tobytes() for x in program.nodes if isinstance(x, Constant)]
+    return fingerprint(trace(lambda x: format.decode(format.encode(x)), spec((width, width))))

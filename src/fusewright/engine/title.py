@@ -9,7 +9,7 @@ from pathlib import Path
 
 from fusewright.checkpoints.checkpoint import Checkpoint
 from fusewright.checkpoints.huggingface import HuggingFaceFolder
-from fusewright.formats.define import Format
+from fusewright.formats.mixes import Quantization
 
 
 def title(path: Path, formats: Iterable[str]) -> str:
@@ -23,7 +23,7 @@ def title(path: Path, formats: Iterable[str]) -> str:
     return f"{name} ({listed})" if listed else name
 
 
-def formats_of(checkpoint: Checkpoint, chosen: Format | None) -> Iterable[str]:
+def formats_of(checkpoint: Checkpoint, chosen: Quantization | None) -> Iterable[str]:
     """The names that a title gives for the format of the weights."""
     if chosen or checkpoint.formats:
         return [chosen.name] if chosen else checkpoint.formats

@@ -23,6 +23,7 @@ from fusewright.engine.weight_stats import CheckpointStats
 from fusewright.errors import Error
 from fusewright.formats import mlc
 from fusewright.formats.define import Format, format_named
+from fusewright.formats.mixes import Mix, Outline, Quantization
 from fusewright.ir import dtypes
 from fusewright.ir.dtypes import F16, F32, I32, Array, DType
 from fusewright.ir.graph import Input, Node, Program
@@ -35,6 +36,7 @@ from fusewright.models.network import Network
 from fusewright.models.quantized_cache import CACHE_FORMATS
 from fusewright.models.ranges import Ranges
 from fusewright.models.state import TOKENS, States
+from fusewright.models.uses import Uses
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.indexing import Trusted
 from fusewright.tensor.nodes import traced
@@ -52,7 +54,7 @@ class ModelTracer:
     def __init__(
         self,
         checkpoint: Checkpoint,
-        quantization: Format | None,
+        quantization: Quantization | None,
         loras: Loras | None = None,
         kv_cache: str | None = None,
     ):
@@ -72,6 +74,7 @@ class ModelTracer:
         """The positions of the arguments that are states, which are donated."""
         self.cuts: list[Node] = []
         """The residual stream after each branch."""
+        self.uses = Uses()
         # A matrix's arrays are repacked soon after each other, so it is quantized once.
         self._quantized = lru_cache(4)(_quantize)
 
@@ -85,6 +88,7 @@ class ModelTracer:
         )
         ids = where(given < 0, sampled[Trusted(-1 - given)], given)
         checkpoint, self._prefers_fp16 = self._checkpoint, prefers_fp16
+        self._outline = outline_of(network)
         states = States(self._argument, self._state, positions)
         ctx = ForwardContext(
             *(ids, positions, wanted, states),
@@ -95,6 +99,7 @@ class ModelTracer:
             is_long=is_long,
             ranks=self._ranks,
             has_head=has_head,
+            uses=self.uses,
         )
         logits = traced(network, ctx)
         _require_logits(network, logits, wanted)
@@ -110,6 +115,8 @@ class ModelTracer:
     def _is_narrow(self, width: int) -> bool:
         if not (format := self._quantization):
             return self._checkpoint.is_narrow
+        if isinstance(format, Mix):
+            return True
         decoded = format.decode(format.encode(placeholder((width, width), F32)))
         return not format.has_own_type or dtypes.is_half(decoded.dtype)
 
@@ -180,9 +187,12 @@ class ModelTracer:
         """The format that the user's `quantization` gives this weight, if it applies to it."""
         if self._quantization is None or len(weight.shape) < 2:
             return None
+        if isinstance(chosen := self._quantization, Mix):
+            name = next(iter(weight.parts.values())).name
+            return chosen.format_for(name, weight.shape[-1], role in END_ROLES, self._outline)
         if role in END_ROLES and not weight.format:
-            return _format_for_ends(self._quantization, weight.shape[-1])
-        return self._quantization
+            return _format_for_ends(chosen, weight.shape[-1])
+        return chosen
 
     def _declare(self, weight: StoredWeight, role: str, format: Format | None) -> Tensor:
         """Adds a weight's arrays to the arguments, and gives the tensor that they hold."""
@@ -226,6 +236,17 @@ class ModelTracer:
         if kind not in self._templates:
             self._templates[kind] = Template("dequantize", decode, [*parts.values()])
         return self._templates[kind](*parts.values())
+
+
+def outline_of(network: Network) -> Outline:
+    def count(*names: str) -> int:
+        stated = (network.config.values.get(x) for x in names)
+        return next((x for x in stated if type(x) is int and x > 0), 0)
+
+    heads = count("num_attention_heads", "n_head") or 1
+    experts = count("num_local_experts", "num_experts", "n_routed_experts")
+    layers = count("num_hidden_layers", "n_layer")
+    return Outline(layers, experts, heads // (count("num_key_value_heads") or heads))
 
 
 def _require_logits(network: Network, logits: object, wanted: Tensor) -> None:

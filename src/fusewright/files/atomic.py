@@ -16,6 +16,18 @@ from fusewright.paths import require_expendable
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
 
 
+def require_replaceable(path: Path) -> Path:
+    """Raises the errors of `replacing` that can be foreseen. It gives the path without links."""
+    require_expendable(path)
+    if not os.path.isdir((real := Path(os.path.realpath(path))).parent):
+        raise Error(f"cannot write {path}: there is no folder {path.parent}")
+    if os.path.exists(path) and not (os.path.isfile(real) or os.path.isdir(real)):
+        raise Error(f"cannot write {path}: it is neither a file nor a folder")
+    if os.path.isfile(real) and not os.access(real, os.W_OK):
+        raise Error(f"cannot write {path}: it is read-only")
+    return real
+
+
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path, at which the caller makes a file or a folder.
@@ -23,15 +35,8 @@ def replacing(path: Path) -> Iterator[Path]:
     If the block ends without an error, what was made is flushed to disk and takes the place of
     `path` in one step. Otherwise it is removed, and `path` stays as it was.
     """
-    require_expendable(path)
+    real = require_replaceable(path)
     try:
-        real = Path(os.path.realpath(path))
-        if not real.parent.is_dir():
-            raise Error(f"cannot write {path}: there is no folder {path.parent}")
-        if os.path.exists(path) and not (real.is_file() or real.is_dir()):
-            raise Error(f"cannot write {path}: it is neither a file nor a folder")
-        if real.is_file() and not os.access(real, os.W_OK):
-            raise Error(f"cannot write {path}: it is read-only")
         with tempfile.TemporaryDirectory(prefix=".partial-", dir=real.parent) as folder:
             yield (partial := Path(folder, "new"))
             for each in (*partial.glob("*"), partial) if partial.is_dir() else [partial]:

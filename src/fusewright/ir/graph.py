@@ -315,6 +315,11 @@ def _format_scanned(node: Scanned, names: dict[Node, str]) -> str:
     return "\n    ".join([*lines, *(f"{x.element} = {text(x.body)}" for x in loop.values)])
 
 
+def fingerprint(program: Program) -> object:
+    """A key that is equal for programs that compute the same in the same way, from any lines."""
+    return repr(program), *(x.array.tobytes() for x in program.nodes if isinstance(x, Constant))
+
+
 def are_alike(a: Program, b: Program) -> bool:
     """Whether two traces made the same graph, from the same lines and constants."""
     outer = a.parameters == b.parameters and a.returns_tuple == b.returns_tuple

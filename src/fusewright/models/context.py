@@ -12,6 +12,7 @@ from fusewright.models.lora import StacksGetter
 from fusewright.models.quantized_cache import CacheFormat
 from fusewright.models.ranges import MAX_BOUND, Ranges
 from fusewright.models.state import States
+from fusewright.models.uses import Uses
 from fusewright.tensor.arrange import materialize
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.indexing import Trusted
@@ -73,6 +74,7 @@ class ForwardContext:
     """The residual stream after each branch. Equal layers between these are compiled once."""
     has_head: bool = False
     """Whether the last hidden states are to be kept, for a multi-token head."""
+    uses: Uses = field(default_factory=Uses)
     _shared: dict[Hashable, Any] = field(default_factory=dict)
 
     def weight(self, name: str, *shape: int, role: str = "", is_exact: bool = False) -> Tensor:
@@ -83,7 +85,8 @@ class ForwardContext:
         "down" from them. Under tensor parallelism a rank gets only its shard of those two, and asks
         for a "down" weight by the number of inputs that it has.
         """
-        return self.declare(name, *shape, role=self.role(role), is_exact=is_exact)
+        weight = self.declare(name, *shape, role=self.role(role), is_exact=is_exact)
+        return self.uses.named(weight, name)
 
     @property
     def hidden_dtype(self) -> DType:
@@ -93,8 +96,18 @@ class ForwardContext:
     def role(self, role: str) -> str:
         return "" if self.is_replicated and role in SHARDED_ROLES else role
 
-    def matmul(self, x: Tensor, weight: Tensor) -> Tensor:
-        """`x @ weight.mT` in float32. Where that is faster, `x` takes the weight's type.
+    def matmul(self, x: Tensor, weight: Tensor, experts: Tensor | None = None) -> Tensor:
+        """`x @ weight.mT` in float32, or `x @ weight[experts].mT`."""
+        y = self._fastest_matmul(x, weight if experts is None else weight[experts])
+        return self.uses.product(y, x, weight, experts)
+
+    def exact_matmul(self, x: Tensor, name: str, outputs: int) -> Tensor:
+        """`x` times a small matrix, such as a router's. Neither is ever rounded."""
+        weight = self.weight(name, outputs, x.shape[-1], is_exact=True)
+        return self.uses.product(matmul(x, weight.T, dtype=F32), x, weight, None)
+
+    def _fastest_matmul(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Where that is faster, `x` takes the weight's type.
 
         For float16 it must then be proved to fit, or else each row is scaled by its own peak.
         """

@@ -97,6 +97,7 @@ class Decoder(Network):
         h = self.norm(ctx, x, f"{layer}.{branch.norm_before}") if branch.norm_before else x
         y = branch.layer(ctx, h, f"{layer}.{branch.name}")
         if not branch.norm_after:
+            ctx.uses.added(y, x, self.residual_gain)
             return residual(ctx, x, y * self.residual_gain)
         return ctx.kept(x + self.norm(ctx, ctx.ranks.all_reduce(y), f"{layer}.{branch.norm_after}"))
 

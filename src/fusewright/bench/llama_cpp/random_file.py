@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from importlib.util import find_spec
 from itertools import islice, product
 from pathlib import Path
 from string import ascii_lowercase
@@ -29,8 +28,6 @@ def write(path: Path, like: str) -> None:
         raise unknown("shape", like, SHAPES)
     if path.exists():
         raise Error(f"{path} exists already", hint="time it as it is, or name a new file")
-    if not find_spec("gguf"):
-        raise Error("writing a GGUF file needs gguf", hint="pip install 'fusewright[bench]'")
     import gguf
 
     writer, shapes = gguf.GGUFWriter(path, model.architecture), dict(_shapes(model))

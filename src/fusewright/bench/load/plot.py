@@ -2,27 +2,15 @@
 
 from __future__ import annotations
 
-import io
-from importlib.util import find_spec
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from fusewright.bench.load.levels import Load
-from fusewright.errors import Error
 
-KINDS = ".svg", ".png", ".pdf"
-
-
-def require_drawable(path: Path) -> None:
-    if path.suffix.lower() not in KINDS:
-        raise Error(f"a plot's name must end in one of {', '.join(KINDS)}, but it is {path}")
-    if not path.expanduser().parent.is_dir():
-        raise Error(f"cannot write {path}: there is no folder {path.parent}")
-    if not find_spec("matplotlib"):
-        raise Error("--plot needs matplotlib", hint="pip install matplotlib")
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
-def drawn(load: Load, path: Path) -> bytes:
-    from matplotlib import rc_context
+def drawn(load: Load) -> Figure:
     from matplotlib.figure import Figure
 
     figure = Figure((10, 3.4), layout="constrained")
@@ -42,6 +30,4 @@ def drawn(load: Load, path: Path) -> bytes:
         axes.set(title=title, xlabel="Clients", ylim=(0, None))
     rate.legend()
     first.legend(first.lines[:2], ["median", "95th percentile"])
-    with rc_context({"svg.fonttype": "none"}), io.BytesIO() as file:
-        figure.savefig(file, format=path.suffix[1:].lower())
-        return file.getvalue()
+    return figure

@@ -13,10 +13,9 @@ input with no further launch. One Llama layer makes three stages:
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from fusewright.checkpoints.checkpoint import Checkpoint, Shape, StoredArray, StoredWeight
 from fusewright.checkpoints.lora import Loras, StoredStacks
@@ -24,12 +23,10 @@ from fusewright.checkpoints.rank_shard import RankShard, resized
 from fusewright.engine.tracing import ModelTracer, placeholder
 from fusewright.errors import Error
 from fusewright.formats.define import Format
+from fusewright.formats.mixes import Quantization
 from fusewright.ir.dtypes import DType
-from fusewright.ir.expr import postorder
-from fusewright.ir.graph import Compute, Input, Node, Program, Scanned, Update, ordered
-from fusewright.ir.rewrite import Rewriter
-from fusewright.ir.signature import Parameter
-from fusewright.ir.sorting import Sorting
+from fusewright.ir.graph import Compute, Input, Node, Program, Update, ordered
+from fusewright.ir.subgraph import extracted, needed_for
 from fusewright.models.context import SHARDED_ROLES, Ranks
 from fusewright.models.lora import Stacks
 from fusewright.models.network import Network
@@ -50,7 +47,7 @@ class RankTracer(ModelTracer):
     def __init__(
         self,
         checkpoint: Checkpoint,
-        quantization: Format | None,
+        quantization: Quantization | None,
         rank: int,
         count: int,
         loras: Loras | None = None,
@@ -99,39 +96,13 @@ class RankTracer(ModelTracer):
         updated: Sequence[Node],
     ) -> RankStage:
         """Copies the nodes behind `outputs` into a program. Earlier stages compute `given`."""
-        new: dict[Node, Node] = {}
-        parameters: list[Parameter] = []
-        bind, states = {}, []
-        rewrite = Rewriter(loads=lambda e: new[e.attr][e.indices])
-
-        def needed_for(roots: Iterable[Node]) -> list[Node]:
-            return [*postorder(roots, lambda x: () if x in given else x.inputs)]
-
         # Nothing reads a recurrent state once it is written, so its write goes with its read.
-        read = set(needed_for(outputs.values()))
+        read = set(needed_for(outputs.values(), given))
         written = [x for x in updated if isinstance(x, Update) and x.base in read]
-        for node in needed_for([*outputs.values(), *written]):
-            position, changes = len(parameters), dict[str, Any]()
-            if isinstance(node, Input):
-                parameters.append(whole.parameters[node.position])
-                if node.position in self.bind:
-                    bind[position] = self.bind[node.position]
-                states += [position] * (node.position in self.states)
-            elif node in given:
-                parameters.append(Parameter(given[node], node.shape, node.dtype))
-            if len(parameters) > position:
-                new[node] = Input(shape=node.shape, dtype=node.dtype, position=position)
-                continue
-            if isinstance(node, Compute | Update | Sorting):
-                changes["body"] = rewrite(node.body)
-            if isinstance(node, Update):
-                changes |= {"base": new[node.base], "target": (*map(rewrite.index, node.target),)}
-                changes["only_if"] = rewrite(node.only_if)
-            if isinstance(node, Scanned):
-                changes["recurrence"] = node.recurrence.rewritten(rewrite)
-            new[node] = replace(node, **changes)
-        results = tuple(new[x] for x in (*outputs.values(), *written))
-        program = Program(whole.name, tuple(parameters), results, True)
+        program, arguments = extracted(whole, [*outputs.values(), *written], given)
+        places = {i: x.position for i, x in enumerate(arguments) if isinstance(x, Input)}
+        bind = {i: self.bind[x] for i, x in places.items() if x in self.bind}
+        states = [i for i, x in places.items() if x in self.states]
         return RankStage(program, bind, states, [*outputs])
 
     def _cut(self, part: Tensor) -> Tensor:
@@ -167,7 +138,7 @@ class RankTracer(ModelTracer):
         if whole is weight:
             # A damaged tensor is reported with its stored shape, and not with its shard's.
             weight.decode({name: placeholder(x.shape, x.dtype) for name, x in weight.parts.items()})
-        elif not self._can_quantize_shard_alone(weight, shard):
+        elif format and not self._can_quantize_shard_alone(weight, shard, format):
             # The whole matrix is quantized and then sliced. Repacking keeps only the slice.
             matrix, axis = self._bind_and_decode(whole), shard.axis(weight)
             after = [slice(None)] * (-1 - axis)
@@ -175,10 +146,11 @@ class RankTracer(ModelTracer):
             return concat(pieces, axis)
         return super()._declare(shard.of(weight), role, format)
 
-    def _can_quantize_shard_alone(self, weight: StoredWeight, shard: RankShard) -> bool:
+    def _can_quantize_shard_alone(
+        self, weight: StoredWeight, shard: RankShard, format: Format
+    ) -> bool:
         """Whether no scale spans ranks, so that quantizing a shard gives a shard of each array."""
-        format, axis, dtype = self._quantization, shard.axis(weight), weight.parts["values"].dtype
-        assert format
+        axis, dtype = shard.axis(weight), weight.parts["values"].dtype
         size = math.gcd(*map(len, shard.ranges(weight)))
         refusal = shard.refusal(weight, f"groups in {format.name}")
         try:

@@ -54,6 +54,8 @@ class Activation(NamedTuple):
             )
 
         y = self.function(gate) * (factor + self.offset if self.offset else factor)
+        if factor is other and not self.offset:
+            ctx.uses.proportional(y, other)
         return ctx.ranges.derive(y, bound, x, other)
 
 

@@ -206,9 +206,13 @@ class Attention(NamedTuple):
         if self.is_gated:
             gate = sigmoid(split_heads(ctx, found["gate"], self.size))
             y = ctx.ranges.derive(y * gate, np.asarray, y)
-        return down(
-            ctx, merge_heads(ctx, y), f"{name}.{self.output}", x.shape[-1], self.output_bias
-        )
+        y = merge_heads(ctx, y)
+        if "v" in found and not self.norms_values:
+            of_heads = np.arange(self.kv_heads * self.size).reshape(self.kv_heads, -1)
+            ctx.uses.proportional(
+                y, found["v"], of_heads.repeat(self.heads // self.kv_heads, 0).ravel()
+            )
+        return down(ctx, y, f"{name}.{self.output}", x.shape[-1], self.output_bias)
 
     def _projected(
         self, ctx: ForwardContext, x: Tensor, name: str, is_writer: bool

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fusewright.checkpoints.lookup import ExpertLayout
-from fusewright.ir.dtypes import F32, I32, Array
+from fusewright.ir.dtypes import I32, Array
 from fusewright.models.context import ForwardContext
 from fusewright.models.layers.activations import SILU, Activation
 from fusewright.models.layers.linear import partial_sum
@@ -17,7 +17,6 @@ from fusewright.models.layers.routers import Router
 from fusewright.tensor.arrange import materialize, take
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.pointwise import maximum, sigmoid, where
-from fusewright.tensor.reductions import matmul
 
 
 class Experts(NamedTuple):
@@ -36,6 +35,7 @@ class Experts(NamedTuple):
         """The weighted sum over each token's experts. `weights` and `ids` are [tokens, top_k]."""
         # Each chosen expert multiplies one row: [tokens, top_k, 1, features].
         rows, size = ctx.ranges.same(x[..., None, None, :], x), x.shape[-1]
+        ctx.uses.proportional(rows, x)
         each = [self._layer(ctx, rows, name, kind, (self.width, size), ids) for kind in self.inputs]
         if self.weighs_inputs:
             each = [ctx.ranges.derive(y * weights[..., None, None], np.asarray, y) for y in each]
@@ -58,7 +58,7 @@ class Experts(NamedTuple):
 
         def product(stack: str, indices: Tensor) -> Tensor:
             weights = ctx.weight(stack, len(stacks[stack]), outputs, x.shape[-1], role=role)
-            return ctx.matmul(x, weights[indices])
+            return ctx.uses.made_from(ctx.matmul(x, weights, indices), stack)
 
         def bound(gains: Array) -> Array:
             """The greatest over all experts, since any may be chosen."""
@@ -94,8 +94,7 @@ class MixtureOfExperts(NamedTuple):
             return y
         shared = self.shared(ctx, x, module := f"{name}.{self.shared_name}")
         if self.shared_is_gated:
-            gate = ctx.weight(f"{module}_gate.weight", 1, x.shape[-1], is_exact=True)
-            shared *= sigmoid(matmul(x, gate.T, dtype=F32))
+            shared *= sigmoid(ctx.exact_matmul(x, f"{module}_gate.weight", 1))
         return y + shared
 
 

@@ -12,14 +12,14 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple, TypeAlias
 
-from fusewright.ir.dtypes import F32, Array
+from fusewright.ir.dtypes import Array
 from fusewright.models.context import ForwardContext
 from fusewright.models.layers.linear import linear
 from fusewright.models.layers.norms import RmsNorm
 from fusewright.tensor.arrange import materialize, split, unstack
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.pointwise import sigmoid, silu
-from fusewright.tensor.reductions import matmul, softmax
+from fusewright.tensor.reductions import softmax
 from fusewright.tensor.scan import scan
 
 MAX_STREAMS, MAX_ITERATIONS = 16, 1024
@@ -35,7 +35,7 @@ class GatedStreams(NamedTuple):
 
     def __call__(self, ctx: ForwardContext, x: Tensor, name: str, branch: BranchFunction) -> Tensor:
         normed, streams = self._normed(ctx, x, name), x.shape[1]
-        logits = _exact(ctx, normed, f"{name}.block_inject_weight.weight", streams)
+        logits = ctx.exact_matmul(normed, f"{name}.block_inject_weight.weight", streams)
         gains = ctx.kept(2 * sigmoid(logits / streams))
         y = ctx.ranks.all_reduce(branch(self._mixed(ctx, normed, name, streams)))
         return materialize(x + gains[..., None] * y[:, None])
@@ -89,7 +89,7 @@ class MixedStreams(NamedTuple):
     ) -> list[Tensor]:
         """A linear layer, whose result is cut into parts that each have a scale."""
         flat, ends = x.reshape(x.shape[0], -1), [sum(sizes[:i]) for i in range(1, len(sizes))]
-        y = ctx.kept(_exact(ctx, self.norm(ctx, flat, None), f"{prefix}fn", sum(sizes)))
+        y = ctx.kept(ctx.exact_matmul(self.norm(ctx, flat, None), f"{prefix}fn", sum(sizes)))
         scales = ctx.weight(f"{prefix}scale", len(sizes))
         biases = split(ctx.weight(f"{prefix}base", sum(sizes)), ends)
         return [x * scales[i] + biases[i] for i, x in enumerate(split(y, ends, axis=1))]
@@ -107,8 +107,3 @@ class MixedStreams(NamedTuple):
 
         first = divided(softmax(logits) + self.epsilon, -2)
         return materialize(scan(step, first, length=self.iterations - 1)[0])
-
-
-def _exact(ctx: ForwardContext, x: Tensor, name: str, outputs: int) -> Tensor:
-    """A matmul with a few outputs that steer all the others, and so is never quantized."""
-    return matmul(x, ctx.weight(name, outputs, x.shape[-1], is_exact=True).T, dtype=F32)

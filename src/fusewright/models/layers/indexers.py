@@ -16,7 +16,7 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from fusewright.checkpoints.config import MAX_HEAD_SIZE, Settings
-from fusewright.ir.dtypes import F32, I32
+from fusewright.ir.dtypes import I32
 from fusewright.models.context import ForwardContext
 from fusewright.models.layers.attention import Attention, Chosen, cached, products
 from fusewright.models.layers.latent import LatentAttention
@@ -27,7 +27,7 @@ from fusewright.tensor.arrange import arange, materialize
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.indexing import Trusted
 from fusewright.tensor.pointwise import minimum, relu, where
-from fusewright.tensor.reductions import matmul, topk
+from fusewright.tensor.reductions import topk
 
 MAX_BUDGET = 1 << 20
 
@@ -55,8 +55,7 @@ class Indexer(NamedTuple):
 
     def head_weights(self, ctx: ForwardContext, x: Tensor, name: str) -> Tensor:
         """[tokens, heads]. A constant factor would not change the choice, and is left out."""
-        weight = ctx.weight(f"{name}.weight", self.heads, x.shape[-1], is_exact=True)
-        return matmul(x, weight.T, dtype=F32)
+        return ctx.exact_matmul(x, f"{name}.weight", self.heads)
 
     def __call__(
         self, ctx: ForwardContext, q: Tensor, key: Tensor, weights: Tensor | None = None

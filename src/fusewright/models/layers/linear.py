@@ -26,6 +26,7 @@ def up(
     results = []
     for name, y in _products(ctx, x, weights, layers, role).items():
         whole = y + ctx.weight(f"{name}.bias", layers[name], role=role) if bias else y
+        ctx.uses.made_from(whole, f"{name}.weight", *[f"{name}.bias"] * bias)
         results.append(ctx.ranges.after_linear(whole, x, name, layers[name], bias))
     return results
 

@@ -47,6 +47,7 @@ class RmsNorm(NamedTuple):
     ) -> Tensor:
         weight = ctx.weight(f"{name}.weight", size, role=role)
         y = x * (weight.astype(x.dtype) + self.offset if self.offset else weight)
+        ctx.uses.made_from(y, f"{name}.weight", offset=self.offset)
         return ctx.ranges.after_norm(
             y, lambda: abs(ctx.ranges.stats.values(f"{name}.weight", size) + self.offset), size
         )
@@ -64,4 +65,6 @@ class LayerNorm(NamedTuple):
             each = (ctx.ranges.stats.values(f"{name}.{x}", size) for x in ("weight", "bias"))
             return np.asarray(math.sqrt(2) * np.hypot(*each))
 
-        return ctx.ranges.after_norm(centered + ctx.weight(f"{name}.bias", size), weights, size)
+        y = centered + ctx.weight(f"{name}.bias", size)
+        ctx.uses.made_from(y, f"{name}.weight", f"{name}.bias")
+        return ctx.ranges.after_norm(y, weights, size)

@@ -18,7 +18,7 @@ from fusewright.tensor.core import Tensor
 from fusewright.tensor.indexing import Trusted
 from fusewright.tensor.pointwise import clip, where
 from fusewright.tensor.ranking import MAX_PASSES
-from fusewright.tensor.reductions import matmul, softmax, topk
+from fusewright.tensor.reductions import softmax, topk
 
 MAX_EXPERTS = 4096
 _COUNT_NAMES = "num_experts", "num_local_experts", "n_routed_experts"
@@ -76,8 +76,7 @@ class Router(NamedTuple):
 
     def logits(self, ctx: ForwardContext, x: Tensor, name: str) -> Tensor:
         module = f"{name}.{self.module}"
-        weight = ctx.weight(f"{module}.weight", self.experts, x.shape[-1], is_exact=True)
-        logits = matmul(x, weight.T, dtype=F32)
+        logits = ctx.exact_matmul(x, f"{module}.weight", self.experts)
         return logits + ctx.weight(f"{module}.bias", self.experts) if self.bias else logits
 
     def weights(self, logits: Tensor, ids: Tensor) -> Tensor:

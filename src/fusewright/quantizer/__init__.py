@@ -1,0 +1,1 @@
+"""Quantizes a whole model with calibration, a layer at a time, and measures what that costs."""

@@ -1,0 +1,264 @@
+"""`fusewright quantize` and `eval`, from a float folder to files that other packages read."""
+
+import itertools
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+from typer.testing import CliRunner
+
+import fusewright as fw
+from fusewright.cli import app
+from fusewright.quantizer import budget, quantize
+from fusewright.quantizer.texts import Text
+from tests.support import checkpoints, quantizing
+from tests.support.checkpoints import EXPERTS, divergence, interpreted
+
+TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+PROSE = Path(os.__file__).read_text()[:6000]
+OTHER = Path(json.__file__).read_text()[:300]
+SHAPE = {"hidden_size": 32, "intermediate_size": 64, "max_position_embeddings": 128}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = checkpoints.save(tmp_path_factory.mktemp("model"), **SHAPE)
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.content }}{% endfor %}"
+    )
+    return folder
+
+
+@pytest.fixture
+def in_interpreter(monkeypatch):
+    monkeypatch.setattr(quantize, "Device", lambda *_: quantizing.Interpreter("cpu"))
+
+
+def cost(folder, file):
+    ids = checkpoints.byte_tokenizer().encode(OTHER).ids[:128]
+    return divergence(checkpoints.logits(checkpoints.oracle(folder), ids), interpreted(file, ids))
+
+
+def cli(*words, **options):
+    return CliRunner().invoke(app, [*map(str, words)], catch_exceptions=False, **options)
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_calibration_lowers_the_divergence_at_the_same_size(folder, tmp_path, target):
+    options = {"type": "Q4_0", "target": target}
+    ours = fw.quantize_model(folder, tmp_path / "a.gguf", text=PROSE, **options)
+    plain = fw.quantize_model(folder, tmp_path / "b.gguf", calibrate=False, **options)
+    assert cost(folder, ours.path) < 0.6 * cost(folder, plain.path)
+    assert (ours.bytes, ours.tokens, plain.tokens) == (ours.path.stat().st_size, 5888, 0)
+    reader = gguf.GGUFReader(ours.path)
+    held = {x.name: x.tensor_type.name for x in reader.tensors if x.tensor_type.name != "F32"}
+    assert held == ours.types == plain.types and held["output.weight"] == "Q8_0"
+    assert {"tokenizer.chat_template", "tokenizer.ggml.tokens"} <= reader.fields.keys()
+
+
+def test_a_killed_run_goes_on_to_the_same_file(folder, tmp_path):
+    """The reference is a run in this process, with another cache and another number of threads."""
+    whole = fw.quantize_model(folder, tmp_path / "a.gguf", type="Q4_0", text=PROSE, threads=1)
+    (place := tmp_path / "out").mkdir()
+    (text := tmp_path / "text.txt").write_text(PROSE.replace("\n", "\r\n"), "utf-8-sig", newline="")
+    subprocess.run(
+        ["cp", "-a", os.environ["FUSEWRIGHT_CACHE"], cache := tmp_path / "cache"], check=True
+    )
+    subprocess.run(["rm", "-r", cache / "quantize"], check=True)
+    words = "quantize", folder, "-o", place / "b.gguf", "--type=q4_0", "--text", text
+    line = [sys.executable, "-X", "importtime", "-m", "fusewright", *words]
+    options = {"env": os.environ | {"FUSEWRIGHT_CACHE": str(cache)}, "text": True}
+    with subprocess.Popen(line, stderr=subprocess.DEVNULL, **options) as process:
+        while len(done := {x: x.stat().st_ino for x in cache.glob("quantize/*/*")}) < 11:
+            assert process.poll() is None
+            time.sleep(0.002)
+        process.send_signal(signal.SIGKILL)
+    assert not [*place.iterdir()]
+    again = subprocess.run(line, capture_output=True, check=True, **options)
+    assert (place / "b.gguf").read_bytes() == whole.path.read_bytes()
+    assert all(x.stat().st_ino == inode for x, inode in done.items())
+    assert "15 in Q4_0" in again.stdout and "| torch" not in again.stderr
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_the_model_samples_its_own_text_from_the_seed(folder, tmp_path, target):
+    def made(name, seed):
+        options = {"type": "Q4_0", "tokens": 256, "seed": seed, "target": target}
+        return fw.quantize_model(folder, tmp_path / name, **options).path.read_bytes()
+
+    assert made("a.gguf", 1) != made("b.gguf", 2)
+
+
+@pytest.mark.usefixtures("in_interpreter")
+def test_a_budget_goes_to_the_tensors_that_matter(tmp_path):
+    """The first layer's MLP adds nothing, so its matrices cannot matter."""
+    folder = checkpoints.save(tmp_path / "model", **SHAPE)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.layers.0.mlp.down_proj.weight"] /= 1000
+    save_file(weights, folder / "model.safetensors")
+    options = {"text": PROSE, "tokens": 256}
+    written = fw.quantize_model(folder, tmp_path / "a.gguf", bits=6, **options)
+    assert 5.9 < written.bits <= 6
+    assert {written.types[f"blk.0.ffn_{x}.weight"] for x in ("gate", "up", "down")} == {"IQ4_NL"}
+    size = written.bytes - 1
+    assert (
+        size - 500
+        < fw.quantize_model(folder, tmp_path / "b.gguf", size=size, **options).bytes
+        <= size
+    )
+
+
+def test_a_budget_is_spent_as_well_as_by_trying_everything():
+    shapes = {"a": (64, 256), "b": (32, 96), "c": (16, 512), "d": (48, 32)}
+    weights = {"a": 3.0, "b": 1.0, "c": 9.0, "d": 0.1}
+
+    def totals(formats):
+        each = zip(shapes, formats, strict=True)
+        pairs = [(budget.nbytes(shapes[x], y), weights[x] * budget.ERRORS[y.name]) for x, y in each]
+        return np.sum(pairs, 0)
+
+    every = np.array([*map(totals, itertools.product(*map(budget.choices, shapes.values())))])
+    for spare in 0, 5000, 9000, 12000, 10**6:
+        size, error = totals(budget.spent(spare, shapes, weights).values())
+        assert size <= (most := every[:, 0].min() + spare)
+        assert error <= 1.3 * every[every[:, 0] <= most, 1].min()
+
+
+@pytest.mark.usefixtures("in_interpreter")
+@pytest.mark.parametrize("kind", ["Q4_0", "W4A16"])
+def test_experts_are_calibrated_on_their_own_tokens(kind, tmp_path):
+    shape = SHAPE | EXPERTS | {"num_hidden_layers": 1, "kind": "mixtral"}
+    folder, suffix = checkpoints.save(tmp_path / "model", **shape), ".gguf" * (kind == "Q4_0")
+    ours = fw.quantize_model(folder, tmp_path / f"a{suffix}", type=kind, text=PROSE, tokens=1024)
+    plain = fw.quantize_model(folder, tmp_path / f"b{suffix}", type=kind, calibrate=False)
+    assert cost(folder, ours.path) < 0.85 * cost(folder, plain.path)
+    if kind == "W4A16":
+        theirs = transformers.AutoModelForCausalLM.from_pretrained(ours.path, dtype=torch.float32)
+        ids = checkpoints.IDS[:20]
+        assert divergence(checkpoints.logits(theirs, ids), interpreted(ours.path, ids)) < 1e-4
+
+
+@pytest.mark.usefixtures("in_interpreter")
+def test_a_failure_leaves_the_earlier_file_and_nothing_else(folder, tmp_path, monkeypatch):
+    (output := tmp_path / "out.gguf").write_text("earlier")
+
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(gguf.GGUFWriter, "write_tensor_data", full)
+    with pytest.raises(fw.Error, match=r"cannot write .*out\.gguf: No space left"):
+        fw.quantize_model(folder, output, calibrate=False)
+    assert [*tmp_path.iterdir()] == [output] and output.read_text() == "earlier"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (
+            {"size": "10kB"},
+            r"cannot fit 10,000 bytes: its smallest file has [\d,]+ bytes, at 4.5 bits",
+        ),
+        ({"bits": 3}, "cannot fit 3 bits a weight"),
+        ({"bits": float("nan")}, "bits must be a number above 0"),
+        ({"size": "big"}, "size must be a number of bytes"),
+        ({"type": "Q4_0", "bits": 5}, "type and bits are both given"),
+        ({"type": "Q4_K_X"}, "unknown type 'Q4_K_X'"),
+        ({"type": "W4A16"}, "compressed-tensors, which is a folder"),
+        ({"text": " \n"}, "the text is empty"),
+        ({"text": "Hi"}, "has 2 tokens, but needs at least 16"),
+        ({"text": __file__}, "text is the name of a file"),
+        ({"text": Path("absent.txt")}, "absent.txt"),
+        ({"tokens": 0}, "tokens must be an integer from 16"),
+        ({"seed": -1}, "seed must be"),
+        ({"calibrate": False, "bits": 5}, "needed for a budget"),
+    ],
+)
+def test_bad_options_are_refused_before_any_work(folder, tmp_path, options, message):
+    with pytest.raises(fw.Error, match=message):
+        fw.quantize_model(folder, tmp_path / "out.gguf", **options)
+    assert not [*tmp_path.iterdir()]
+
+
+@pytest.mark.usefixtures("in_interpreter")
+def test_no_input_is_overwritten(folder, tmp_path):
+    file = fw.quantize_model(folder, tmp_path / "q.gguf", type="Q8_0").path
+    (text := tmp_path / "text.gguf").write_text(PROSE)
+    (link := tmp_path / "link.gguf").symlink_to(folder / "model.safetensors")
+    for model, output, options, message in [
+        (file, file, {}, "it is an input"),
+        (folder, link, {}, r"it is the input .*model\.safetensors"),
+        (folder, text, {"text": text}, "it is an input"),
+        (folder, folder, {"type": "W4A16"}, "it exists already"),
+        (folder, tmp_path / "no/out.gguf", {}, "there is no folder"),
+        (file, tmp_path / "again.gguf", {}, "is quantized already"),
+    ]:
+        with pytest.raises(fw.Error, match=message):
+            fw.quantize_model(model, output, **options)
+
+
+@pytest.mark.usefixtures("in_interpreter")
+def test_a_weight_that_is_not_finite_is_named(tmp_path):
+    folder = checkpoints.save(tmp_path / "model", **SHAPE)
+    weights = load_file(folder / "model.safetensors")
+    weights["model.layers.0.self_attn.o_proj.weight"][3, 4] = torch.nan
+    save_file(weights, folder / "model.safetensors")
+    with pytest.raises(fw.Error, match=r"(attn_output|o_proj)\.weight holds nan"):
+        fw.quantize_model(folder, tmp_path / "out.gguf", type="Q4_0", text=PROSE, tokens=64)
+
+
+def test_a_long_text_is_sampled_from_end_to_end():
+    tokenizer = checkpoints.byte_tokenizer()
+    windows = Text("", "a" * 50_000 + "b" * 50_000).spread(tokenizer, 128, 32)
+    assert [tokenizer.decode(x) for x in windows.tolist()] == ["a" * 32] * 2 + ["b" * 32] * 2
+
+
+def test_eval_gives_torchs_figures_as_a_table_as_json_and_as_a_plot(folder, tmp_path):
+    file = fw.quantize_model(folder, tmp_path / "$q$.gguf", type="Q4_0", calibrate=False).path
+    ids = checkpoints.byte_tokenizer().encode(OTHER).ids[:200]
+    windows, exact = [ids[:128], ids[128:]], checkpoints.oracle(folder)
+    p = (
+        torch.cat([exact(torch.tensor([x])).logits[0, :-1] for x in windows])
+        .detach()
+        .log_softmax(-1)
+    )
+    q = torch.cat([torch.tensor(interpreted(file, x))[:-1] for x in windows]).log_softmax(-1)
+    terms, following = (
+        (p.exp() * (p - q)).sum(-1),
+        torch.tensor([y for x in windows for y in x[1:]]),
+    )
+    words = "eval", file, "--against", folder, "--text=-", "--tokens=200", "--target=cpu"
+    ours, reference = json.loads(cli(*words, "--json", input=OTHER).stdout)
+    assert ours == {
+        "model": str(file),
+        "bytes": file.stat().st_size,
+        "kl": pytest.approx(terms.mean().item(), rel=0.02),
+        "kl_error": pytest.approx(terms.std().item() / 198**0.5, rel=0.02),
+        "perplexity": pytest.approx(torch.nn.functional.nll_loss(q, following).exp().item(), 1e-3),
+        "agreement": pytest.approx((p.argmax(-1) == q.argmax(-1)).float().mean().item(), abs=0.011),
+        "tokens": 198,
+    }
+    wanted = torch.nn.functional.nll_loss(p, following).exp().item()
+    assert (reference["kl"], reference["perplexity"]) == (0, pytest.approx(wanted, 1e-3))
+    table = cli(*words, "--plot", tmp_path / "plot.svg", input=OTHER).stdout.splitlines()
+    assert f"{ours['kl']:#.3g} ±" in table[1] and table[3] == "over 198 tokens"
+    assert ">$q$<" in (tmp_path / "plot.svg").read_text()
+
+
+def test_eval_refuses_another_vocabulary(folder, tmp_path):
+    other = tmp_path / "other"
+    subprocess.run(["cp", "-a", folder, other], check=True)
+    settings = json.loads((other / "tokenizer.json").read_text())
+    settings["model"]["vocab"] = {x: 255 - i for x, i in settings["model"]["vocab"].items()}
+    (other / "tokenizer.json").write_text(json.dumps(settings))
+    with pytest.raises(fw.Error, match="other has another vocabulary than"):
+        fw.compare_models([other], folder, text=OTHER, target="cpu")
