@@ -18,7 +18,7 @@ from fusewright.tensor.pointwise import where
 BLOCK = 32
 """The inputs that a blocked loop takes at a time. K must be a multiple of it."""
 ROWS = 2048
-DAMPING, FLOOR = 0.1, 0.1
+DAMPING, FLOOR = 0.1, 0.3
 
 
 class Factored(NamedTuple):
