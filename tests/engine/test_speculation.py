@@ -221,6 +221,17 @@ def test_the_cost_of_a_row_is_measured_through_pauses_and_a_growing_context():
     assert costs.row.value == pytest.approx(0.08, rel=0.05)
 
 
+def test_a_cost_that_has_stopped_all_drafts_is_forgotten():
+    costs = Costs(runs_ahead=False, is_timed=True)
+    usual = costs.row.value
+    for rows in [1, 2] * 9:
+        costs.note(rows, rows**2)
+    assert costs.row.value > 2 * usual
+    for _ in range(50):
+        costs.note(1, 1)
+    assert costs.row.value == usual
+
+
 def test_the_longest_and_latest_match_is_found():
     source = random.Random(0)
     for _ in range(300):

@@ -25,6 +25,7 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from itertools import accumulate
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -45,8 +46,8 @@ Compiled: TypeAlias = Executable | Stages
 
 MAX_SEQUENCES = 256
 BUCKETS = 1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, MAX_SEQUENCES
-KEPT_ROWS = 48
-"""A host keeps more than three recordings only while they have at most so many tokens in all."""
+DRAFTED_ROWS = 32
+"""A host keeps its latest recordings of steps with drafts, up to so many tokens in all."""
 MIN_CAPACITY = 1024
 """A block table covers this many tokens, times a power of two."""
 
@@ -113,6 +114,7 @@ class Forward:
         self._padding = Span([0], 0, dict.fromkeys(self._states, (0,) * (MAX_SEQUENCES // PAGE)))
         self._arrays: dict[str, Memory] = {}
         self._recordings: dict[tuple[int, ...], _Recording] = {}
+        """By their tokens, spans, rows of logits and blocks."""
 
     @property
     def page_bytes(self) -> dict[str, int]:
@@ -235,18 +237,26 @@ class Forward:
         return recording.prediction
 
     def _record(self, spans: Sequence[Span], blocks: int) -> _Recording:
-        # Each holds its logits and temporaries, and under tensor parallelism each stage's.
-        is_roomy, kept = self.runs_ahead and not self.collectives, self._recordings
-        while len(kept) >= len(BUCKETS) or (
-            not is_roomy and len(kept) >= 3 and _rows(spans) + sum(x[0] for x in kept) > KEPT_ROWS
-        ):
-            del kept[next(iter(kept))]
+        self._drop_recordings(_rows(spans), len(spans))
         # Recording may run the step, which must not advance a recurrent state.
         blank = [self._padding._replace(tokens=[0] * len(x.tokens), wanted=x.wanted) for x in spans]
         inputs = self._inputs(blank, blocks)
         placed = self.backend.copy(inputs.packed)
         replay, results = self._runner.record(*self._arguments(placed, inputs))
         return _Recording(placed, replay, Prediction(*results[:2]))
+
+    def _drop_recordings(self, rows: int, spans: int) -> None:
+        """Each holds its logits and temporaries, and under tensor parallelism each stage's."""
+        if self.runs_ahead and not self.collectives:
+            dropped = [*self._recordings][: 1 - len(BUCKETS)]
+        elif rows == spans:
+            dropped = [x for x in self._recordings if x[0] == x[1]][:-2]
+        else:
+            drafted = [x for x in self._recordings if x[0] > x[1]][::-1]
+            totals = accumulate(x[0] for x in drafted)
+            dropped = [x for x, n in zip(drafted, totals, strict=True) if rows + n > DRAFTED_ROWS]
+        for key in dropped:
+            del self._recordings[key]
 
     def _inputs(self, spans: Sequence[Span], blocks: int) -> Inputs:
         """It avoids NumPy, whose calls are slow once a step has emptied the CPU's caches."""

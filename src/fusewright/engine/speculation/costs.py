@@ -16,7 +16,7 @@ from typing import NamedTuple
 ROW_ON_HOST, ROW_ON_DEVICE, MIN_ROW, MAX_ROW = 0.25, 0.03, 0.01, 0.7
 EXTRA_ON_HOST, EXTRA_ON_DEVICE = 0.1, 0.25
 """What any draft adds to a step. A device then waits for the host, which is no step ahead."""
-SAMPLES, ROUNDS = 9, 3
+SAMPLES, STALE_STEPS, ROUNDS = 9, 8, 3
 
 
 class Offer(NamedTuple):
@@ -33,11 +33,18 @@ class Estimate:
     """The median of the latest measurements, so that a pause of the machine changes nothing."""
 
     def __init__(self, assumed: float):
-        self.value, self._latest = assumed, deque([assumed] * (SAMPLES // 2), SAMPLES)
+        self.value, self._latest = assumed, deque([assumed] * SAMPLES, SAMPLES)
+        self._assumed, self._age = assumed, 0
 
     def add(self, measured: float) -> None:
         self._latest.append(measured)
-        self.value = sorted(self._latest)[len(self._latest) // 2]
+        self.value, self._age = sorted(self._latest)[SAMPLES // 2], 0
+
+    def fade(self) -> None:
+        """Call it for each step. A cost that seems too high for any draft is never measured."""
+        self._age += 1
+        if self._age >= STALE_STEPS and self.value > self._assumed:
+            self.add(self._assumed)
 
 
 class Costs:
@@ -56,6 +63,7 @@ class Costs:
             return
         (few, short), (many, long) = sorted([self._latest, (rows, seconds)])
         self._latest = rows, seconds
+        self.row.fade()
         if few and 2 * many >= 3 * few:
             spread = short * (many - 1) - long * (few - 1)
             row = (long - short) / spread if spread > 0 else MAX_ROW

@@ -78,6 +78,7 @@ class Speculator:
                 hopes[job] = [usual**i for i in range(1, limit + 1)]
         if not (self.drafter and hopes):
             return guesses, {}, 0
+        self.drafter.step.fade()
         drafting = self.drafter.token_cost(len(hopes))
         offers = [self._offer(x, chances, drafting) for x, chances in hopes.items()]
         offers += [self._offer(x, guesses[x].chances) for x in guesses if x not in hopes]
