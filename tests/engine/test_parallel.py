@@ -220,6 +220,12 @@ def test_two_ranks(tmp_path):
             for *layers, _ in group(ranks.weight_bytes, kind):
                 assert 0.5 * whole <= sum(layers) - embedding <= 0.6 * whole
         agree(group, "dense")
+        repeating = {"max_tokens": 40, "logit_bias": {7: 99}, "logprobs": 1}
+        (guessed, other), (plain, _) = (
+            group(ranks.call, "dense", "generate", [7] * 9, speculate=x, **repeating)
+            for x in (True, False)
+        )
+        assert guessed.accepted_tokens > 20 and guessed.logprobs == other.logprobs == plain.logprobs
         commands_use_one_terminal(group, paths["dense"])
         misuse_is_an_error_on_every_rank(group, paths)
         group.start(1, ranks.fail_in_a_step, "dense", IDS[:3])
