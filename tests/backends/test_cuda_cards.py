@@ -9,8 +9,10 @@ import pytest
 
 import fusewright as fw
 from fusewright.backends.cuda import nvrtc
-from fusewright.backends.cuda.kernels.generate import generate
-from fusewright.backends.triton.gpus import NVIDIA
+from fusewright.backends.cuda.compiler import CudaCompiler
+from fusewright.backends.cuda.kernels.gemm import configs
+from fusewright.backends.cuda.kernels.generate import generate, generate_gemm
+from fusewright.backends.triton.gpus import H100, NVIDIA
 from fusewright.backends.triton.layouts import PREFERENCES
 from fusewright.formats import BUILT_IN
 from fusewright.passes.pipeline import lower
@@ -25,19 +27,21 @@ COPY_WITH_A_UNIFORM_ADDRESS = 0xDAE
 
 
 @cache
-def specs_of(name):
+def specs_of(name, preferences=PREFERENCES, activations="float"):
     program, bind = cards.named(name)
     free = [x for i, x in enumerate(program.parameters) if i not in bind]
     signature = replace(program.signature, parameters=tuple(free))
-    return lower(program, signature, bind, (), PREFERENCES).specs
+    return lower(program, signature, bind, (), preferences, activations).specs
 
 
 def check(kernel, gpu):
     assert kernel.smem_bytes <= gpu.smem_bytes
-    code, log = nvrtc.Unit(kernel.source, gpu.name, False, True).made("--ptxas-options=-v")
+    architecture = kernel.options.get("architecture", gpu.name)
+    code, log = nvrtc.Unit(kernel.source, architecture, False, True).made("--ptxas-options=-v")
+    assert "Performance Loss" not in log
     assert int(re.search(r"(\d+) bytes spill stores", log)[1]) <= 256, log
     assert int(re.search(r"(\d+) registers", log)[1]) * kernel.options["threads"] <= 1 << 16
-    if gpu.name == "sm_90":
+    if architecture == "sm_90":
         words = struct.iter_unpack("<H14x", code[: len(code) // 16 * 16])
         assert all(x % 0x1000 != COPY_WITH_A_UNIFORM_ADDRESS for (x,) in words)
 
@@ -54,6 +58,19 @@ def test_each_format_fits_each_card_at_each_height(name):
         if kernel and (gpu.name == "sm_90" or i == turn % len(NVIDIA)):
             check(kernel, gpu)
         assert not kernel or kernel.smem_bytes <= gpu.smem_bytes
+
+
+@pytest.mark.parametrize(
+    ("name", "activations", "shape"),
+    [("gated-q4f16_0", "float", (4, 128)), ("Q6_K", "float", (2, 64)), ("gptq", "fp8", (2, 256))],
+)
+def test_hoppers_gemm_keeps_its_mmas_in_flight(name, activations, shape, monkeypatch):
+    monkeypatch.setattr(configs, "SHAPES", [shape])
+    preferences = CudaCompiler("cuda", H100).preferences
+    (kernel,) = generate_gemm(
+        specs_of(f"{name}:float16", preferences, activations)[-1], H100
+    ).values()
+    check(kernel, H100)
 
 
 @pytest.mark.parametrize("card", NVIDIA)

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import fusewright as fw
+from fusewright.backends.cuda import compiler
 from fusewright.backends.cuda.kernels import attention_configs
+from fusewright.backends.targets import backend_for
 from tests.support.arrays import assert_close, random, softmax, wide
 
 KV_HEADS, SIZE, PAGE, SEQUENCES, BLOCKS = 2, 32, 16, 4, 21
@@ -91,6 +93,15 @@ def test_the_cuda_kernel_takes_the_tokens_that_share_no_tile(cuda_cpp, monkeypat
     for step in "mixed", "shuffled":
         args = arguments(step, 8, "float16")
         assert_close(executable(*with_unused_slots_spoiled(*args)), reference(*args))
+
+
+def test_many_tokens_get_taller_tiles(cuda_cpp, monkeypatch):
+    monkeypatch.setattr(compiler, "TALL_TILE_TOKENS", 40)
+    executable = fw.compile(traced(gathered, 8, "float16"), target="cuda", strict=True)
+    for step, rows in ("shuffled", 64), ("mixed", 128 if backend_for("cuda").gpu.has_wgmma else 64):
+        args = arguments(step, 8, "float16")
+        assert f"Flash attention: {rows} rows" in executable.explain(*args).kernels[0].code
+    assert_close(executable(*with_unused_slots_spoiled(*args)), reference(*args))
 
 
 @pytest.fixture(scope="module")

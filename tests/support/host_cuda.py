@@ -20,7 +20,7 @@ from fusewright.backends.triton import target
 from fusewright.backends.triton.binaries import pointees
 from tests.support.cuda_driver import Driver, bytes_at
 
-STAND_IN = Path(__file__).with_name("host_ptx.h")
+STAND_INS = {x: Path(__file__).with_name(f"host_{x}") for x in ("ptx.h", "wgmma.h")}
 _one_at_a_time = threading.Lock()
 
 
@@ -48,7 +48,7 @@ def built(source, is_wide, is_aligned):
     """A misaligned vector, which a GPU would not forgive, traps."""
 
     def included(line):
-        return STAND_IN.read_text() if line[1] == "ptx.h" else nvrtc.header(line[1])
+        return STAND_INS[line[1]].read_text() if line[1] in STAND_INS else nvrtc.header(line[1])
 
     flags = "-std=c++17 -O0 -w -shared -fPIC -nostdinc++ -fno-exceptions -ffp-contract=off".split()
     flags += ["-fsanitize=alignment", "-fsanitize-trap=alignment", "-Wl,-Bsymbolic"]

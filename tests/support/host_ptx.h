@@ -150,7 +150,7 @@ DEVICE void __nanosleep(int) {}
 DEVICE unsigned clock() { return 0; }
 DEVICE void pause(unsigned, unsigned = 0) {}
 DEVICE void prefetch_l2(const void *at) { (void)*(const volatile char *)at; }
-DEVICE int arrive(int *counter) { return (*counter)++; }
+DEVICE int arrive(int *counter, int added = 1) { return (*(unsigned *)counter += added) - added; }
 DEVICE void atomicMax(int *at, int x) { *at = *at > x ? *at : x; }
 
 template <int BYTES, bool THROUGH_L1>
@@ -192,6 +192,8 @@ DEVICE unsigned ballot(bool vote) {
 DEVICE unsigned and_or(unsigned word, unsigned mask, unsigned bits) { return word & mask | bits; }
 DEVICE unsigned low_halves(unsigned a, unsigned b) { return a & 0xffff | b << 16; }
 DEVICE unsigned high_halves(unsigned a, unsigned b) { return a >> 16 | b & 0xffff0000; }
+DEVICE unsigned low_twice(unsigned x) { return low_halves(x, x); }
+DEVICE unsigned high_twice(unsigned x) { return high_halves(x, x); }
 
 #define MATH(name) \
     template <class... T> DEVICE float name(float x, T... y) { return __builtin_##name##f(x, y...); } \
@@ -200,6 +202,7 @@ MATH(exp) MATH(log) MATH(sqrt) MATH(tanh) MATH(erf) MATH(sin) MATH(cos) MATH(flo
 MATH(pow) MATH(fma) MATH(fabs) MATH(fmod)
 DEVICE float mul_rn(float a, float b) { return a * b; }
 DEVICE double mul_rn(double a, double b) { return a * b; }
+DEVICE float fast_divide(float a, float b) { return a / b; }
 DEVICE float fast_exp2(float x) { return __builtin_exp2f(x); }
 
 /* A 16-bit float with so many bits of mantissa. It needs no help from the processor. */
@@ -249,3 +252,14 @@ template <int MANTISSA> struct Half {
 HALVES(f16, 10, 0x3c003c00) HALVES(bf16, 7, 0x3f803f80)
 DEVICE float from_f16(unsigned short bits) { return Half<10>::value(bits); }
 DEVICE unsigned short to_f16(float x) { return Half<10>::nearest(x); }
+
+DEVICE float from_e4m3(unsigned bits) {
+    return bits % 128 == 127 ? NAN : from_f16(bits / 128 << 15 | bits % 128 << 7) * 256;
+}
+DEVICE unsigned to_e4m3(float x) {
+    if (x != x) return 127;
+    const float size = __builtin_fminf(__builtin_fabsf(x), 448);
+    const int exponent = size < 0x1p-6 ? -6 : __builtin_ilogbf(size);
+    const int steps = __builtin_rintf(__builtin_ldexpf(size, 3 - exponent));
+    return (__builtin_signbit(x) ? 128 : 0) | (exponent + 6) * 8 + steps;
+}

@@ -35,5 +35,5 @@ Invariant = Annotated[
     bool, typer.Option("--invariant", help="Same bits in any batch. On a CPU that always holds.")
 ]
 Activations = Annotated[
-    str | None, typer.Option(help="int8 or float. Quantized models on a CPU default to int8.")
+    str | None, typer.Option(help="float, int8 or fp8. Quantized models on a CPU default to int8.")
 ]

@@ -50,10 +50,10 @@ def build_program(
     invariant: bool = False,
 ) -> Json:
     tools = _toolchain(backend := backend_for_build(target))
-    int8 = check_activations(activations) == "int8"
+    kind = check_activations(activations) or "float"
     with folder.writing(output) as partial:
         with progress.stage(f"Compiling for {backend.name}"):
-            compiled, weights = build(program, backend, bind, (), strict, int8, invariant)
+            compiled, weights = build(program, backend, bind, (), strict, kind, invariant)
             backend.prepare(compiled.kernels)
         about = {"signature": signature_text(compiled.plan)}
         return _fill(partial, tools, backend, compiled, weights, about)

@@ -32,7 +32,7 @@ Keys: TypeAlias = int | str | Iterable[int | str]
 Bound: TypeAlias = Mapping[Any, Any]
 """The arrays for some of a program's arguments, by position or by name."""
 
-ACTIVATIONS = ("float", "int8")
+ACTIVATIONS = ("float", "int8", "fp8")
 _planning = fork_barrier()
 """Planning imports the passes and the emitters. A forked child could not finish such an import."""
 
@@ -54,7 +54,7 @@ def compile(
     executable no longer takes them. `donate` names arguments that it may update in place.
     With `strict`, a copy that the promise rules out is an error and not a warning.
     `activations="int8"` lets a CPU quantize what it multiplies by integer codes, which is faster
-    and changes results slightly.
+    and changes results slightly. `activations="fp8"` does the like on Hopper, with many rows.
     With `invariant`, a row's results have the same bits whatever other rows share the call. On a
     CPU they always do.
     """
@@ -63,8 +63,8 @@ def compile(
         raise Error(f"compile takes a program, but got a {got}", hint="make one with fw.trace")
     if not isinstance(bind, Mapping | None):
         raise Error(f"bind must map positions or names to arrays, but got a {type(bind).__name__}")
-    int8 = check_activations(activations) == "int8"
-    options = bind or {}, donate, strict, int8, check_invariant(invariant)
+    activations = check_activations(activations) or "float"
+    options = bind or {}, donate, strict, activations, check_invariant(invariant)
     with shortage_reported():
         backend = backend_for(target, threads)
         with _planning:
@@ -95,7 +95,7 @@ def build(
     bind: Bound,
     donate: Keys,
     strict: bool,
-    int8: bool = False,
+    activations: str = "float",
     invariant: bool = False,
     cuts: Sequence[Node] = (),
 ) -> tuple[CompiledPlan, Iterator[Memory]]:
@@ -105,7 +105,7 @@ def build(
     """
     with _planning:
         program = _without_float8(program)
-        options = bind, donate, strict, int8, invariant, cuts
+        options = bind, donate, strict, activations, invariant, cuts
         compiled, lowered, _ = _planned(program, backend, *options)
     return compiled, _weights(lowered, backend)
 
@@ -122,7 +122,7 @@ def _planned(
     bind: Bound,
     donate: Keys,
     strict: bool,
-    int8: bool,
+    activations: str,
     invariant: bool,
     cuts: Sequence[Node] = (),
 ) -> tuple[CompiledPlan, Lowered, dict[int, Any]]:
@@ -145,7 +145,7 @@ def _planned(
     for i in bound:
         parameters[i].require_solved(fixed)
     preferences = backend.preferences.for_invariance() if invariant else backend.preferences
-    lowered = lower(program, signature, bound, donated, preferences, int8, cuts)
+    lowered = lower(program, signature, bound, donated, preferences, activations, cuts)
     for each in lowered.breaches:
         report_breach(strict, *each, depth=4)
     kernels = tuple(_generated(backend, lowered.specs))

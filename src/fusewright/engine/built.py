@@ -62,7 +62,8 @@ def describe(place: Path, source: ModelSource, compiler: Compiler) -> Json:
     except Error as error:
         problem = f"the folder will take only token ids, because {error.problem}"
         warn(SourceWarning(problem))
-    is_int8 = source.is_int8(compiler) and compiler.has_int8
+    activations = source.activations(compiler)
+    has_kernels = {"int8": compiler.has_int8, "fp8": compiler.preferences.fp8_layout}
     return {
         "title": source.title,
         "vocabulary": source.network.vocabulary,
@@ -70,7 +71,7 @@ def describe(place: Path, source: ModelSource, compiler: Compiler) -> Json:
         "max_seq_len": source.max_seq_len,
         "end_tokens": sorted(ends),
         "formats": [source.format.name] if source.format else sorted(checkpoint.formats),
-        "activations": "int8" if is_int8 else "float",
+        "activations": activations if has_kernels.get(activations) else "float",
         "invariant": source.is_invariant(compiler),
         "chat": template and [template.source, template.variables, template.stops],
         "tool_use": template and template.tool_use and template.tool_use.source,

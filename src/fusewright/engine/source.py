@@ -102,11 +102,10 @@ class ModelSource(NamedTuple):
         """In the order of their numbers, which count from 1."""
         return [*self.options.adapters]
 
-    def is_int8(self, compiler: Compiler) -> bool:
-        if self.options.activations:
-            return self.options.activations == "int8"
+    def activations(self, compiler: Compiler) -> str:
         is_quantized = self.format is not None or self.checkpoint.is_quantized
-        return compiler.has_int8 and is_quantized
+        usual = "int8" if compiler.has_int8 and is_quantized else "float"
+        return self.options.activations or usual
 
     def is_invariant(self, compiler: Compiler) -> bool:
         return self.options.invariant or compiler.always_invariant
@@ -114,13 +113,14 @@ class ModelSource(NamedTuple):
     def identity(self, compiler: Compiler) -> object:
         """The model's part of the key of its compiled form in the cache."""
         format = self.format and _format_identity(self.format, self.network.hidden_size)
-        kinds = format, self.options.kv_cache, self.is_int8(compiler), self.is_invariant(compiler)
+        kinds = format, self.options.kv_cache, self.activations(compiler)
         return (
             self.checkpoint.identity,
             self.loras.identity,
             self._equations(),
             self.has_head,
             *kinds,
+            self.is_invariant(compiler),
         )
 
     def _equations(self) -> object:
@@ -155,11 +155,11 @@ class ModelSource(NamedTuple):
 
     def build(self, backend: Backend) -> tuple[CompiledPlan, Iterable[Memory]]:
         """Compiles the model. Each weight is read and repacked as the iterable yields it."""
-        tracer, int8 = self._tracer(), self.is_int8(backend)
+        tracer, activations = self._tracer(), self.activations(backend)
         with progress.stage("Tracing the model"):
             program = tracer.trace(self.network, backend.prefers_fp16, self.is_long, self.has_head)
         with progress.stage(f"Compiling for {backend.name}"):
-            options = tracer.bind, tracer.states, True, int8, self.options.invariant
+            options = tracer.bind, tracer.states, True, activations, self.options.invariant
             compiled, weights = build(program, backend, *options, tracer.cuts)
             backend.prepare(compiled.kernels)
 

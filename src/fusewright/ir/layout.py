@@ -79,8 +79,12 @@ class Preferences(NamedTuple):
     """With few rows and more columns than this, a prologue is better off as its own launch."""
     finds_runs: bool = False
     """Whether its attention takes `RowRuns`."""
+    tall_tile_tokens: float = math.inf
+    """From so many tokens on, a ragged attention is better off with tiles of twice the rows."""
     int8_layout: Callable[[int, int, int], Layout] | None = None
     """The layout for weights that meet int8 activations, if the target has such kernels."""
+    fp8_layout: Callable[[int, int, int], Layout] | None = None
+    """The same for fp8 activations."""
     limits: Limits = Limits()
     has_radix_sort: bool = False
     """Whether the target has a kernel for a `RadixSort`. Other targets get a merge sort."""
@@ -92,7 +96,8 @@ class Preferences(NamedTuple):
     def for_invariance(self) -> Preferences:
         """On a GPU, a fold's order follows the block's threads, which a matmul's tile would set."""
         limits = self.limits._replace(joins_folds=False)
-        return self if self.invariant else self._replace(invariant=True, limits=limits)
+        changed = self._replace(invariant=True, limits=limits, tall_tile_tokens=math.inf)
+        return self if self.invariant else changed
 
     def for_int8(self) -> Preferences:
         layout = self.int8_layout

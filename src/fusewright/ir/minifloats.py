@@ -18,6 +18,8 @@ from fusewright.ir.dtypes import E4M3, E5M2, F16, F32, I8, I16, I32, U8, U16, U3
 from fusewright.ir.expr import Expr, postorder
 from fusewright.ir.ops import Op
 
+LARGEST_E4M3 = 448
+
 
 class _Encoding(NamedTuple):
     mantissa: int
@@ -112,6 +114,19 @@ def encode(value: Expr, dtype: DType) -> Expr:
     if fmt.nan == fmt.sign:  # There is no minus zero.
         sign = select(op(Op.EQ, magnitude, 0), magnitude, sign)
     return cast(op(Op.OR, magnitude, sign), U8)
+
+
+def saturated_e4m3(value: Expr) -> Expr:
+    return encode(op(Op.MAX, op(Op.MIN, value, LARGEST_E4M3), -LARGEST_E4M3), E4M3)
+
+
+def value_behind(e: Expr) -> Expr | None:
+    """The float32 of which `e` is the `saturated_e4m3`, which some processors have built in."""
+    if e.op is not Op.CAST or e.dtype != U8:
+        return None
+    values = postorder(e.args, lambda x: () if x.dtype == F32 and x.op is Op.MIN else x.args)
+    capped = (x.args[0] for x in values if x.op is Op.MIN and x.args[1].value == LARGEST_E4M3)
+    return next((x for x in capped if x.dtype == F32 and saturated_e4m3(x) is e), None)
 
 
 def byte_behind(e: Expr) -> Expr | None:

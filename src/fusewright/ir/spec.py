@@ -157,6 +157,14 @@ class ExactCodes:
 
 
 @dataclass(frozen=True)
+class Fp8Rows:
+    """An activation as the bytes of e4m3 floats, times a scale for each row."""
+
+    codes: Expr
+    scale: Expr
+
+
+@dataclass(frozen=True)
 class Weight:
     value: Expr
     """The weight's formula, which is always right. The other fields are faster ways to get it."""
@@ -164,6 +172,8 @@ class Weight:
     shift_digits: tuple[tuple[int, int], ...] = ()
     """Each digit `depth // stride % extent` that picks a field of a word, as (stride, extent)."""
     int8: Int8Form | None = None
+    fp8_unit: Expr | None = None
+    """A float32 for each column. The kernel may round `value / fp8_unit` to e4m3."""
 
     def shift_period(self, chunk: int) -> int:
         """The steps of depth after which shifts repeat. Unroll that many, and each is constant."""
@@ -217,6 +227,9 @@ class Contraction:
     """Why its activations are not int8, if that was asked for."""
     exact_codes: ExactCodes | None = None
     """The activation's codes, if the target multiplies those by the codes of every weight."""
+    fp8_rows: Fp8Rows | None = None
+    """The loads that the activation is made of, if it has been rounded to fp8."""
+    why_not_fp8: str | None = None
 
     @property
     def is_int8(self) -> bool:

@@ -62,7 +62,7 @@ class Lowering:
     bound: Mapping[int, Array]
     donated: Set[int]
     preferences: Preferences
-    int8: bool
+    activations: str
     limits: Limits
     """The target's limits, or tighter ones if its kernels had too many arrays under those."""
     results: list[Node]
@@ -73,6 +73,10 @@ class Lowering:
     """For each update that runs in place, the node whose memory it takes over."""
     breaches: list[promise.Breach] = field(default_factory=list)
     lowered: Lowered | None = None
+
+    @property
+    def int8(self) -> bool:
+        return self.activations == "int8"
 
     def is_bound(self, node: Node) -> bool:
         """Whether the node's elements are known while compiling."""
@@ -91,7 +95,7 @@ class Lowering:
     @cached_property
     def repacker(self) -> Repacker:
         layouts = self.preferences.for_int8() if self.int8 else self.preferences
-        return Repacker(self.bound_nodes, layouts)
+        return Repacker(self.bound_nodes, layouts, self.activations == "fp8")
 
     def map_parts(self, change: Callable[[Part], Part]) -> list[Fused]:
         return [replace(x, parts=tuple(map(change, x.parts))) for x in self.kernels]

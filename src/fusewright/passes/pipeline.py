@@ -117,7 +117,7 @@ def lower(
     bound: Mapping[int, Array],
     donated: Set[int],
     preferences: Preferences,
-    int8: bool = False,
+    activations: str = "float",
     cuts: Sequence[Node] = (),
 ) -> Lowered:
     """`bound` and `donated` count the program's parameters; `signature` leaves out the bound.
@@ -126,13 +126,13 @@ def lower(
     """
 
     def of_short(short: Program, bound: Mapping[int, Array]) -> Lowered:
-        return lower(short, signature, bound, donated, preferences, int8)
+        return lower(short, signature, bound, donated, preferences, activations)
 
     # The last cut may fuse into what follows it.
     if cuts and (repeated := lower_repeats(program, cuts[:-1], bound, donated, of_short)):
         return repeated
     observers: list[Observer] = [*dumpers(program), *OBSERVERS]
-    options = program, signature, bound, donated, preferences, int8
+    options = program, signature, bound, donated, preferences, activations
     graph = Lowering(*options, preferences.limits, list(program.results), trail=[])
     _run(graph, [GRAPH, RECOGNIZE], observers)
     while True:

@@ -53,6 +53,7 @@ def verify(
 
 
 def _verify(exe: Executable, args: Sequence[Any], earlier: int, reproducer: object) -> Verification:
+    from fusewright.ir.spec import Contraction, leaves
     from fusewright.verifier.search import Search  # It loads the passes.
 
     runner = runner_of(exe)
@@ -63,6 +64,10 @@ def _verify(exe: Executable, args: Sequence[Any], earlier: int, reproducer: obje
     if runner.provenance is None:
         problem = "it was loaded from a file, which does not hold its program"
         hint = "compile the program with fw.compile, and verify that"
+        raise Error(f"cannot verify `{signature.name}`: {problem}", hint=hint)
+    if any(x.fp8_rows for spec in runner.provenance.specs for x in leaves(spec.parts, Contraction)):
+        problem = "the reference does not round to fp8 as its matmuls do"
+        hint = 'compile it without activations="fp8", and verify that'
         raise Error(f"cannot verify `{signature.name}`: {problem}", hint=hint)
     folder = None if reproducer is None else as_path(reproducer)
     if folder and folder.exists() and not folder.is_dir():

@@ -174,7 +174,10 @@ class Emitter(Code, ABC):
         self, stores: Sequence[Store], at: Mapping[Var, Index], holes: Sequence[Expr] = ()
     ) -> None:
         """Carry out `stores` at one place, where `holes` are the accumulators."""
-        for store in with_accumulators(stores, at, holes):
+        self.carry_out(with_accumulators(stores, at, holes))
+
+    def carry_out(self, stores: Sequence[Store]) -> None:
+        for store in stores:
             once = store.repeat is ONCE
             with nullcontext(ZERO) if once else self.loop("copy", store.repeat.extent) as i:
                 each = store if once else rewritten(store, Rewriter({store.repeat: i}))

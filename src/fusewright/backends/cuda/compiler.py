@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
 
 from fusewright.backends.cuda.kernels.dialect import SYMBOL
-from fusewright.backends.cuda.kernels.generate import generate, is_cuda
+from fusewright.backends.cuda.kernels.generate import generate, generate_gemm, is_cuda
 from fusewright.backends.cuda.nvrtc import Unit
 from fusewright.backends.cuda.runtime.launch import Cubin
 from fusewright.backends.interface import Kernel
@@ -18,6 +18,7 @@ from fusewright.backends.triton.binaries import Variant
 from fusewright.backends.triton.compiler import TritonCompiler
 from fusewright.backends.triton.fitting import too_large
 from fusewright.backends.triton.gpus import Gpu
+from fusewright.backends.triton.layouts import fp8_layout
 from fusewright.ir.limits import Limits
 from fusewright.ir.plan import When
 from fusewright.ir.spec import Contraction, KernelSpec, Regime
@@ -26,6 +27,7 @@ SCRATCH_POINTERS = 2
 """Triton adds these arguments to every kernel, for its global scratch and its profiler's."""
 FEW_ROWS = 2, 4, 8, 16
 """A matmul with few rows has a form for each of these heights."""
+TALL_TILE_TOKENS = 1024
 
 _from_nvrtc = cache(Unit.cubin)
 _triton_cubins: dict[Variant, Cubin] = {}
@@ -39,7 +41,11 @@ class CudaCompiler(TritonCompiler):
 
     def __init__(self, name: str, gpu: Gpu):
         super().__init__(name, gpu)
-        self._forms: dict[KernelSpec, dict[int, Kernel | None]] = {}
+        if gpu.has_wgmma:
+            self.preferences = self.preferences._replace(
+                fp8_layout=fp8_layout, tall_tile_tokens=TALL_TILE_TOKENS
+            )
+        self._forms: dict[KernelSpec, Mapping[int, Kernel | None]] = {}
         """Each spec's forms, by the fewest rows that they are for."""
 
     @property
@@ -47,11 +53,15 @@ class CudaCompiler(TritonCompiler):
         return "cuda", self.gpu
 
     def anticipate(self, specs: Sequence[KernelSpec]) -> None:
-        for spec in specs:
-            if spec not in self._forms:
+        """NVRTC works on each spec while the next is generated. `prepare` reports its errors."""
+        with ThreadPoolExecutor() as workers:
+            for spec in (x for x in specs if x not in self._forms):
+                forms: Mapping[int, Kernel | None] = generate_gemm(spec, self.gpu)
                 heights = _heights(spec).items()
-                self._forms[spec] = {low: generate(spec, self.gpu, rows) for low, rows in heights}
-        super().anticipate([x for x in specs if None in self._forms[x].values()])
+                forms = forms or {low: generate(spec, self.gpu, rows) for low, rows in heights}
+                self._forms[spec] = forms
+                workers.submit(self.prepare, [*filter(None, forms.values())])
+            super().anticipate([x for x in specs if None in self._forms[x].values()])
 
     def generate(self, spec: KernelSpec) -> Kernel:
         self.anticipate([spec])
@@ -85,7 +95,8 @@ class CudaCompiler(TritonCompiler):
         return Cubin(code, SYMBOL, *needs, slot=options["slot"])
 
     def _unit(self, kernel: Kernel, unaligned: Sequence[int] = (), wide: bool = False) -> Unit:
-        return Unit(kernel.source, self.gpu.name, wide or kernel.is_always_wide, not unaligned)
+        architecture = kernel.options.get("architecture", self.gpu.name)
+        return Unit(kernel.source, architecture, wide or kernel.is_always_wide, not unaligned)
 
     def _from_triton(self, variant: Variant) -> Cubin:
         if variant not in _triton_cubins:

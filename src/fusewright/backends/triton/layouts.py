@@ -35,6 +35,15 @@ def layout(columns: int, depth: int, per_word: int) -> Layout:
     return Layout((column, *words, Digit("depth", 2, 4)), fields)
 
 
+def fp8_layout(columns: int, depth: int, per_word: int) -> Layout:
+    """In an MMA of bytes, thread t holds steps 4t to 4t + 3, and the four that lie 16 steps on."""
+    usual = layout(columns, depth, per_word)
+    if per_word < 4:
+        return usual
+    fields = Digit("depth", 1, 2), Digit("depth", 16, per_word // 4), Digit("depth", 2, 2)
+    return Layout((*usual.words[:-1], Digit("depth", 4, 4)), fields)
+
+
 def terms_layout(columns: int, groups: int, per_word: int) -> Layout:
     """One vector holds a group's scales for all the columns of a GEMV's program."""
     blocks = Digit("column", TERM_COLUMNS, -(-columns // TERM_COLUMNS))

@@ -65,7 +65,7 @@ def _require_same_model(ranks: Ranks, source: ModelSource, backend: Backend) -> 
             [*map(_fingerprint, loras.files)],
         ),
         "kv_cache": source.options.kv_cache,
-        "kind of activations": source.is_int8(backend),
+        "kind of activations": source.activations(backend),
         "setting of invariant": source.is_invariant(backend),
         "max_seq_len": source.max_seq_len,
         "kind of target": (backend.prefill_chunk, isinstance(backend, Asynchronous)),
@@ -112,7 +112,7 @@ def _executables(
 
     def make(number: int) -> tuple[CompiledPlan, Iterable[Memory]]:
         program, bind, states, _ = traced()[0][number]
-        options = bind, states, True, source.is_int8(backend), source.options.invariant
+        options = bind, states, True, source.activations(backend), source.options.invariant
         compiled, weights = build(program, compiler, *options)
         backend.prepare(compiled.kernels)
         return compiled, weights

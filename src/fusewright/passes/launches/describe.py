@@ -195,6 +195,10 @@ def _notes(part: Part) -> Iterator[str]:
                 yield f"quantizes its input to int8 as a prologue, in blocks of {spec.INT8_BLOCK}"
             if part.why_not_int8:
                 yield f"no int8 activations, because {part.why_not_int8}"
+            if part.fp8_rows:
+                yield "rounds its input and its weights to fp8"
+            if part.why_not_fp8:
+                yield f"no fp8 activations, because {part.why_not_fp8}"
             if has_codebooks(part):
                 yield "looks up runs of weights in codebooks"
             else:

@@ -96,4 +96,6 @@ class Planner:
 
 def _analysed(part: Contraction) -> Contraction:
     """Find how each weight is dequantized. This runs last, once for each distinct spec."""
-    return part.with_weights(lambda x, _: replace(analyse(x.value, part.depth), int8=x.int8))
+    return part.with_weights(
+        lambda x, _: replace(analyse(x.value, part.depth), int8=x.int8, fp8_unit=x.fp8_unit)
+    )

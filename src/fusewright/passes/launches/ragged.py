@@ -138,10 +138,10 @@ def _is_offset(e: Expr, row: Var) -> bool:
     return bool(e.args) and all(_is_offset(x, row) for x in e.args)
 
 
-def in_tiles(part: Attention, tokens: Tokens) -> tuple[Attention, Attention]:
+def in_tiles(part: Attention, tokens: Tokens, rows: int) -> tuple[Attention, Attention]:
     """The attention of the tokens that share tiles, and that of the others."""
     step, count, rests = part.row.extent.offset, tokens.token.extent, tokens.rest.extent
-    size = TILE_ROWS // step
+    size = rows // step
 
     def sides(token: Index, tile: Index, rest: Index) -> tuple[Expr, Expr]:
         """Whether a token goes with its tile's first, and whether else with its last."""

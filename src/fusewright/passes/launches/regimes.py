@@ -13,9 +13,9 @@ apart keeps its rows and columns, which decide how a back end deals out the term
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import assert_never
+from typing import TypeVar, assert_never
 
 from fusewright.ir import build, dtypes
 from fusewright.ir.expr import Expr, find, loaded_atoms
@@ -28,6 +28,7 @@ from fusewright.ir.spec import (
     Attention,
     Buffer,
     Contraction,
+    Fp8Rows,
     Loop,
     RadixSort,
     Regime,
@@ -38,10 +39,13 @@ from fusewright.ir.spec import (
 )
 from fusewright.passes.fusion.fuse import Fused, together
 from fusewright.passes.fusion.loops import make_loop
-from fusewright.passes.fusion.reasons import Reason
+from fusewright.passes.fusion.reasons import Reason, Why
 from fusewright.passes.graph.structure import is_anchor, sources, upstream
 from fusewright.passes.launches import expert_sort, ragged
+from fusewright.passes.weights import fp8
 from fusewright.passes.weights.exact_codes import in_regime, reading_codes
+
+T = TypeVar("T")
 
 
 def split_by_regime(kernels: Iterable[Fused], preferences: Preferences) -> list[Fused]:
@@ -56,7 +60,7 @@ class _Regimes:
         self._invariant, self._joins_folds = preferences.invariant, preferences.limits.joins_folds
         self._sorted: dict[tuple[Expr | None, Var], expert_sort.Tables] = {}
         """The tables of each sort so far. Matmuls that pick by the same index share them."""
-        self._finds_runs = preferences.finds_runs
+        self._finds_runs, self._tall_tokens = preferences.finds_runs, preferences.tall_tile_tokens
 
     def variants(self, kernel: Fused) -> Iterator[Fused]:
         first, *loops = kernel.parts
@@ -73,6 +77,10 @@ class _Regimes:
                     rows, tops = first.batch.extent, {Regime.ONE: expert_sort.max_unsorted(first)}
                 for regime, when in _possible(rows, tops):
                     part = in_regime(first, regime)
+                    if regime is not Regime.MANY:
+                        part = fp8.without_fp8(part, f"there are at most {self._few} rows")
+                    elif loops or part.tail_axis:
+                        part = fp8.without_fp8(part, "other work shares its launch")
                     variant = replace(kernel, parts=(part, *loops))
                     if sorts and regime is Regime.MANY:
                         launches = self._grouped(variant)
@@ -94,8 +102,9 @@ class _Regimes:
             if not tokens or any(store.keeps_greatest for store in part.stores):
                 yield [part], when
                 continue
-            for count, when in _possible(tokens.token.extent, {Regime.FEW: self._few}):
-                yield ragged.in_tiles(part, tokens) if count is Regime.MANY else [part], when
+            tops = {0: self._few, ragged.TILE_ROWS: self._tall_tokens - 1}
+            for rows, when in _ranges(tokens.token.extent, tops, 2 * ragged.TILE_ROWS):
+                yield ragged.in_tiles(part, tokens, rows) if rows else [part], when
 
     def _keeps_prologue(self, part: Contraction) -> bool:
         narrow = part.typical_columns <= self._prologue_columns
@@ -140,9 +149,13 @@ class _Regimes:
 
 def _possible(rows: Index, tops: dict[Regime, int]) -> list[tuple[Regime, When | None]]:
     """The regimes that `rows` can fall in. `tops` holds the most rows of each but `MANY`."""
-    lows = [0, *(top + 1 for top in tops.values())]
-    highs: dict[Regime, float] = {**tops, Regime.MANY: math.inf}
-    ranges = {name: When(rows, low, highs[name]) for low, name in zip(lows, highs, strict=True)}
+    return _ranges(rows, tops, Regime.MANY)
+
+
+def _ranges(rows: Index, tops: Mapping[T, float], last: T) -> list[tuple[T, When | None]]:
+    lows = [0, *(int(top) + 1 for top in tops.values() if top < math.inf)]
+    highs = {**tops, last: math.inf}
+    ranges = {name: When(rows, low, highs[name]) for low, name in zip(lows, highs, strict=False)}
     possible = [name for name, x in ranges.items() if x.low <= rows.high and rows.low <= x.high]
     return [(name, ranges[name] if len(possible) > 1 else None) for name in possible]
 
@@ -151,6 +164,8 @@ def _has_prologue(part: Contraction) -> bool:
     """Whether the activation takes a reduction or a gather along the depth, for each tile."""
     if part.is_int8:
         return False  # Rows are quantized once, and kept for all their tiles.
+    if fp8.takes_fp8(part):
+        return True
     if part.exact_codes:  # Tensor cores load their codes from memory.
         return part.exact_codes.held.op is not Op.LOAD
     gathers = loaded_atoms(x for load in find(Op.LOAD, part.activation) for x in load.indices)
@@ -163,19 +178,30 @@ def _prologue_apart(kernel: Fused) -> list[Fused]:
     assert isinstance(part, Contraction)
     if not _has_prologue(part):
         return [kernel]
-    codes = part.exact_codes and part.exact_codes.held
-    value = codes or build.cast(part.activation, part.operands)
     axes = part.batch, part.row, part.depth
     anchor = next(filter(is_anchor, kernel.computed))
     activation = anchor.body.args[0]
     inside = set(kernel.computed)
     computed = tuple(x for x in upstream(sources(activation), inside.__contains__) if x in inside)
-    shape = tuple(axis.extent for axis in axes)
-    node = Node(shape=shape, dtype=value.dtype, origins=(anchor, *computed)[-1].origins)
-    place = build.load(Buffer(node, node.dtype), [linearize(axes, shape)])
-    loop = make_loop(axes, (Store(place, value),))
-    plain = replace(part, activation=build.cast(place, part.accumulator))
-    part = reading_codes(part, place) if codes else plain
+    stores: list[Store] = []
+
+    def stored(value: Expr, axes: Sequence[Var] = axes, only_if: Expr = build.TRUE) -> Expr:
+        shape = tuple(axis.extent for axis in axes)
+        node = Node(shape=shape, dtype=value.dtype, origins=(anchor, *computed)[-1].origins)
+        place = build.load(Buffer(node, node.dtype), [linearize(axes, shape)])
+        stores.append(Store(place, value, only_if=only_if))
+        return place
+
+    if fp8.takes_fp8(part):
+        rows, is_first = fp8.quantized_rows(part), build.op(Op.LT, build.index(part.depth), 1)
+        rows = Fp8Rows(stored(rows.codes), stored(rows.scale, axes[:2], is_first))
+        part = fp8.reading_rows(part, rows)
+    elif part.exact_codes:
+        part = reading_codes(part, stored(part.exact_codes.held))
+    else:
+        place = stored(build.cast(part.activation, part.operands))
+        part = replace(part, activation=build.cast(place, part.accumulator))
+    reasons: dict[Node, Why] = {x.place.attr.key: Reason.REPEATED_PROLOGUE for x in stores}
     rest = tuple(node for node in kernel.computed if node not in computed)
-    prologue = Fused((loop,), {node: Reason.REPEATED_PROLOGUE}, computed)
+    prologue = Fused((make_loop(axes, tuple(stores)),), reasons, computed)
     return [prologue, Fused((part, *loops), kernel.stored, rest)]

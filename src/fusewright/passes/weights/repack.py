@@ -26,19 +26,21 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 from fusewright.ir.codebooks import additive_weights, codebook_of, has_codebooks, needs_unpacking
 from fusewright.ir.dtypes import Array
 from fusewright.ir.expr import Expr, find, loaded_atoms, walk
 from fusewright.ir.graph import Node
-from fusewright.ir.index import Index, Var, var
+from fusewright.ir.index import ZERO, Index, Var, var
 from fusewright.ir.layout import Preferences
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import Rewriter, substitute
 from fusewright.ir.signature import symbols_in
-from fusewright.ir.spec import Contraction, Part, Weight, rewritten
+from fusewright.ir.spec import Contraction, Part, Weight, leaves, rewritten
 from fusewright.passes.fusion.fuse import Fused
+from fusewright.passes.weights import fp8
 from fusewright.passes.weights.exact_codes import lies_ready, with_exact_codes
 from fusewright.passes.weights.growth import overgrown
 from fusewright.passes.weights.packing import PackedArray, in_whole_words, joined, without_repeats
@@ -76,8 +78,8 @@ def _is_all_packed(cut: Cut) -> bool:
 class Repacker:
     """One serves a whole program, so that a weight which several kernels read is repacked once."""
 
-    def __init__(self, bound: Mapping[Node, Array], preferences: Preferences):
-        self._bound, self._preferences = bound, preferences
+    def __init__(self, bound: Mapping[Node, Array], preferences: Preferences, is_fp8: bool = False):
+        self._bound, self._preferences, self._is_fp8 = bound, preferences, is_fp8
         self._unique: dict[PackedArray, PackedArray] = {}
         """One object for all equal holders, since each object has its own planes."""
         self.holders: dict[PackedArray, PackedArray] = {}
@@ -111,6 +113,12 @@ class Repacker:
         looks_up = keeps_keys and has_codebooks(part)
         if exact := not looks_up and with_exact_codes(part, self._bound, preferences):
             preferences = preferences.for_int8()
+        elif self._is_fp8:
+            values = (x.value for x in leaves(part.sections, Weight))
+            why = None if all(map(self._is_fixed, walk(*values))) else "a weight is not bound"
+            if not (why := fp8.why_unfit(part, preferences) or why):
+                return part.with_weights(partial(self._for_fp8, part))
+            part = replace(part, why_not_fp8=why)
 
         def repacked(weight: Weight, column: Var) -> Weight:
             codebook = codebook_of(weight.value, column, part.depth) if keeps_keys else None
@@ -129,6 +137,17 @@ class Repacker:
             return Weight(self._packed(weight.value, part.batch, column, part.depth, preferences))
 
         return part.with_weights(repacked)
+
+    def _for_fp8(self, part: Contraction, weight: Weight, column: Var) -> Weight:
+        assert self._preferences.fp8_layout
+        preferences = self._preferences._replace(layout=self._preferences.fp8_layout)
+        value = self._packed(weight.value, part.batch, column, part.depth, preferences)
+        if column in (unit := fp8.column_unit(weight.value, part.depth)).free:
+            batch = part.batch if part.batch in unit.free else var("b", 1)
+            array = PackedArray(unit, batch, column, part.depth, preferences)
+            self.holders.setdefault(array, self._unique.setdefault(array, array))
+            unit = self._read(array, column + 0, ZERO)
+        return Weight(value, fp8_unit=unit)
 
     def _packed(
         self, value: Expr, batch: Var, column: Var, depth: Var, preferences: Preferences

@@ -10,9 +10,10 @@ from fusewright.backends.simt.builder import KernelBuilder, Tile
 from fusewright.backends.simt.vectors import LANES, is_contiguous, lane, width_of
 from fusewright.backends.triton.gpus import Gpu
 from fusewright.ir import build, dtypes
-from fusewright.ir.dtypes import U32, DType
+from fusewright.ir.dtypes import F32, U8, U32, DType
 from fusewright.ir.expr import Expr, find
 from fusewright.ir.index import ZERO, Index, Var, ceil_div, clamp, delinearize, product
+from fusewright.ir.minifloats import value_behind
 from fusewright.ir.ops import Op
 from fusewright.ir.rewrite import Rewriter
 from fusewright.ir.spec import KernelSpec, Store
@@ -24,17 +25,20 @@ VECTOR = 8
 
 
 class CudaBuilder(KernelBuilder):
-    def __init__(self, spec: KernelSpec, threads: int, blocks_per_sm: int):
+    def __init__(self, spec: KernelSpec, gpu: Gpu, threads: int, blocks_per_sm: int):
         super().__init__(spec, CUDA, threads)
         self.bound, self.blocks_per_sm = spec.bound, blocks_per_sm
         self.scratch = self.counters = ZERO
         """The floats and the counters that blocks exchange their partial sums through."""
         self.headers = ["ptx.h", "prelude.h"]
+        self.definitions: list[str] = []
+        self._converts_fp8, self._divides_fast = gpu.has_wgmma, False
         self.line("pdl_launch_dependents();")
 
     @property
     def source(self) -> str:
         includes = "".join(f'#include "{name}"\n' for name in self.headers)
+        includes += "".join(f"{line}\n" for line in self.definitions)
         return f"{includes}\nKERNEL({self.threads}, {self.blocks_per_sm}) {super().source}"
 
     @contextmanager
@@ -80,6 +84,27 @@ class CudaBuilder(KernelBuilder):
 
     def pdl_wait(self) -> None:
         self.line("pdl_wait();")
+
+    @contextmanager
+    def dividing_fast(self) -> Iterator[None]:
+        """Allows division with an error of 2 ulp, far below that of a sum of 16-bit products."""
+        self._divides_fast = True
+        yield
+        self._divides_fast = False
+
+    def _operands(self, e: Expr) -> Sequence[Expr]:
+        rounded = self._converts_fp8 and value_behind(e)
+        return [rounded] if rounded else super()._operands(e)
+
+    def _emit(self, e: Expr) -> str:
+        width = width_of(e)
+        if rounded := self._converts_fp8 and value_behind(e):
+            text = CUDA.widen(CUDA.narrow(f"to_e4m3({self.value(rounded)})", U8, width), U8, width)
+        elif self._divides_fast and e.op is Op.DIV and dtypes.widened(e.dtype) == F32:
+            text = f"fast_divide({', '.join(self.value(x, width) for x in e.args)})"
+        else:
+            return super()._emit(e)
+        return self.variable("v", e.dtype, text, width)
 
     def mma_place(self) -> tuple[Index, ...]:
         """This thread's warp, its quad in the warp, and its lane in the quad."""

@@ -18,7 +18,7 @@ from fusewright.backends.triton.prefetch import starts_early
 from fusewright.ir import build
 from fusewright.ir.expr import find
 from fusewright.ir.ops import Op
-from fusewright.ir.spec import Buffer, Contraction, Section
+from fusewright.ir.spec import Buffer, Contraction, Section, Weight, leaves
 
 WARPS, MAX_STAGES, MAX_K_SPLITS, MAX_STRANDS = 8, 16, 32, 8
 MAX_FOLDED_ROWS = 4
@@ -184,8 +184,9 @@ def _fitting(
     depth, loaded = items[0].depth, build.without_float_casts(part.activation)
     spans, has_folds = -(-part.depth.extent.offset // depth), bool(find(Op.FOLD, part.activation))
     is_plain = loaded.op is Op.LOAD and loaded.dtype == part.operands
-    # With two tiles of rows, Triton's split-K is the faster.
-    for k_splits in range(1, min(MAX_K_SPLITS, spans) + 1 if rows <= MMA_ROWS else 2):
+    # With two tiles of rows, Triton's split-K is the faster, unless a word holds runs of four.
+    may_split = rows <= MMA_ROWS or any((2, 2) in x.shift_digits for x in leaves(part, Weight))
+    for k_splits in range(1, min(MAX_K_SPLITS, spans) + 1 if may_split else 2):
         own, others = -(-spans // k_splits), k_splits * max(part.batch.extent.low, 1)
         warps = WARPS if 2 * own > WARPS else WARPS // 2
         tiles = _tiles(items, budget.blocks_per_sm * gpu.sm_count // others)

@@ -73,7 +73,10 @@ def dequantized(k: CudaBuilder, pair: Pair, dtype: DType) -> str:
     def twice(role: str, term: Expr) -> str:
         if term.value is not None:  # Adding -0 changes nothing, so an FMA becomes a product.
             return hex(pairs.twice(term.value or -0.0, dtype))
-        text = f"pair_{short}({k.value(term)}, {k.value(term)})"
+        if half := _half_of(build.without_float_casts(term), dtype):
+            text = f"{half[1]}_twice({k.value(half[0])})"
+        else:
+            text = f"pair_{short}({k.value(term)}, {k.value(term)})"
         return k.define((role, term), term.free, lambda: k.variable(role, U32, text))
 
     minus_zero = twice("zero_pair", op(Op.SUB, const(-pair.power, F32), pair.zero))
@@ -94,8 +97,16 @@ def element_of(word: Expr, shift: Expr, dtype: DType) -> Expr:
 
 def _word_of(pair: Floats, dtype: DType) -> Expr | None:
     """The word whose halves are these two floats already, if there is one."""
-    word = pair.low
+    low, high = _half_of(pair.low, dtype), _half_of(pair.high, dtype)
+    return low[0] if low and (low, high) == ((low[0], "low"), (low[0], "high")) else None
+
+
+def _half_of(e: Expr, dtype: DType) -> tuple[Expr, str] | None:
+    """The word of which a float is a half already, and which half."""
+    word = e
     while word.op in (Op.BITCAST, Op.CAST):
         word = word.args[0]
-    halves = (element_of(word, const(shift, U32), dtype) for shift in (0, 16))
-    return word if word.dtype == U32 and Floats(*halves) == pair else None
+    shift = 16 if word.op is Op.SHR and word.args[1].value == 16 else 0
+    word = word.args[0] if shift else word
+    is_half = word.dtype == U32 and element_of(word, const(shift, U32), dtype) is e
+    return (word, "high" if shift else "low") if is_half else None

@@ -52,8 +52,9 @@ class Item:
         """By strand, by chunk, and along the chunk."""
         exprs = exprs_in(tuple(x for strand in self.pairs for chunk in strand for x in chunk))
         direct = (x for x in find(Op.LOAD, *exprs) if not x.children and x.attr in bound)
-        moving = (x for x in direct if not x.free.isdisjoint(self.chunks))
-        self.pieces = pieces_for(x for x in moving if x.dtype.itemsize <= WORD)
+        self.loads = [x for x in direct if x.dtype.itemsize <= WORD]
+        """Those that can be copied ahead."""
+        self.pieces = pieces_for(x for x in self.loads if not x.free.isdisjoint(self.chunks))
         """What is copied ahead. Other loads, such as look-ups, read global memory."""
         self.size = sum(piece.size for piece in self.pieces)
 

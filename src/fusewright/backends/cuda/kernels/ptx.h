@@ -79,11 +79,11 @@ template <int PENDING> DEVICE void cp_async_wait() {
 #endif
 }
 
-/* Adds one, and orders this block's earlier stores and later loads with those of other blocks. */
-DEVICE int arrive(int *counter) {
+/* Counts, and orders this block's earlier stores and later loads with those of other blocks. */
+DEVICE int arrive(int *counter, int added = 1) {
     int before;
-    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], 1;" : "=r"(before) : "l"(counter)
-                 : "memory");
+    asm volatile("atom.acq_rel.gpu.global.add.s32 %0, [%1], %2;"
+                 : "=r"(before) : "l"(counter), "r"(added) : "memory");
     return before;
 }
 
@@ -98,9 +98,22 @@ DEVICE unsigned and_or(unsigned word, unsigned mask, unsigned bits) {
 }
 DEVICE unsigned low_halves(unsigned a, unsigned b) { return __byte_perm(a, b, 0x5410); }
 DEVICE unsigned high_halves(unsigned a, unsigned b) { return __byte_perm(a, b, 0x7632); }
+/* Spelled so, they become a modifier of the instruction that reads them. */
+DEVICE unsigned low_twice(unsigned x) {
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(x) : "r"(x));
+    return x;
+}
+DEVICE unsigned high_twice(unsigned x) {
+    asm("{.reg .f16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(x) : "r"(x));
+    return x;
+}
 
 DEVICE float mul_rn(float a, float b) { return __fmul_rn(a, b); }
 DEVICE double mul_rn(double a, double b) { return __dmul_rn(a, b); }
+DEVICE float fast_divide(float a, float b) {
+    asm("div.full.f32 %0, %1, %2;" : "=f"(a) : "f"(a), "f"(b));
+    return a;
+}
 DEVICE float fast_exp2(float x) {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(x) : "f"(x));
     return x;
@@ -125,6 +138,13 @@ DEVICE unsigned pair_f16(float low, float high) {
 #else
     return to_f16(low) | (unsigned)to_f16(high) << 16;
 #endif
+}
+DEVICE unsigned to_e4m3(float x) {
+    unsigned short bits = 0;
+#if __CUDA_ARCH__ >= 890 /* Kernels for older cards do not call it. */
+    asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %1;" : "=h"(bits) : "f"(x));
+#endif
+    return bits & 0xff;
 }
 DEVICE unsigned add_f16(unsigned a, unsigned b) {
     asm("add.rn.f16x2 %0, %1, %2;" : "=r"(a) : "r"(a), "r"(b));
