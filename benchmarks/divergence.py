@@ -1,6 +1,7 @@
-"""What int8 activations cost: mean KL divergence from float activations on the same GGUF file.
+"""What 8-bit activations cost: mean KL divergence from float activations on the same GGUF file.
 
 python benchmarks/divergence.py MODEL.gguf TEXT --llama-perplexity PATH
+python benchmarks/divergence.py MODEL.gguf TEXT --target cuda --activations fp8
 
 The float logits are written as llama-perplexity's base file, so that both engines are measured
 against one reference, on the second half of each chunk of the text.
@@ -35,8 +36,17 @@ def as_base(rows: np.ndarray) -> bytes:
     return np.hstack([heads, np.pad(codes, ((0, 0), (0, rows.shape[1] % 2)))]).tobytes()
 
 
-def main(model: Path, text: Path, llama_perplexity: Path | None = None, chunks: int = 4) -> None:
-    exact, usual = (fw.load_model(model, target="cpu", activations=x) for x in ("float", None))
+def main(
+    model: Path,
+    text: Path,
+    llama_perplexity: Path | None = None,
+    chunks: int = 4,
+    target: str = "cpu",
+    activations: str = "int8",
+) -> None:
+    exact, usual = (
+        fw.load_model(model, target=target, activations=x) for x in ("float", activations)
+    )
     ids = exact.tokenizer.encode(text.read_text()).ids[: chunks * CHUNK]
     if len(ids) < chunks * CHUNK:
         raise typer.BadParameter(f"{text} has {len(ids)} tokens, too few for {chunks} chunks")

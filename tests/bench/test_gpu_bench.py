@@ -224,13 +224,15 @@ def test_decode_is_checked_and_timed_beside_vllm(install_vllm, monkeypatch):
     small |= {"num_attention_heads": 2, "num_key_value_heads": 1, "vocab_size": 256}
     monkeypatch.setitem(random_llama.SHAPES, "8B", random_llama.SHAPES["0.6B"] | small)
     brief = {"IDS": range(256), "CACHED": 160, "STEPS": 2, "SEQUENCES": (1, 2), "BESIDE_VLLM": [2]}
+    brief |= {"PREFILL": vllm_engine.Load(1, 20, 1), "SERVED": vllm_engine.Load(2, 3, 4)}
     for name, value in brief.items():
         monkeypatch.setattr(steps, name, value)
     monkeypatch.setattr(steps, "_read_rate", lambda target: 3 * sum(steps.step_bytes("8B")))
     one, two = steps.decode("cpu", "8B")
     assert one.peer == 3 and two.peer == pytest.approx(1e6 / one.ours)
-    rate, _ = steps.beside_vllm("cpu", "marlin")
+    rate, prefill, served, _ = steps.beside_vllm("cpu", "marlin")
     assert (rate.ours, rate.peer) == pytest.approx((2e6 / two.ours, 200))
+    assert (prefill.peer, served.peer) == pytest.approx((20 / 7.01, 8 / 7.04))
     with pytest.raises(fw.Error, match="did not choose Machete"):
         list(steps.beside_vllm("cpu", "machete"))
 

@@ -44,7 +44,7 @@ DEFAULT_MODEL, DEFAULT_FORMAT = "HuggingFaceTB/SmolLM2-135M-Instruct", "q4f16_0"
 USUAL = "matmul", "model"
 IN_TORCH = (
     *("matmul", "shapes", "formats", "attention", "experts", "model", "start"),
-    *("cublas", "marlin", "machete", "w4a8", "humming"),
+    *("cublas", "marlin", "machete", "w4a8", "humming", "humming-w4a8"),
 )
 """The parts for a GPU that need torch. It is imported only when one of them runs."""
 

@@ -137,15 +137,16 @@ def w4a8(codes: Tensor, scales: Tensor) -> Prepared:
     return [words, by_group], run
 
 
-def humming(codes: Tensor, scales: Tensor, rows: Sequence[int]) -> Prepared:
+def humming(codes: Tensor, scales: Tensor, rows: Sequence[int], in_fp8: bool = False) -> Prepared:
     from humming.forward import humming_forward
     from humming.layer import HummingLayer
     from humming.tune import get_heuristics_config
 
     k, n = codes.shape
     gptq = {"quant_method": "gptq", "bits": 4, "group_size": _group(codes, scales), "sym": True}
+    inputs = {"dtype": "float8e4m3"} if in_fp8 else None
     layer = HummingLayer(
-        shape_n=n, shape_k=k, weight_config=gptq, input_config=None, torch_dtype=scales.dtype
+        shape_n=n, shape_k=k, weight_config=gptq, input_config=inputs, torch_dtype=scales.dtype
     ).cuda()
     layer.load_from_tensors({"qweight": _words(codes), "scales": scales})
     layer.transform()

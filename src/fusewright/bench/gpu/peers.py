@@ -50,46 +50,53 @@ PEERS = {
     "machete": Peer("Machete", kernels.machete, kernels.vllm_ops, 128),
     "w4a8": Peer("vLLM's W4A8", kernels.w4a8, kernels.vllm_ops, 128, torch.bfloat16, 8e-2, True),
     "humming": Peer("Humming", partial(kernels.humming, rows=ROWS), kernels.require_humming, 32),
+    "humming-w4a8": Peer(
+        "Humming's W4A8",
+        partial(kernels.humming, rows=ROWS, in_fp8=True),
+        kernels.require_humming,
+        128,
+        torch.float16,
+        6e-2,
+        True,
+    ),
 }
 
 
 def beside(target: str, name: str) -> Iterator[Result]:
     peer, has_run = PEERS[name], False
     peer.require()
-    in_int8 = peer.has_8_bit_activations and backend_for(target).has_int8
+    in_fp8 = peer.has_8_bit_activations and bool(backend_for(target).preferences.fp8_layout)
     for shape in SHAPES:
         try:
             theirs = _peer_timers(peer, *shape)
         except Exception as error:  # A peer refuses a card or a shape in any way that it likes.
             warnings.warn(f"{peer.title} is left out at {shape}: {error!r}", stacklevel=1)
             continue
-        has_run, problem = True, _problem(target, *shape, peer.group, in_int8)
-        for rows, ours, other in zip(ROWS, _own_timers(problem, in_int8), theirs, strict=True):
-            yield from against(problem.name(rows) + " in int8" * in_int8, ours, {peer.title: other})
+        has_run, problem = True, _problem(target, *shape, peer.group, in_fp8)
+        for rows, ours, other in zip(ROWS, _own_timers(problem, in_fp8), theirs, strict=True):
+            yield from against(problem.name(rows) + " in fp8" * in_fp8, ours, {peer.title: other})
     if not has_run:
         raise Error(f"{peer.title} failed at every shape", hint="the warnings above say why")
 
 
 @cache
-def _problem(target: str, depth: int, columns: int, group: int, in_int8: bool) -> MatmulProblem:
+def _problem(target: str, depth: int, columns: int, group: int, in_fp8: bool) -> MatmulProblem:
     if group == 32:  # Quantizing random floats would take seconds.
         words, scales = (depth // 8, columns), (depth // group, columns)
         parts = {"words": random_array(words, U32), "scales": random_array(scales, F16)}
         weight = PackedWeight(format_named("q4f16_0"), parts, depth, {})
     else:
         weight = random_packed("gptq", depth, columns)
-    return MatmulProblem(weight, target, activations="int8" if in_int8 else None)
+    return MatmulProblem(weight, target, activations="fp8" if in_fp8 else None)
 
 
-def _own_timers(problem: MatmulProblem, in_int8: bool) -> Iterator[Timer]:
+def _own_timers(problem: MatmulProblem, in_fp8: bool) -> Iterator[Timer]:
     copies = problem.copies(max(ROTATED_BYTES, LEAST_COPIES * problem.nbytes))
     bias, *parts = (to_torch(x).to(DEVICE) for x in (problem.bias, *problem.weight.parts.values()))
     exact = problem.decoded(*parts)
     for rows in ROWS:
         x = torch.randn(rows, len(exact), dtype=bias.dtype, device=DEVICE)
-        verify(
-            problem.name(rows), copies[0](x), x.float() @ exact + bias, 3e-2 if in_int8 else 2e-3
-        )
+        verify(problem.name(rows), copies[0](x), x.float() @ exact + bias, 5e-2 if in_fp8 else 2e-3)
         yield graph_timer([partial(each, x) for each in copies])
 
 

@@ -5,6 +5,7 @@ On an NVIDIA GPU, nothing here imports torch.
 
 from __future__ import annotations
 
+import gc
 from collections.abc import Iterator
 from functools import cache, partial
 
@@ -16,6 +17,7 @@ from fusewright.bench import cuda_ceilings
 from fusewright.bench.batch import Batch
 from fusewright.bench.gpu import vllm_engine
 from fusewright.bench.gpu.random_llama import SHAPES, RandomLlama
+from fusewright.bench.gpu.vllm_engine import Load
 from fusewright.bench.jobs import step_seconds, whole_seconds
 from fusewright.bench.timing import Result, Timer, in_turn, verify
 from fusewright.driver.executable import Executable
@@ -30,7 +32,7 @@ from fusewright.models import architecture
 
 CACHED, STEPS = 512, 32
 SEQUENCES, BESIDE_VLLM = (1, 2, 4, 8, 16, 64), (1, 16, 64)
-SERVED = 512, 128
+PREFILL, SERVED = Load(1, 2048, 1), Load(512, 128, 128)
 IDS = np.random.default_rng(0).integers(0, 128000, 2048).tolist()
 SAMPLINGS: dict[str, SamplingOptions] = {
     "greedy": {},
@@ -40,8 +42,13 @@ BYTES_PER_WEIGHT = 18 / 32
 """q4f16_0 has 16 bytes of codes and 2 of scale for 32 weights."""
 
 
-def compiled(checkpoint: RandomLlama, target: str, invariant: bool = False) -> Model:
-    backend, options = backend_for(target), LoadOptions(invariant=invariant)
+def compiled(
+    checkpoint: RandomLlama, target: str, invariant: bool = False, activations: str | None = None
+) -> Model:
+    backend, options = (
+        backend_for(target),
+        LoadOptions(activations=activations, invariant=invariant),
+    )
     source = ModelSource(
         checkpoint, architecture(checkpoint.config), None, DEFAULT_SEQ_LEN, options
     )
@@ -98,24 +105,43 @@ def decode(target: str, shape: str) -> Iterator[Result]:
         yield Result(name, "µs", times[count] * 1e6, "a step of one", times[1] * 1e6, True)
 
 
+@cache
+def _load_seconds(target: str, activations: str | None) -> list[float]:
+    """For `PREFILL` and `SERVED`. As for vLLM, each is the shorter of two runs."""
+    model, times = compiled(RandomLlama(), target, activations=activations), []
+    gc.freeze()  # As `fusewright serve` and vLLM do once they have started.
+    for requests, prompt, new in PREFILL, SERVED:
+        ids = np.random.default_rng(0).integers(0, SHAPES["8B"]["vocab_size"], (requests, prompt))
+        times.append(min(whole_seconds(model, ids.tolist(), new) for _ in range(2)))
+    gc.unfreeze()
+    return times
+
+
+def _loads(target: str, peer: str, theirs: list[float]) -> Iterator[Result]:
+    """A prefill counts its prompt's tokens, and many requests count those that they generate."""
+    served = "{} requests of {} tokens in and {} out".format(*SERVED)
+    tokens = {f"prefill of {PREFILL.prompt}": PREFILL.prompt, served: SERVED.requests * SERVED.new}
+    for activations in [None, "fp8"] if backend_for(target).preferences.fp8_layout else [None]:
+        times = zip(tokens.items(), _load_seconds(target, activations), theirs, strict=True)
+        for (name, count), own, other in times:
+            name += f", in {activations}" if activations else ""
+            yield Result(f"8B, {name}", "tokens/s", count / own, peer, count / other)
+
+
 def serving(target: str) -> Iterator[Result]:
-    """Many requests that arrive together, in generated tokens a second."""
-    model, (requests, length) = compiled(RandomLlama(), target), SERVED
-    prompts = np.random.default_rng(0).integers(0, 128000, (requests, length)).tolist()
-    one, whole = in_turn(2, decode_timer(model, 1), partial(whole_seconds, model, prompts, length))
-    name = f"8B, {requests} requests of {length} tokens in and {length} out"
-    yield Result(name, "tokens/s", requests * length / whole, "one sequence", 1 / one)
+    yield from _loads(target, "float activations", _load_seconds(target, None))
 
 
 def beside_vllm(target: str, kernel: str) -> Iterator[Result]:
     vllm_engine.require()
     times, title = _step_seconds(target, "8B", SEQUENCES), f"vLLM with {kernel.title()}"
     card = int(target.partition(":")[2] or 0)
-    theirs = vllm_engine.measure(kernel, SHAPES["8B"], CACHED, BESIDE_VLLM, card)
+    theirs = vllm_engine.measure(kernel, SHAPES["8B"], CACHED, BESIDE_VLLM, [PREFILL, SERVED], card)
     if theirs.weight_bytes > 1.2 * (own_bytes := step_bytes("8B")[0]):
         size = human_bytes(theirs.weight_bytes)
         raise Error(f"{title} has {size} of weights, so it has left some of them unquantized")
     for count, rate in zip(BESIDE_VLLM, theirs.rates, strict=True):
         name = f"8B, decode of {count} sequence{'s' * (count > 1)}"
         yield Result(name, "tokens/s", count / times[count], title, rate)
+    yield from _loads(target, title, theirs.seconds)
     yield Result("8B, weights read", "MB", own_bytes / 1e6, title, theirs.weight_bytes / 1e6, True)

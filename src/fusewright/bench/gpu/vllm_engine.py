@@ -1,4 +1,4 @@
-"""The vLLM engine's decode rate, with random 4-bit weights. It runs in a process of its own."""
+"""The vLLM engine's speed, with random 4-bit weights. It runs in a process of its own."""
 
 from __future__ import annotations
 
@@ -22,10 +22,21 @@ GROUPS = {"marlin": 32, "machete": 128}
 """The group size for each kernel. Marlin's gives q4f16_0's bytes, and Machete has no other."""
 SHORT, LONG = 16, 272
 """Two lengths of output. The difference of their times leaves the prefill out."""
+MAX_SEQUENCES, CACHE_BYTES = 256, 12 << 30
+"""As many run at once as in our engine, and the KV cache holds them all."""
+GRAPH_SIZES = 32, 64, 128, 192, 256, 512
 _OFFLINE = {
     **{"HF_HUB_OFFLINE": "1", "VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"},
     **{"VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"},
 }
+
+
+class Load(NamedTuple):
+    """Requests that arrive together."""
+
+    requests: int
+    prompt: int
+    new: int
 
 
 class Measured(NamedTuple):
@@ -33,6 +44,8 @@ class Measured(NamedTuple):
     """All but the embedding's."""
     rates: list[float]
     """Tokens a second, for each number of sequences."""
+    seconds: list[float]
+    """For each load."""
 
 
 def require() -> None:
@@ -41,9 +54,14 @@ def require() -> None:
 
 
 def measure(
-    kernel: str, settings: Mapping[str, Any], cached: int, counts: Sequence[int], card: int = 0
+    kernel: str,
+    settings: Mapping[str, Any],
+    cached: int,
+    counts: Sequence[int],
+    loads: Sequence[Load] = (),
+    card: int = 0,
 ) -> Measured:
-    """Decodes each count of sequences, on a Llama with these `settings`."""
+    """Decodes each count of sequences and serves each load, on a Llama with these `settings`."""
     gptq = {"quant_method": "gptq", "bits": 4, "group_size": GROUPS[kernel], "sym": True}
     gptq |= {"desc_act": False, "lm_head": True}
     gptq["modules_in_block_to_quantize"] = ["_proj", "lm_head"]  # Without this, none is quantized.
@@ -57,7 +75,7 @@ def measure(
         variables["CUDA_VISIBLE_DEVICES"] = visible.split(",")[card] if visible else str(card)
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
-        command = [sys.executable, "-m", __name__, folder, *map(str, (cached, *counts))]
+        command = [sys.executable, "-m", __name__, folder, json.dumps([cached, counts, loads])]
         done = subprocess.run(command, capture_output=True, errors="replace", env=variables)
         log = (done.stdout + done.stderr).splitlines()
         if done.returncode:
@@ -100,7 +118,7 @@ def _generate(llm: Any, sequences: int, prompt: int, new: int) -> float:
     return time
 
 
-def _main(folder: str, cached: int, *counts: int) -> None:
+def _main(folder: str, cached: int, counts: list[int], loads: list[list[int]]) -> None:
     from vllm import LLM
 
     llm = LLM(
@@ -108,24 +126,26 @@ def _main(folder: str, cached: int, *counts: int) -> None:
         load_format="dummy",
         skip_tokenizer_init=True,
         dtype="bfloat16",
-        max_model_len=2 * max(cached, LONG),
-        max_num_seqs=max(counts),
-        gpu_memory_utilization=0.5,  # The process that started this one holds a model too.
+        max_model_len=2 * max(cached, LONG, *(prompt + new for _, prompt, new in loads)),
+        max_num_seqs=MAX_SEQUENCES,
+        gpu_memory_utilization=0.2,  # The process that started this one holds models too.
+        kv_cache_memory_bytes=CACHE_BYTES,
         enable_prefix_caching=False,
         disable_log_stats=True,
         worker_extension_cls="fusewright.bench.gpu.vllm_engine.WorkerExtension",
-        compilation_config={"cudagraph_capture_sizes": [*counts]},
+        compilation_config={"cudagraph_capture_sizes": sorted({*counts, *GRAPH_SIZES})},
     )
     llm.collective_rpc("randomize_codes")
     prompt, rates = cached - (SHORT + LONG) // 2, []  # So the timed steps have `cached` on average.
     for count in counts:
         timer = partial(_generate, llm, count, prompt)
         timer(SHORT)
-        time = statistics.median(timer(LONG) - timer(SHORT) for _ in range(3))
+        time = statistics.median(timer(LONG) - timer(SHORT) for _ in range(3 if count < 64 else 1))
         rates.append(count * (LONG - SHORT) / time)
-    measured = Measured(llm.collective_rpc("weight_bytes")[0], rates)
+    times = [min(_generate(llm, *load) for _ in range(2)) for load in loads]
+    measured = Measured(llm.collective_rpc("weight_bytes")[0], rates, times)
     Path(folder, "measured.json").write_text(json.dumps(measured))
 
 
 if __name__ == "__main__":
-    _main(sys.argv[1], *map(int, sys.argv[2:]))
+    _main(sys.argv[1], *json.loads(sys.argv[2]))
