@@ -120,7 +120,8 @@ class _Reference:
         return _cost(label, _size(model, bool(format)), terms)
 
     def _loaded(self, name: Name, **options: Any) -> tuple[Model, About]:
-        model = model_for("text", name, self._device.target, self._device.threads, **options)
+        options |= {"target": self._device.target, "threads": self._device.threads, "draft": "none"}
+        model = model_for("text", name, **options)
         return model, parts_of(model)[1]
 
     def _require_alike(self, name: Name, model: Model, about: About) -> None:

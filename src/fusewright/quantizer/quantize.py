@@ -210,7 +210,8 @@ class _Job:
 
         def sample() -> dict[str, Array]:
             options: dict[str, Any] = {"target": device.target, "threads": device.threads}
-            options |= {"quantization": "Q8_0", "max_seq_len": length, "invariant": True}
+            options |= {"quantization": "Q8_0", "max_seq_len": length}
+            options |= {"invariant": True, "draft": "none"}
             model, fluent = load_model(self._source.path, **options), count - noisy * length
             return {"ids": texts.sampled(model, network.vocabulary, fluent, length, [0, seed])}
 
