@@ -22,8 +22,8 @@ from tests.support.arrays import random
 PAGES = {path.stem: path for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 CONTINUING = {"deployment", "reports", "verify"}
 """Their `exe` and `x` are those of the Python API's example."""
-SLOW = "fusewright (bench|serve) (.*)"
-"""Their flags are checked here, and `tests/bench` and `tests/serve` run them."""
+SLOW = "fusewright (bench|serve|quantize|eval) (.*)"
+"""Their flags are checked here, and the tests of their own packages run them."""
 NOT_OURS = ("scripts/test", "common=", "cmake ")
 
 
