@@ -44,11 +44,12 @@ def test_a_budget_knows_each_formats_error(name):
 
 @pytest.mark.parametrize("name", GGML_ERRORS)
 def test_blocks_that_are_flat_sparse_or_tiny(name):
-    rows = np.zeros((6, 256), "float32")
+    rows = np.zeros((9, 256), "float32")
     rows[1], rows[2], rows[3, 7], rows[4, 32:64] = 0.5, -0.25, 3, WEIGHTS[0, :32]
     rows[5] = WEIGHTS[0, :256] / 300
+    rows[6:] = WEIGHTS[0, :256] * np.float32([[1e-20], [1e-30], [1e-38]])  # Dead neurons.
     got = encoded(name, rows)
-    assert not got[0].any()
+    assert not got[0].any() and (abs(got[6:]) < 1e-5).all()
     for i in range(1, 6):
         assert error(got[i], rows[i]) < 2 * GGML_ERRORS[name], i
 

@@ -139,6 +139,9 @@ def test_a_budget_is_spent_as_well_as_by_trying_everything():
 def test_experts_are_calibrated_on_their_own_tokens(kind, tmp_path):
     shape = SHAPE | EXPERTS | {"num_hidden_layers": 1, "kind": "mixtral"}
     folder, suffix = checkpoints.save(tmp_path / "model", **shape), ".gguf" * (kind == "Q4_0")
+    weights = {x: y.bfloat16() for x, y in load_file(folder / "model.safetensors").items()}
+    weights["model.layers.0.block_sparse_moe.experts.1.w1.weight"][3] *= 1e-20  # A dead neuron.
+    save_file(weights, folder / "model.safetensors")
     ours = fw.quantize_model(folder, tmp_path / f"a{suffix}", type=kind, text=PROSE, tokens=1024)
     plain = fw.quantize_model(folder, tmp_path / f"b{suffix}", type=kind, calibrate=False)
     assert cost(folder, ours.path) < 0.85 * cost(folder, plain.path)

@@ -40,6 +40,10 @@ def _in_five_bits(codes: Tensor) -> Fields:
     return pack_fields(runs(codes >> 4, 8), 1, U8), pack_planes(codes & 15, 4)
 
 
+def _exact_inverse(scale: Tensor) -> Tensor:
+    return fn.where(scale == 0, 0, 1 / scale)
+
+
 def _centered(bits: int) -> Levels:
     return Levels(range(-(1 << bits - 1), 1 << bits - 1))
 
@@ -121,7 +125,7 @@ class Q4_0:
         scale = take_along_axis(values, abs(values).argmax(-1, keepdims=True)) / -8
         # This is `values / scale + 8.5`. Ties need the product rounded before the sum, so an exact
         # `* 4` stands between them, and only that could be contracted into an FMA.
-        codes = fn.minimum(((values * inverse(scale) * 4 + 34) * 0.25).astype(I32), 15)
+        codes = fn.minimum(((values * _exact_inverse(scale) * 4 + 34) * 0.25).astype(I32), 15)
         return fn.round_to(scale, F16), pack_planes(codes, 4)
 
 
@@ -183,7 +187,7 @@ class Q8_0:
     def encode(values: Tensor) -> Fields:
         """The greatest magnitude becomes 127. Ties round away from zero."""
         scale = abs(values).max(-1, keepdims=True) / 127
-        size = abs(values * inverse(scale))
+        size = abs(values * _exact_inverse(scale))
         whole = fn.floor(size) + fn.floor(2 * (size - fn.floor(size)))
         return fn.round_to(scale, F16), (fn.sign(values) * whole).astype(I8)
 

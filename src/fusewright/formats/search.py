@@ -53,7 +53,8 @@ class Levels(NamedTuple):
 
 
 def inverse(scale: Tensor) -> Tensor:
-    return fn.where(scale == 0, 0, 1 / scale)
+    """0 for a scale that is nearly 0, as a dead neuron's are. Its inverse could overflow."""
+    return fn.where(abs(scale) < 2.0**-100, 0, 1 / scale)
 
 
 def stored(scale: Tensor) -> Tensor:
