@@ -170,7 +170,9 @@ class Drafter:
             self.step.add(steps / self._costs.step(count))
         for job, choice in zip([*wanting], choices, strict=True):
             if isinstance(choice, Choice):
-                wanting[job].calibration.add(wanting[job].guess, choice.token, _log_odds(choice))
+                # A draft may have more tokens than its model, which cannot run those.
+                token = choice.token if choice.token < job.row.settings.vocabulary else 0
+                wanting[job].calibration.add(wanting[job].guess, token, _log_odds(choice))
             else:  # Its logits are not finite, or every token is ruled out.
                 wanting.pop(job).acceptance = 0
         return wanting

@@ -12,7 +12,7 @@ from fusewright.backends.targets import backend_for
 from fusewright.checkpoints.checkpoint import Checkpoint
 from fusewright.engine import built
 from fusewright.engine.forward import Forward
-from fusewright.engine.model import Model, parts_of, with_speculation
+from fusewright.engine.model import About, Model, parts_of, with_speculation
 from fusewright.engine.options import LoadOptions
 from fusewright.engine.paging.budget import Demand
 from fusewright.engine.paging.pool import Size
@@ -53,7 +53,7 @@ def compiled_with(
     head_of(source := source._replace(has_head=True))
     model = source.model(executable := source.executable(backend), invariant)
     head = partial(HeadForward, head_executable(source, executable, backend))
-    return _drafted(model, head, vocabulary, model.max_seq_len, is_head=True)
+    return _drafted(model, head, parts_of(model)[1], is_head=True)
 
 
 def opened_with(
@@ -78,8 +78,7 @@ def _with(draft: DraftOption, model: Model, load: Callable[[int], Model] | None)
         place = "is split over ranks" if forward.collectives else f"runs on {small.target}"
         problem = f"the draft {about.checkpoint.path} {place}, but the model runs on {model.target}"
         raise Error(problem, hint="load both on one target")
-    length = min(small.max_seq_len, model.max_seq_len)
-    return _drafted(model, lambda _: parts_of(small)[0], about.vocabulary, length, is_head=False)
+    return _drafted(model, lambda _: parts_of(small)[0], about, is_head=False)
 
 
 def _draft_model(
@@ -134,15 +133,16 @@ def _require_same_tokens(draft: Checkpoint, own: int, model: Checkpoint, theirs:
         raise Error(f"{problem}: {len(names[0])} tokens, and not {len(names[1])}", hint=hint)
 
 
-def _drafted(
-    model: Model, new: Callable[[Forward], Forward], vocabulary: int, length: int, is_head: bool
-) -> Model:
+def _drafted(model: Model, new: Callable[[Forward], Forward], draft: About, is_head: bool) -> Model:
     """The draft's pools have room for as many sequences as the model's."""
     forward, about, options = parts_of(model)
+    vocabulary, length = draft.vocabulary, min(draft.max_seq_len, about.max_seq_len)
     own, like = new(forward), next(iter(options.pools.values()), Size(1, 1, 1))
     pages = Demand(own.page_bytes, own.page_size, own.backend.prefill_chunk).pages(length)
     pools = {kind: Size(*(count * x // like.first for x in like)) for kind, count in pages.items()}
-    active = min(options.active_vocabulary or about.vocabulary, vocabulary)
+    # Its sampler must cover its own arg-max, and every token that a request's rules may name.
+    actives = (x.checkpoint.active_vocabulary or x.vocabulary for x in (draft, about))
+    active = min(max(actives), vocabulary)
     return with_speculation(
         model, Speculation(Draft(new, vocabulary, active, length, pools, is_head))
     )
