@@ -69,9 +69,15 @@ class PrefixCache:
         return True
 
     def settle(self, sequence: Sequence, end: int) -> None:
-        """Takes back the drafted tokens from `end` on. A recurrent state goes back further."""
+        """Takes back the drafted tokens from `end` on. A recurrent state goes back further.
+
+        The blocks that the rest has filled are published now, before they can leave a window.
+        """
         sequence.computed = min([kind.settle(sequence, end) for kind in self.kinds], default=end)
         sequence.undone = end - sequence.computed
+        whole = min(sequence.computed, len(sequence.tokens)) // self.size * self.size
+        for kind in self.kinds:
+            self._publish(sequence, kind, whole)
 
     def snapshot_cuts(self, sequence: Sequence) -> list[int]:
         """Where a step must end, so that a prompt that extends this one can resume there."""
@@ -79,9 +85,13 @@ class PrefixCache:
         return [] if is_rewound else [(sequence.length - 1) // self.size * self.size]
 
     def release(self, sequence: Sequence) -> None:
-        """Its pages stay in the cache until their memory is needed."""
+        """Its pages stay in the cache until their memory is needed.
+
+        A reply's last token is left out even if a draft has run it, since no plain step would have.
+        """
+        end = min(sequence.computed, max(len(sequence.tokens) - 1, sequence.prompt_length))
         for kind in self.kinds:
-            self._publish(sequence, kind, min(sequence.computed, len(sequence.tokens)))
+            self._publish(sequence, kind, end)
             kind.release(sequence)
         sequence.computed = sequence.undone = 0
 
