@@ -1,6 +1,8 @@
 """Checks that speculative decoding changes no reply.
 
 python -m tests.campaigns.speculation cpu MODEL [DRAFT]    200 prompts, greedy and seeded
+python -m tests.campaigns.speculation cpu forced [FAMILY...]    long drafts, refused anywhere
+python -m tests.campaigns.speculation cpu mixes    overlapping requests, on a host or as on a device
 python -m tests.campaigns.speculation cpu heads [FAMILY...]    multi-token heads, compiled
 python -m tests.campaigns.speculation cpu gguf LLAMA_CPP    the same, from its converter's files
 
@@ -12,6 +14,7 @@ import random
 import sys
 import tempfile
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -19,8 +22,10 @@ import pytest
 import fusewright as fw
 from fusewright.bench.speculation import CODE, TEXT
 from fusewright.checkpoints.find import find
+from fusewright.engine.speculation.guesses import Guess
+from fusewright.engine.speculation.lookup import Lookup
 from tests.campaigns.verdict import report
-from tests.support import engines, families
+from tests.support import drafts, engines, families
 from tests.support.heads import HEADS, Head
 
 PROMPTS, TOKENS, BATCH = 200, 32, 4
@@ -49,6 +54,49 @@ def compare(model):
             drafted, accepted = drafted + x.drafted_tokens, accepted + x.accepted_tokens
     print(f"{wrong} of {PROMPTS} replies differ; {accepted} of {drafted} guesses were accepted")
     return wrong or not accepted
+
+
+def check_forced(name, folder, **options):
+    """Each draft is the true reply, often with one token changed. Later prompts then resume it."""
+    model = fw.load_model(families.save(folder, families.network(name)), **options)
+    length, source, known = min(model.max_seq_len, 300), random.Random(0), []
+    on, off = (engines.fresh(model, draft=x, max_seq_len=length) for x in ("lookup", "none"))
+
+    def guess(_, tokens, most, __):
+        rest = next((x[len(tokens) :] for x in known if x[: len(tokens)] == tokens), [])
+        draft = [*rest, *[5] * most][: source.randint(0, most)]
+        if draft and source.random() < 0.6:
+            draft[source.randrange(len(draft))] = source.randrange(64)
+        return Guess(draft, [1.0] * len(draft))
+
+    wrong = accepted = 0
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Lookup, "guess", guess)
+        for seed in range(10):
+            sizes = source.choices([1, 9, 31, 32, 50], k=source.choice([1, 1, 3]))
+            batch = [source.choices(range(3, 64), k=x) for x in sizes]
+            given = {"max_tokens": source.choice([20, 60, 999]), "temperature": 1, "seed": seed}
+            given |= {"logprobs": 2, "stop": None if seed % 3 else ["A", "B"]}
+            want = off.generate(batch, **given)
+            known[:] = [x + y.token_ids for x, y in zip(batch, want, strict=True)]
+            got = on.generate(batch, **given)
+            for prompt in *known, *batch:
+                for each, replies in (on, got), (off, want):
+                    replies += [each.generate([*prompt, 7, 7][:length], max_tokens=1, logprobs=2)]
+            for x, y in zip(got, want, strict=True):
+                wrong += (x, x.logprobs, x.cached_tokens) != (y, y.logprobs, y.cached_tokens)
+                accepted += x.accepted_tokens
+    print(f"{name}: {wrong} replies differ; {accepted} guesses were accepted")
+    return bool(wrong or not accepted)
+
+
+def check_mixes(folder):
+    for kind in "plain", "hybrid":
+        model, draft = drafts.pair(kind, folder)
+        for source, runs_ahead in product(["lookup", draft], [False, True]):
+            with pytest.MonkeyPatch.context() as patch:
+                drafts.check_mix(model, source, runs_ahead, patch)
+        print(f"{kind}: no reply differs")
 
 
 def converted(folder):
@@ -86,7 +134,7 @@ def check_head(name, folder, llama_cpp, **options):
 
 
 def main(target, name, *rest):
-    if name in ("heads", "gguf", *families.FAMILIES):
+    if name in ("forced", "mixes", "heads", "gguf", *families.FAMILIES):
         engines.guess_freely(pytest.MonkeyPatch())
     options, llama_cpp = {"target": target, "invariant": True}, None
     if name == "gguf":
@@ -95,6 +143,12 @@ def main(target, name, *rest):
         for loaded in [x for x in sys.modules if x.partition(".")[0] == "gguf"]:
             del sys.modules[loaded]
     with tempfile.TemporaryDirectory() as folder:
+        if name == "mixes":
+            return check_mixes(Path(folder))
+        if name == "forced":
+            return sum(
+                check_forced(x, Path(folder, x), **options) for x in rest or families.FAMILIES
+            )
         if name in ("heads", "gguf"):
             return sum(check_head(x, Path(folder, x), llama_cpp, **options) for x in rest or HEADS)
         if name in families.FAMILIES:

@@ -22,8 +22,7 @@ from tests.support.mixing import ids, mix, one_sequence
 
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    folder = tiny.save(tmp_path_factory.mktemp("plain"), tiny.talker(tiny.byte_level()))
-    return tiny.load(folder, max_seq_len=400)
+    return fresh(engines.compiled("plain", tmp_path_factory.getbasetemp()))
 
 
 @pytest.fixture(scope="module", params=["cpu", ON_GPU])
@@ -34,7 +33,7 @@ def anywhere(request, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    return engines.load_hybrid(tmp_path_factory.mktemp("hybrid"))
+    return fresh(engines.compiled("hybrid", tmp_path_factory.getbasetemp()))
 
 
 @pytest.mark.parametrize("seed", range(3))

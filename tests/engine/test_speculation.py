@@ -1,22 +1,21 @@
 """With lookup or a draft model, a reply is exactly the one that it is without."""
 
 import random
-from functools import partial
 from itertools import product
 
 import numpy as np
 import pytest
 
 import fusewright as fw
-from fusewright.backends.cpu.backend import CpuBackend
-from fusewright.engine.assemble import assembled
 from fusewright.engine.forward import Forward, Prediction
-from fusewright.engine.options import LoadOptions
+from fusewright.engine.paging.cache import PrefixCache
+from fusewright.engine.paging.pool import Size
+from fusewright.engine.paging.sequence import Sequence
 from fusewright.engine.scheduler import Scheduler
 from fusewright.engine.speculation.costs import Costs, Offer
 from fusewright.engine.speculation.lookup import MAX_MATCH, MIN_MATCH, Lookup, longest_match
-from fusewright.ir.arrays import to_numpy
 from tests.support import engines, tiny
+from tests.support.drafts import Blurred, check_mix, pair, same_replies
 from tests.support.engines import fresh, watch_steps
 from tests.support.mixing import ids, mix, one_sequence
 
@@ -35,52 +34,19 @@ OPTIONS = {
 }
 
 
-class Blurred(Forward):
-    """As a draft, it is right about three times in four."""
-
-    gains = 1 + 0.25 * np.random.default_rng(1).standard_normal(320, np.float32)
-
-    def run(self, spans):
-        logits = to_numpy(super().run(spans).logits) * self.gains
-        return Prediction(*map(self.backend.copy, (logits, logits.argmax(-1))))
-
-
-def pair(folder, kind, target="cpu", **options):
-    if kind == "hybrid":
-        model = engines.load_hybrid(folder, target, **options)
-    else:
-        folder = tiny.save(folder, tiny.talker(tiny.byte_level()))
-        model = tiny.load(folder, max_seq_len=400, target=target, **options)
-    return model, assembled(partial(Blurred, model._executable), model._about, LoadOptions())
-
-
 @pytest.fixture(scope="module")
 def plain(tmp_path_factory):
-    return pair(tmp_path_factory.mktemp("plain"), "plain")
+    return pair("plain", tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture(scope="module")
 def hybrid(tmp_path_factory):
-    return pair(tmp_path_factory.mktemp("hybrid"), "hybrid")
+    return pair("hybrid", tmp_path_factory.getbasetemp())
 
 
 @pytest.fixture
 def freely(monkeypatch):
     engines.guess_freely(monkeypatch)
-
-
-def flat(replies):
-    return [y for x in replies for y in (x if isinstance(x, list) else [x])]
-
-
-def same_replies(model, prompts, **options):
-    """Gives the tokens that were drafted, and those that were accepted."""
-    options = {"max_tokens": 70, "logprobs": 2} | options
-    got, want = (flat(model.generate(prompts, speculate=x, **options)) for x in (True, False))
-    for x, y in zip(got, want, strict=True):
-        assert (x, x.logprobs, x.finish_reason) == (y, y.logprobs, y.finish_reason)
-        assert not y.drafted_tokens
-    return sum(x.drafted_tokens for x in got), sum(x.accepted_tokens for x in got)
 
 
 @pytest.mark.parametrize("name", OPTIONS)
@@ -97,30 +63,37 @@ def test_a_reply_may_end_anywhere_in_a_draft_and_leaves_a_right_cache(kind, requ
     model, draft = request.getfixturevalue(kind)
     whole = model.generate(prompt := ids(0, 20), max_tokens=30, speculate=False)
     for cut, end in product(range(8, 16), ("stop", "max_tokens")):
-        own, option = fresh(model, draft=draft), whole[cut - 3 : cut] if end == "stop" else cut
-        got, want = (x.generate(prompt, **{end: option}) for x in (own, model))
+        both = fresh(model, draft=draft), fresh(model, draft="none")
+        option = whole[cut - 3 : cut] if end == "stop" else cut
+        got, want = (x.generate(prompt, **{end: option}) for x in both)
         assert (got, got.token_ids, got.finish_reason) == (want, want.token_ids, want.finish_reason)
         longer = [*prompt, *got.token_ids, 9]
-        got, want = (x.generate(longer, max_tokens=1, logprobs=3) for x in (own, fresh(model)))
-        assert got.logprobs == want.logprobs
+        got, want = (x.generate(longer, max_tokens=1, logprobs=3) for x in both)
+        assert (got.logprobs, got.cached_tokens) == (want.logprobs, want.cached_tokens)
 
 
-@pytest.mark.parametrize("runs_ahead", [False, True])
-@pytest.mark.parametrize("source", ["lookup", "model"])
-@pytest.mark.parametrize("kind", ["plain", "hybrid"])
+def test_a_block_that_a_draft_carries_out_of_its_window_is_cached():
+    cache = PrefixCache({"window3": Size(9, 9, 9)}, 4, 16)
+    scheduler, sequence = Scheduler(cache, 16, 1, invariant=True), Sequence([1, 2], 99)
+    scheduler.waiting.append(sequence)
+    scheduler.plan()
+    sequence.tokens += [3]
+    sequence.tokens += scheduler.plan({sequence: [4, 5, 6, 7, 8]}).drafts[sequence]
+    cache.settle(sequence, sequence.length)
+    sequence.tokens += [9]
+    scheduler.plan()
+    cache.admit(following := Sequence([1, 2, 0], 1), None)
+    assert following.cached == 2
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "runs_ahead"),
+    [*product(["plain", "hybrid"], ["lookup", "model"], [False]), ("hybrid", "model", True)],
+)
 def test_any_mix_with_drafts(kind, source, runs_ahead, request, monkeypatch, freely):
-    (model, draft), plans, plan = request.getfixturevalue(kind), [], Scheduler.plan
-    monkeypatch.setattr(Scheduler, "plan", lambda *x: plans.append(plan(*x)) or plans[-1])
-    if runs_ahead:
-        engines.run_ahead(monkeypatch)
-    monkeypatch.setattr(CpuBackend, "prefill_chunk", 64)
-    budget, draft = one_sequence(fresh(model)), draft if source == "model" else source
-    assert mix(fresh(model, 2 * budget, draft), fresh(model), 0, 10, np.testing.assert_array_equal)
-    crowded = fresh(model, budget, draft)
-    assert same_replies(crowded, [ids(i, 60) for i in range(3)], max_tokens=170)[1]
-    if drafter := crowded._engine.speculator.drafter:
-        assert not any(x.pool.held for x in drafter._store.cache.kinds)
-    assert any(x.preempted for x in plans) and sum(len(x.drafts) for x in plans) > 20
+    """The campaign has the other cases, which are slow."""
+    model, draft = request.getfixturevalue(kind)
+    check_mix(model, draft if source == "model" else source, runs_ahead, monkeypatch)
 
 
 def test_a_device_verifies_in_its_recordings(plain, monkeypatch, freely):
@@ -128,15 +101,15 @@ def test_a_device_verifies_in_its_recordings(plain, monkeypatch, freely):
     calls, arguments = [], Forward.arguments
     monkeypatch.setattr(Forward, "arguments", lambda *x: calls.append(x[1]) or arguments(*x))
     model = fresh(plain[0], draft=plain[1])
-    for name in "greedy", "penalties", "regex":
-        assert same_replies(model, [ids(0, 9), ids(1, 5)], **OPTIONS[name])[1] > 10
+    for options in {}, OPTIONS["penalties"], {"regex": "[a-x]{20}z[a-w]{9}"}:
+        assert same_replies(model, [ids(0, 9), ids(1, 5)], max_tokens=30, **options)[1] > 10
     assert not any(x.is_decoding for spans in calls for x in spans)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("kind", ["plain", "hybrid"])
 def test_drafts_on_a_gpu(kind, tmp_path, freely):
-    model, draft = pair(tmp_path, kind, "cuda", invariant=True)
+    model, draft = pair(kind, tmp_path, target="cuda", invariant=True)
     for options in OPTIONS.values():
         assert same_replies(fresh(model, draft=draft), [ids(0, 300), ids(1, 5)], **options)[1] > 10
     for source in "lookup", draft:
@@ -147,7 +120,7 @@ def test_drafts_on_a_gpu(kind, tmp_path, freely):
 @pytest.mark.gpu
 def test_drafts_on_a_gpu_with_its_usual_kernels(tmp_path, freely):
     """Each token is the best one, but for rounding."""
-    model, draft = pair(tmp_path, "plain", "cuda")
+    model, draft = pair("plain", tmp_path, target="cuda")
     assert not model.generate(ids(0, 9) * 5, max_tokens=70).drafted_tokens
     for reply in fresh(model, draft=draft).generate([ids(0, 9)] * 3, max_tokens=70):
         logits = model.logits(ids(0, 9) + reply.token_ids)[8:-1]
@@ -261,13 +234,17 @@ def test_lookup_picks_a_copy_up_after_an_edit_and_doubts_what_was_replaced():
     assert guess.chances[0] > 0.8 and guess.chances[19] < 0.7 * guess.chances[18]
 
 
-def test_a_draft_may_have_less_padding_and_a_shorter_context(plain, tmp_path, freely):
+def test_a_draft_may_have_other_padding_and_a_shorter_context(plain, tmp_path, freely):
     wide = tiny.network(vocab_size=352)
     for name, x in tiny.talker(tiny.byte_level()).state_dict().items():
         wide.state_dict()[name].zero_()[: len(x)] = x
+    wide.lm_head.weight[350] = 2 * wide.lm_head.weight[LETTER("e")]
     model = tiny.load(tiny.save(tmp_path, wide), draft=fresh(plain[0], max_seq_len=64))
     options = {"logit_bias": {340: 2.0}, "repetition_penalty": 1.1}
     assert same_replies(model, [[351, 7, 8]], max_tokens=90, **options)[1] > 5
+    assert 350 in model.generate(ids(0, 9), max_tokens=70).token_ids
+    for options in {}, OPTIONS["bias"], OPTIONS["penalties"]:
+        assert same_replies(fresh(plain[0], draft=model), [ids(0, 9)], **options)[1] > 5
 
 
 def test_a_draft_by_name_follows_the_model(plain, freely):

@@ -1,5 +1,7 @@
 """Models for testing the engine, and ways to watch it."""
 
+from functools import cache
+
 import torch
 
 import fusewright as fw
@@ -50,6 +52,15 @@ def load_hybrid(folder, target="cpu", **options):
     tiny.save(folder, hybrid_network(), config={"model_type": "hybrid"})
     fw.register_model("hybrid", Hybrid)
     return fw.load_model(folder, target=target, threads=1, max_seq_len=400, **options)
+
+
+@cache
+def compiled(kind, base, target="cpu", **options):
+    """The "plain" or the "hybrid" model, loaded once for all tests. Each takes a `fresh` one."""
+    if kind == "hybrid":
+        return load_hybrid(base / "shared-hybrid", target, **options)
+    folder = tiny.save(base / "shared-plain", tiny.talker(tiny.byte_level()))
+    return tiny.load(folder, max_seq_len=400, target=target, **options)
 
 
 def fresh(model, cache_memory=None, draft=None, **changes):
