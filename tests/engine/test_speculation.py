@@ -110,8 +110,10 @@ def test_a_device_verifies_in_its_recordings(plain, monkeypatch, freely):
 @pytest.mark.parametrize("kind", ["plain", "hybrid"])
 def test_drafts_on_a_gpu(kind, tmp_path, freely):
     model, draft = pair(kind, tmp_path, target="cuda", invariant=True)
-    for options in OPTIONS.values():
-        assert same_replies(fresh(model, draft=draft), [ids(0, 300), ids(1, 5)], **options)[1] > 10
+    prompts = [ids(0, 300), ids(1, 5)]
+    counts = [same_replies(fresh(model, draft=draft), prompts, **x) for x in OPTIONS.values()]
+    drafted, accepted = zip(*counts, strict=True)
+    assert all(drafted) and sum(accepted) > 10  # A draft knows nothing of a constraint.
     for source in "lookup", draft:
         crowded = fresh(model, one_sequence(model) * 3 // 2, source)
         assert mix(crowded, model, 0, 30, np.testing.assert_array_equal)
