@@ -34,7 +34,9 @@ def write_model(folder: Path, config: dict) -> None:
     shapes |= {f"{x}_layernorm": (width,) for x in ("input", "post_attention")}
     shapes |= {f"self_attn.{x}_norm": (size,) for x in "qk" if config["model_type"] == "qwen3"}
     noise = (np.random.default_rng(0).standard_normal(10_000_019) / 50).astype("float16")
-    layer = {x: np.resize(noise, shape) + np.float16(len(shape) == 1) for x, shape in shapes.items()}
+    layer = {
+        x: np.resize(noise, shape) + np.float16(len(shape) == 1) for x, shape in shapes.items()
+    }
     table = np.resize(noise, (config["vocab_size"], width))
     files = [{"model.embed_tokens": table, "lm_head": table[::-1].copy()}]
     files[0]["model.norm"] = layer["input_layernorm"]

@@ -46,7 +46,8 @@ from fusewright.writers.gguf import GgufOutput
 from fusewright.writers.source import network_of
 
 USUAL_TOKENS = 8192, 32768
-"""The default is 4 tokens for each input of the widest matrix, within these limits."""
+"""The default is 8 tokens for each input of the widest matrix, within these limits. It is 4 for a
+budget, which needs the time for its sensitivities."""
 WINDOW, NOISY = 256, 8
 """The tokens in a window. Of sampled text, one window in so many is random."""
 PROBE_WINDOWS, PROBE_LENGTH = 2, 80
@@ -198,7 +199,8 @@ class _Job:
 
     def _windows(self, text: Text | None, tokens: int | None, seed: int) -> Array:
         widest = max(shape[-1] for shape in self._shapes.values())
-        count = tokens or min(max(4 * widest, USUAL_TOKENS[0]), USUAL_TOKENS[1])
+        usual = widest * (8 if self._goal.type else 4)
+        count = tokens or min(max(usual, USUAL_TOKENS[0]), USUAL_TOKENS[1])
         network, device = self._network, self._device
         length = min(WINDOW, network.max_positions, network.short_length or WINDOW)
         if text:
