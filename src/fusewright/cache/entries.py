@@ -18,8 +18,8 @@ from typing import BinaryIO, NamedTuple, TypeAlias, TypeVar
 
 from fusewright.cache import upkeep
 from fusewright.cache.folders import folder, make_private, require_private, spare
-from fusewright.cache.partial import sweep, workplace
 from fusewright.errors import Error, human_bytes
+from fusewright.files.partial import sweep, workplace
 from fusewright.shortage import shortage_reported
 
 T = TypeVar("T")

@@ -14,9 +14,9 @@ from glob import glob
 from pathlib import Path
 from typing import NamedTuple
 
-from fusewright.cache.partial import sweep
 from fusewright.concurrency import Lock
 from fusewright.errors import Error
+from fusewright.files.partial import sweep
 
 DEFAULT_LIMIT = "32G"
 SMALLEST = 4096

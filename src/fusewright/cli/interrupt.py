@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import NoReturn
 
+from fusewright.files.partial import abandon
+
 CLEANUP_SECONDS = 0.5
 """How long the main thread gets to unwind, before a watching thread ends the process."""
 _SHOW_CURSOR = b"\x1b[?25h\n"
@@ -89,4 +91,5 @@ def _exit_now() -> NoReturn:
     """Exits without waiting for other threads."""
     if os.isatty(2):
         os.write(2, _SHOW_CURSOR)
+    abandon()
     os._exit(128 + signal.SIGINT)

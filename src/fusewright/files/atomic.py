@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from fusewright.errors import Error
+from fusewright.files.partial import sweep, workplace
 from fusewright.paths import require_expendable
 
 _AT_FDCWD, _RENAME_EXCHANGE = -100, 2
@@ -33,11 +34,14 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yields a temporary path, at which the caller makes a file or a folder.
 
     If the block ends without an error, what was made is flushed to disk and takes the place of
-    `path` in one step. Otherwise it is removed, and `path` stays as it was.
+    `path` in one step. Otherwise it is removed, and `path` stays as it was. What a killed
+    process leaves is removed by the next write into that folder.
     """
     real = require_replaceable(path)
     try:
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=real.parent) as folder:
+        sweep(real.parent)
+        # The inner folder's removal also copes with read-only folders in it.
+        with workplace(real.parent) as place, tempfile.TemporaryDirectory(dir=place) as folder:
             yield (partial := Path(folder, "new"))
             for each in (*partial.glob("*"), partial) if partial.is_dir() else [partial]:
                 _flush(each)

@@ -1,4 +1,4 @@
-"""Folders for entries in the making.
+"""Folders for outputs and cache entries in the making.
 
 Each is locked for as long as its maker lives, so that what a killed process left can be removed.
 """
@@ -13,24 +13,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from fusewright.cache.folders import PRIVATE
-
 _PREFIX, _LOCK = "fusewright-partial-", "lock"
 _TO_LOCK = 600
 """More seconds than a maker can need between making its folder and locking it."""
+_unfinished: set[Path] = set()
 
 
 @contextmanager
 def workplace(root: Path) -> Iterator[Path]:
     place = root / f"{_PREFIX}{os.urandom(8).hex()}"
     try:
-        place.mkdir(PRIVATE)
+        _unfinished.add(place)
+        place.mkdir(0o700)
         with (place / _LOCK).open("wb", buffering=0) as lock:
             with suppress(OSError):  # Where there are no locks, nothing is swept.
                 fcntl.flock(lock, fcntl.LOCK_EX)
             lock.write(b"held")
             yield place
     finally:
+        shutil.rmtree(place, ignore_errors=True)
+        _unfinished.discard(place)
+
+
+def abandon() -> None:
+    """Removes this process's own, before it exits without unwinding."""
+    for place in [*_unfinished]:
         shutil.rmtree(place, ignore_errors=True)
 
 
