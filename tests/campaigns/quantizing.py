@@ -23,9 +23,9 @@ def gain(name, folder, target):
     text = "".join(np.random.default_rng(0).choice([*"abcdefghijklmnopqrstuvwxyz \n"], 5000))
     ids = find(folder / "model").tokenizer.encode(text[::-1]).ids[:100]
     want, found = checkpoints.interpreted(folder / "model", ids), []
-    for options in {"text": text}, {"calibrate": False}:
+    for i, options in enumerate([{"text": text}, {"calibrate": False}]):
         file = fw.quantize_model(
-            folder / "model", folder / "q.gguf", type="Q4_0", target=target, **options
+            folder / "model", folder / f"{i}.gguf", type="Q4_0", target=target, **options
         )
         found.append(checkpoints.divergence(want, checkpoints.interpreted(file.path, ids)))
     print(f"{name}: KL {found[0]:.2g}, or {found[0] / found[1]:.2f} of that without calibration")

@@ -10,6 +10,7 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 import transformers
 from typer.testing import CliRunner
 
@@ -411,3 +412,12 @@ def test_bad_flags(flag, message, negate, tmp_path):
     with pytest.raises(fw.Error, match=message):
         build(negate, tmp_path / "out", flag)
     assert os.listdir(tmp_path) == ["negate.mlir"]
+
+
+def test_eval_takes_a_folder_with_the_activations_that_it_was_built_with(built, oracle):
+    text, folder = "The quick brown fox jumps over the lazy dog.", built("cpu")
+    ids = checkpoints.byte_tokenizer().encode(text).ids
+    rows = torch.tensor(checkpoints.logits(oracle, ids)[:-1])
+    loss = torch.nn.functional.cross_entropy(rows, torch.tensor(ids[1:]))
+    cost, _ = fw.compare_models([folder], folder, text=text)
+    assert cost.kl < 1e-6 and cost.perplexity == pytest.approx(loss.exp().item(), 0.02)

@@ -6,10 +6,15 @@ import pytest
 import torch
 
 import fusewright as fw
+from fusewright.checkpoints.find import find
+from fusewright.engine import tracing
+from fusewright.engine.options import LoadOptions
+from fusewright.engine.source import ModelSource
 from fusewright.formats.define import format_named
 from fusewright.formats.mixes import MIXES, Outline
+from fusewright.models import architecture
 from fusewright.quantizer.budget import ERRORS
-from tests.support import checkpoints
+from tests.support import checkpoints, containers, writing
 
 WEIGHTS = np.random.default_rng(0).standard_t(8, (16, 1024)).astype("float32") / 20
 GGML_ERRORS = {"Q2_K": 9.917e-02, "Q3_K": 2.715e-02, "Q4_1": 7.064e-03, "Q4_K": 5.996e-03}
@@ -79,8 +84,14 @@ def test_mixes_choose_as_llama_quantize_does_for_smollm2():
     assert [mixed("Q4_0", "", x, model, True)[0] for x in (576, 1024)] == ["Q8_0", "Q6_K"]
 
 
-def test_a_mix_at_load_time(tmp_path):
-    shape = {"hidden_size": 64, "intermediate_size": 256, "num_hidden_layers": 2}
+def test_a_mix_at_load_time(tmp_path, monkeypatch):
+    """In the interpreter. Other tests compile each format's encoder and its matmuls."""
+
+    def quantize(weight, format):
+        return fw.evaluate(fw.trace(format_named(format).encode, weight), weight)
+
+    monkeypatch.setattr(tracing, "quantize", quantize)
+    shape = {"hidden_size": 32, "intermediate_size": 256, "num_hidden_layers": 2}
     folder, ids = checkpoints.save(tmp_path, **shape), checkpoints.IDS[:20]
     reference = checkpoints.oracle(folder)
     kinds = {"0.mlp.down": "Q4_K", "1.mlp.down": "Q6_K", "1.self_attn.v": "Q8_0"}
@@ -88,10 +99,23 @@ def test_a_mix_at_load_time(tmp_path):
         usual = "Q5_0" if "layers" in name else "Q8_0"
         kind = next((y for x, y in kinds.items() if x in name), usual)
         if weight.ndim > 1:
-            [blocks] = fw.quantize(weight.data.half().numpy().T, kind)
+            [blocks] = quantize(weight.data.half().numpy().T, kind)
             weight.data = torch.tensor(gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]))
-    model = fw.load_model(folder, quantization="q4_k_m", target="cpu", activations="float")
-    assert checkpoints.divergence(checkpoints.logits(reference, ids), model.logits(ids)) < 2e-5
-    assert "(Q4_K_M)" in model.explain().name
+    got = checkpoints.interpreted(folder, ids, "q4_k_m")
+    assert checkpoints.divergence(checkpoints.logits(reference, ids), got) < 2e-5
+    assert "(Q4_K_M)" in ModelSource.of(folder, LoadOptions.checked("q4_k_m")).title
     with pytest.raises(fw.Error, match=r"unknown format 'Q4_K_X'(.|\n)*q4_k_m"):
         fw.load_model(folder, quantization="Q4_K_X")
+
+
+@pytest.mark.parametrize("width", [32, 256])
+def test_a_file_in_q5_0_is_in_q4_k_m_only_if_it_is_too_narrow_for_q4_k(width, tmp_path):
+    network = checkpoints.network(hidden_size=width, num_hidden_layers=1)
+    containers.gguf_file(file := tmp_path / "a.gguf", network, ["Q5_0"])
+    source = ModelSource.of(file, LoadOptions.checked("Q4_K_M"))
+    assert source.format is (None if width == 32 else MIXES["Q4_K_M"])
+
+
+def test_a_mix_counts_layers_that_the_settings_only_list(tmp_path):
+    config = find(writing.save(tmp_path, writing.network("nemotron-3"))).config
+    assert tracing.outline_of(architecture(config)).layers == 4

@@ -3,9 +3,11 @@
 import itertools
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from typer.testing import CliRunner
 
 import fusewright as fw
 from fusewright.cli import app
+from fusewright.files.atomic import write_text
 from fusewright.quantizer import budget, quantize
 from fusewright.quantizer.texts import Text
 from tests.support import checkpoints, quantizing
@@ -28,6 +31,7 @@ TARGETS = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 PROSE = Path(os.__file__).read_text()[:6000]
 OTHER = Path(json.__file__).read_text()[:300]
 SHAPE = {"hidden_size": 32, "intermediate_size": 64, "max_position_embeddings": 128}
+SMALL = SHAPE | {"intermediate_size": 32, "num_hidden_layers": 1}
 
 
 @pytest.fixture(scope="module")
@@ -91,22 +95,30 @@ def test_a_killed_run_goes_on_to_the_same_file(folder, tmp_path):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_the_model_samples_its_own_text_from_the_seed(folder, tmp_path, target):
-    def made(name, seed):
-        options = {"type": "Q4_0", "tokens": 256, "seed": seed, "target": target}
-        return fw.quantize_model(folder, tmp_path / name, **options).path.read_bytes()
+def test_the_model_samples_its_own_text_from_the_seed(folder, tmp_path, target, monkeypatch):
+    """A text in the cache is not used once the settings for generation have changed."""
+    folder, seen = shutil.copytree(folder, tmp_path / "model"), []
+    monkeypatch.setattr(quantize.Calibration, "quantized", lambda *x: seen.append(x[3]) or {})
 
-    assert made("a.gguf", 1) != made("b.gguf", 2)
+    def made(seed):
+        options = {"type": "Q4_0", "tokens": 128, "seed": seed, "target": target}
+        written = fw.quantize_model(folder, tmp_path / "a.gguf", rescale=False, **options)
+        assert written.tokens == 128
+        return seen.pop().tolist()
+
+    first, second = made(1), made(2)
+    checkpoints.edit(folder / "generation_config.json", stop_strings=[*"abcdefghij"])
+    assert second != first != made(1)
 
 
 @pytest.mark.usefixtures("in_interpreter")
 def test_a_budget_goes_to_the_tensors_that_matter(tmp_path):
-    """The first layer's MLP adds nothing, so its matrices cannot matter."""
-    folder = checkpoints.save(tmp_path / "model", **SHAPE)
+    """The MLP adds nothing, so its matrices cannot matter."""
+    folder = checkpoints.save(tmp_path / "model", **SMALL)
     weights = load_file(folder / "model.safetensors")
     weights["model.layers.0.mlp.down_proj.weight"] /= 1000
     save_file(weights, folder / "model.safetensors")
-    options = {"text": PROSE, "tokens": 256}
+    options = {"text": PROSE, "tokens": 32}
     written = fw.quantize_model(folder, tmp_path / "a.gguf", bits=6, **options)
     assert 5.9 < written.bits <= 6
     assert {written.types[f"blk.0.ffn_{x}.weight"] for x in ("gate", "up", "down")} == {"IQ4_NL"}
@@ -137,12 +149,13 @@ def test_a_budget_is_spent_as_well_as_by_trying_everything():
 @pytest.mark.usefixtures("in_interpreter")
 @pytest.mark.parametrize("kind", ["Q4_0", "W4A16"])
 def test_experts_are_calibrated_on_their_own_tokens(kind, tmp_path):
-    shape = SHAPE | EXPERTS | {"num_hidden_layers": 1, "kind": "mixtral"}
+    """An embedding of its own would get 4 bits and no calibration, which would hide the gain."""
+    shape = SMALL | EXPERTS | {"kind": "mixtral", "tie_word_embeddings": True}
     folder, suffix = checkpoints.save(tmp_path / "model", **shape), ".gguf" * (kind == "Q4_0")
     weights = {x: y.bfloat16() for x, y in load_file(folder / "model.safetensors").items()}
     weights["model.layers.0.block_sparse_moe.experts.1.w1.weight"][3] *= 1e-20  # A dead neuron.
     save_file(weights, folder / "model.safetensors")
-    ours = fw.quantize_model(folder, tmp_path / f"a{suffix}", type=kind, text=PROSE, tokens=1024)
+    ours = fw.quantize_model(folder, tmp_path / f"a{suffix}", type=kind, text=PROSE, tokens=512)
     plain = fw.quantize_model(folder, tmp_path / f"b{suffix}", type=kind, calibrate=False)
     assert cost(folder, ours.path) < 0.85 * cost(folder, plain.path)
     if kind == "W4A16":
@@ -164,6 +177,68 @@ def test_a_failure_leaves_the_earlier_file_and_nothing_else(folder, tmp_path, mo
     assert [*tmp_path.iterdir()] == [output] and output.read_text() == "earlier"
 
 
+@pytest.mark.usefixtures("in_interpreter")
+def test_files_that_come_into_the_output_folder_meanwhile_are_kept(folder, tmp_path, monkeypatch):
+    (output := tmp_path / "out").mkdir()
+    monkeypatch.setattr(shutil, "copyfile", lambda *_: (output / "notes.txt").write_text("mine"))
+    with pytest.raises(fw.Error, match="it exists already"):
+        fw.quantize_model(folder, output, type="W4A16", calibrate=False)
+    assert [*tmp_path.rglob("*")] == [output, output / "notes.txt"]
+
+
+WRITER = """
+import signal, sys, time
+from pathlib import Path
+from fusewright.cli.interrupt import interruptible
+from fusewright.files.atomic import replacing
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+with interruptible(), replacing(Path(sys.argv[1])) as partial:
+    partial.write_text("half")
+    signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])  # As in a long write or a kernel.
+    print(flush=True)
+    time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_a_write_that_is_cut_short_leaves_nothing_for_good(how, tmp_path):
+    line = [sys.executable, "-c", WRITER, tmp_path / "a.gguf"]
+    with subprocess.Popen(line, stdout=subprocess.PIPE) as process:
+        process.stdout.readline()
+        write_text(other := tmp_path / "b.gguf", "")
+        assert len([*tmp_path.iterdir()]) == 2  # A writer that lives keeps its own.
+        process.send_signal(how)
+    if how == signal.SIGKILL:
+        write_text(other, "")
+    assert [*tmp_path.iterdir()] == [other]
+
+
+@pytest.mark.usefixtures("in_interpreter")
+def test_a_text_may_be_a_pipe_and_is_not_ignored_in_silence(folder, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    threading.Thread(target=pipe.write_text, args=[OTHER], daemon=True).start()
+    with pytest.warns(UserWarning, match="Q8_0 gives each matrix 8 bits, so it is not calibrated"):
+        found = cli("quantize", folder, "-o", tmp_path / "a.gguf", "--type=Q8_0", "--text", pipe)
+    assert "16 in Q8_0" in found.stdout
+
+
+@pytest.mark.usefixtures("in_interpreter")
+def test_a_head_that_an_adapter_has_changed_is_no_longer_tied(tmp_path):
+    folder = checkpoints.save(tmp_path / "model", **SMALL, tie_word_embeddings=True)
+
+    def is_tied(name):
+        path = fw.quantize_model(folder, tmp_path / name, type="W8A16").path
+        return json.loads((path / "config.json").read_text())["tie_word_embeddings"]
+
+    assert is_tied("a")
+    factors = {"A": torch.ones(4, 32), "B": torch.ones(256, 4) / 8}
+    named = {f"base_model.model.lm_head.lora_{x}.weight": y for x, y in factors.items()}
+    save_file(named, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text('{"peft_type": "LORA", "r": 4, "lora_alpha": 8}')
+    assert not is_tied("b")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -182,6 +257,7 @@ def test_a_failure_leaves_the_earlier_file_and_nothing_else(folder, tmp_path, mo
         ({"text": __file__}, "text is the name of a file"),
         ({"text": Path("absent.txt")}, "absent.txt"),
         ({"tokens": 0}, "tokens must be an integer from 16"),
+        ({"rescale": "no"}, "rescale must be True or False"),
         ({"seed": -1}, "seed must be"),
         ({"calibrate": False, "bits": 5}, "needed for a budget"),
     ],
@@ -203,6 +279,7 @@ def test_no_input_is_overwritten(folder, tmp_path):
         (folder, text, {"text": text}, "it is an input"),
         (folder, folder, {"type": "W4A16"}, "it exists already"),
         (folder, tmp_path / "no/out.gguf", {}, "there is no folder"),
+        (folder, tmp_path / "q-00001-of-00002.gguf", {}, "the name of a shard"),
         (file, tmp_path / "again.gguf", {}, "is quantized already"),
     ]:
         with pytest.raises(fw.Error, match=message):
@@ -211,7 +288,7 @@ def test_no_input_is_overwritten(folder, tmp_path):
 
 @pytest.mark.usefixtures("in_interpreter")
 def test_a_weight_that_is_not_finite_is_named(tmp_path):
-    folder = checkpoints.save(tmp_path / "model", **SHAPE)
+    folder = checkpoints.save(tmp_path / "model", **SMALL)
     weights = load_file(folder / "model.safetensors")
     weights["model.layers.0.self_attn.o_proj.weight"][3, 4] = torch.nan
     save_file(weights, folder / "model.safetensors")
@@ -257,9 +334,11 @@ def test_eval_gives_torchs_figures_as_a_table_as_json_and_as_a_plot(folder, tmp_
     assert ">$q$<" in (tmp_path / "plot.svg").read_text()
 
 
-def test_eval_refuses_another_vocabulary(folder, tmp_path):
-    other = tmp_path / "other"
-    subprocess.run(["cp", "-a", folder, other], check=True)
+def test_eval_refuses_a_shorter_context_and_another_vocabulary(folder, tmp_path):
+    other = shutil.copytree(folder, tmp_path / "other")
+    checkpoints.edit(other / "config.json", max_position_embeddings=64)
+    with pytest.raises(fw.Error, match=r"other takes at most 64 tokens, but a window .* has 127"):
+        fw.compare_models([other], folder, text=OTHER, target="cpu")
     settings = json.loads((other / "tokenizer.json").read_text())
     settings["model"]["vocab"] = {x: 255 - i for x, i in settings["model"]["vocab"].items()}
     (other / "tokenizer.json").write_text(json.dumps(settings))

@@ -13,7 +13,7 @@ import fusewright as fw
 from fusewright.bench.batch import Batch
 from fusewright.checkpoints.find import find
 from fusewright.engine.tracing import ModelTracer
-from fusewright.formats.define import format_named
+from fusewright.formats.mixes import quantization_named
 from fusewright.models import architecture
 from fusewright.models.state import PAGE
 from tests.support.arrays import mlc_encoded
@@ -105,7 +105,7 @@ def oracle(name, quantization=None):
 
 def traced(path, quantization=None, prefers_fp16=False, is_long=False):
     checkpoint = find(path)
-    tracer = ModelTracer(checkpoint, quantization and format_named(quantization))
+    tracer = ModelTracer(checkpoint, quantization and quantization_named(quantization))
     return tracer, tracer.trace(architecture(checkpoint.config), prefers_fp16, is_long)
 
 

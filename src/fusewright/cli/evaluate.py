@@ -23,7 +23,7 @@ def evaluate(
     quantization: Annotated[
         list[str] | None, Option(help="Quantize the models as they load. Repeatable.")
     ] = None,
-    activations: Annotated[str, Option(help="float or int8.")] = "float",
+    activations: Annotated[str | None, Option(help="float, int8 or fp8. Default: float.")] = None,
     kv_cache: Annotated[
         str | None, Option(help="Quantize the KV cache: int8, fp8 or int4.")
     ] = None,

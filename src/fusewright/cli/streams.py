@@ -17,17 +17,25 @@ MAX_TEXT = 128 << 20
 
 
 def stdin_text(errors: str = "strict") -> str:
-    data = sys.stdin.buffer.read(MAX_TEXT + 1) if sys.stdin else b""
+    return _decoded("stdin", sys.stdin.buffer.read(MAX_TEXT + 1) if sys.stdin else b"", errors)
+
+
+def _decoded(name: object, data: bytes, errors: str = "strict") -> str:
     if len(data) > MAX_TEXT:
-        raise Error(f"stdin is over the limit of {human_bytes(MAX_TEXT)}")
+        raise Error(f"{name} is over the limit of {human_bytes(MAX_TEXT)}")
     try:
         return data.decode("utf-8-sig", errors).replace("\r\n", "\n")
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
-        raise Error(f"stdin: line {line} is not UTF-8", hint="convert it to UTF-8") from None
+        raise Error(f"{name}: line {line} is not UTF-8", hint="convert it to UTF-8") from None
 
 
 def given_text(file: Path | None) -> str | Path | None:
+    """The text of stdin or of a pipe, such as `<(zcat text.gz)`. A file is left to be read."""
+    with suppress(OSError):
+        if file and str(file) != STDIN and file.is_fifo():
+            with file.open("rb") as pipe:
+                return _decoded(file, pipe.read(MAX_TEXT + 1))
     return stdin_text() if str(file) == STDIN else file
 
 

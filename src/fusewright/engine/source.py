@@ -70,11 +70,10 @@ class ModelSource(NamedTuple):
     @classmethod
     def _of(cls, checkpoint: Checkpoint, options: LoadOptions) -> ModelSource:
         format, max_seq_len = options.format, options.max_seq_len
-        if format and any(
-            map(checkpoint.is_in, format.formats if isinstance(format, Mix) else [format])
-        ):
-            format = None
         network = _network(checkpoint)
+        if format:
+            held = format.formats(network.hidden_size) if isinstance(format, Mix) else [format]
+            format = None if any(map(checkpoint.is_in, held)) else format
         if options.adapters and isinstance(network, Exported):
             network.refuse("adapters")
         if options.adapters and checkpoint.is_rescaled:

@@ -30,6 +30,7 @@ from fusewright.ir.graph import Input, Node, Program
 from fusewright.ir.index import LARGEST_SIZE
 from fusewright.ir.signature import Parameter
 from fusewright.models.context import ForwardContext, Ranks
+from fusewright.models.decoder import Decoder
 from fusewright.models.lora import MAX_WRITTEN_OUT, Stacks
 from fusewright.models.multi_token import MultiTokenHead
 from fusewright.models.network import Network
@@ -245,7 +246,8 @@ def outline_of(network: Network) -> Outline:
 
     heads = count("num_attention_heads", "n_head") or 1
     experts = count("num_local_experts", "num_experts", "n_routed_experts")
-    layers = count("num_hidden_layers", "n_layer")
+    layers = len(network.layers) if isinstance(network, Decoder) else 0
+    layers = layers or count("num_hidden_layers", "n_layer")
     return Outline(layers, experts, heads // (count("num_key_value_heads") or heads))
 
 

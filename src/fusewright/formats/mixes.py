@@ -37,10 +37,10 @@ class Mix(NamedTuple):
     upgrades: Mapping[str, str] = {}
     """By kind of matrix, rules such as "often:Q6_K". The first whose condition holds counts."""
 
-    @property
-    def formats(self) -> list[Format]:
-        """Those that most of a model's weights get."""
-        return _with_other_widths(self.base)
+    def formats(self, width: int) -> list[Format]:
+        """Those that most weights may get, in a model of this hidden size."""
+        own, other = _with_other_widths(self.base)
+        return [own, other] if width % (own.values_per_block or 1) else [own]
 
     def format_for(self, name: str, inputs: int, is_head: bool, model: Outline) -> Format | None:
         """None if no block divides the inputs. An embedding that is tied counts as the head."""

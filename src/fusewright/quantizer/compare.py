@@ -13,6 +13,7 @@ import numpy as np
 
 from fusewright import progress
 from fusewright.checkpoints.find import located
+from fusewright.engine.built import is_built
 from fusewright.engine.load import model_for
 from fusewright.engine.model import About, Model, parts_of
 from fusewright.engine.options import LoadOptions
@@ -54,7 +55,7 @@ def compare_models(
     text: GivenText = None,
     tokens: int = USUAL_TOKENS,
     quantization: Any = None,
-    activations: str = "float",
+    activations: str | None = None,
     kv_cache: str | None = None,
     target: str = "auto",
     threads: int | None = None,
@@ -64,6 +65,7 @@ def compare_models(
     `text` is a string or a `pathlib.Path`, of which the first `tokens` are used. By default the
     float model samples a text. `quantization`, `activations` and `kv_cache` are those of
     `load_model`, and apply to `models` alone. With a list of quantizations, each is tried.
+    Activations are floats by default, but a built folder keeps those that it was built with.
     """
     names = [*models] if isinstance(models, Iterable) and not isinstance(models, str) else [models]
     formats = quantization if isinstance(quantization, list | tuple) else [quantization]
@@ -79,6 +81,8 @@ def compare_models(
         with shortage_reported(), tempfile.TemporaryFile() as spill:
             reference = _Reference(Device(target, threads), against, given, count, spill)
             costs = [reference.cost_of(name, **options) for name in names for options in each]
+    except Error:  # A failure of the C compiler is an OSError too.
+        raise
     except OSError as error:
         raise Error(f"cannot keep the float model's logits in a temporary file: {error}") from None
     return [*costs, reference.cost]
@@ -91,7 +95,7 @@ class _Reference:
         self, device: Device, name: Name, text: Text | None, tokens: int, spill: IO[bytes]
     ):
         self._device, self._name, self._spill = device, name, spill
-        model, about = self._loaded(name, activations="float")
+        model, about = self._loaded(name)
         self._vocabulary = about.checkpoint.active_vocabulary or about.vocabulary
         self._ids, length = model.tokenizer.get_vocab(), min(WINDOW, model.max_seq_len)
         if text:
@@ -119,8 +123,11 @@ class _Reference:
         label = f"{name} ({getattr(format, 'name', format)})" if format else str(name)
         return _cost(label, _size(model, bool(format)), terms)
 
-    def _loaded(self, name: Name, **options: Any) -> tuple[Model, About]:
+    def _loaded(
+        self, name: Name, activations: str | None = None, **options: Any
+    ) -> tuple[Model, About]:
         options |= {"target": self._device.target, "threads": self._device.threads, "draft": "none"}
+        options["activations"] = activations or (None if is_built(name) else "float")
         model = model_for("text", name, **options)
         return model, parts_of(model)[1]
 
@@ -133,6 +140,9 @@ class _Reference:
             cause = f"another id for {quoted(min(other))}" if other else cause
             problem = f"{name} has another vocabulary than {self._name}: {cause}"
             raise Error(problem, hint="compare a model with the one that it was made from")
+        if (most := model.max_seq_len) < (length := len(self._windows[0]) - 1):
+            problem = f"{name} takes at most {most} tokens, but a window of the text has {length}"
+            raise Error(problem, hint=f"give it a longer context, or use at most {most} tokens")
 
     def _logits(self, model: Model, ids: Sequence[int]) -> Array:
         return np.ascontiguousarray(model.logits(ids[:-1])[:, : self._vocabulary])

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fusewright.checkpoints.checkpoint import Shape
+from fusewright.checkpoints.gguf import shards
 from fusewright.engine.paging.budget import checked_bytes
 from fusewright.errors import Error, quoted, unknown
 from fusewright.formats.define import Format
@@ -46,6 +47,9 @@ class Goal(NamedTuple):
         if is_gguf and not goal.is_gguf:
             problem = f"{goal.type} is a type of compressed-tensors, which is a folder"
             raise Error(f"cannot write {output}: {problem}", hint="name a new folder")
+        if shards(output) != [output]:
+            problem = "it is written as one file, but that is the name of a shard"
+            raise Error(f"cannot write {output}: {problem}", hint="leave the numbers out")
         return goal
 
     @property
@@ -63,7 +67,7 @@ class Goal(NamedTuple):
         if spare < 0:
             asked = f"{self.size:,} bytes" if self.bits is None else f"{self.bits:g} bits a weight"
             needs = f"{least:,} bytes, at {math.ceil(800 * data / count) / 100:g} bits a weight"
-            hint = f"allow at least {math.ceil(least / 1e5) / 10:g}MB"
+            hint = f"allow at least {math.ceil(least / 1e5) / 10:.1f}MB"
             raise Error(f"the model cannot fit {asked}: its smallest file has {needs}", hint=hint)
         return spare
 

@@ -23,7 +23,7 @@ from fusewright.checkpoints.checkpoint import Checkpoint, Shape
 from fusewright.checkpoints.find import find
 from fusewright.engine.load import load_model
 from fusewright.engine.tracing import outline_of
-from fusewright.errors import Error, quoted
+from fusewright.errors import Error, SourceWarning, quoted, warn
 from fusewright.feedback.device import Device
 from fusewright.feedback.hessian import BLOCK
 from fusewright.files.atomic import replacing, require_replaceable
@@ -98,6 +98,9 @@ def quantize_model(
     count = None if tokens is None else texts.checked_tokens(tokens)
     if not isinstance(seed, Integral) or isinstance(seed, bool) or seed < 0:
         raise Error(f"seed must be an integer, not negative, but got {quoted(seed)}")
+    for name, flag in {"calibrate": calibrate, "rescale": rescale}.items():
+        if not isinstance(flag, bool):
+            raise Error(f"{name} must be True or False, but got {quoted(flag)}")
     if not calibrate and (given or count or not goal.type):
         needs = "a text" if given or count else "a budget, which is spent by measured sensitivity"
         raise Error(f"calibration is turned off, but is needed for {needs}")
@@ -113,12 +116,14 @@ def quantize_model(
                 if calibrate:
                     job.calibrate(given, count, int(seed))
                 return job.write(path)
+        except Error:  # A failure of the C compiler is an OSError too.
+            raise
         except OSError as error:
             raise Error(f"cannot write {path}: {error.strerror or error}") from None
 
 
 def _require_free(path: Path, goal: Goal) -> None:
-    """Raises at once what writing would raise at the end. A folder's files are never replaced."""
+    """Raises what writing would raise. A folder's files are never replaced."""
     require_replaceable(path)
     if goal.is_gguf and path.is_dir():
         raise Error(f"cannot write {path}: it is a folder")
@@ -178,6 +183,9 @@ class _Job:
     def calibrate(self, text: Text | None, tokens: int | None, seed: int) -> None:
         """At 8 bits, rounding costs so little that there is nothing to gain."""
         if self._goal.type and all(map(_has_8_bits, self._formats.values())):
+            if text or tokens:
+                problem = f"{self._goal.type} gives each matrix 8 bits, so it is not calibrated"
+                warn(SourceWarning(problem, hint="leave out text and tokens, which are not used"))
             return
         windows = self._windows(text, tokens, seed)
         store = self._store.within(hashlib.sha256(windows.tobytes()).hexdigest(), windows.shape)
@@ -208,7 +216,8 @@ class _Job:
             texts.require_known(self._source.path, windows, network.vocabulary)
             return windows
 
-        start, noisy = len(texts.start_of(self._source.tokenizer)), count // length // NOISY
+        tokenizer, noisy = self._source.tokenizer, count // length // NOISY
+        start = texts.start_of(tokenizer)
 
         def sample() -> dict[str, Array]:
             options: dict[str, Any] = {"target": device.target, "threads": device.threads}
@@ -217,9 +226,10 @@ class _Job:
             model, fluent = load_model(self._source.path, **options), count - noisy * length
             return {"ids": texts.sampled(model, network.vocabulary, fluent, length, [0, seed])}
 
-        windows = self._store.step(("text", count, seed), sample)["ids"]()
+        key = "text", count, seed, start, tokenizer.get_vocab_size(), self._source.generation
+        windows = self._store.step(key, sample)["ids"]()
         gc.collect()  # The sampling model's memory is needed.
-        return texts.with_noise(windows, network.vocabulary, start, noisy, [2, seed])
+        return texts.with_noise(windows, network.vocabulary, len(start), noisy, [2, seed])
 
     def _sensitivities(
         self, calibration: Calibration, store: Store, windows: Array, held_out: Array
@@ -260,6 +270,7 @@ class _Job:
         self._output.is_rescaled = has_moved or self._source.is_rescaled
         with progress.stage(f"Writing {path}"), replacing(path) as partial:
             self._output.write(partial, formats, read)
+            _require_free(path, self._goal)  # Files may have come into the folder meanwhile.
         mean = _mean_bits(self._formats, self._shapes)
         types = {name: x.name for name, x in formats.items()}
         return Written(path, self._output.size(formats), mean, types, self._tokens)

@@ -87,14 +87,19 @@ def sampled(model: Model, vocabulary: int, tokens: int, length: int, seed: list[
     rng, start, length = np.random.default_rng(seed), start_of(model.tokenizer), min(length, tokens)
     count, common = -(-tokens // length), min(vocabulary, model.tokenizer.get_vocab_size()) // 4
     prompts = [[*start, int(x)] for x in rng.integers(max(common, 1), size=count)]
-    windows, rest = [], length - len(start) - 1
+    windows, rest = list[list[int]](), length - len(start) - 1
+
+    def continued(some: list[list[int]], most: int) -> list[list[int]]:
+        own = int(rng.integers(1 << 31))
+        replies = model.generate(some, max_tokens=most, temperature=1, seed=own, ignore_eos=True)
+        return [x + reply.token_ids for x, reply in zip(some, replies, strict=True)]
+
     with progress.stage("Sampling text from the model"):
         for some in (prompts[i : i + _TOGETHER] for i in range(0, count, _TOGETHER)):
-            own = int(rng.integers(1 << 31))
-            replies = model.generate(
-                some, max_tokens=rest, temperature=1, seed=own, ignore_eos=True
-            )
-            windows += [x + reply.token_ids for x, reply in zip(some, replies, strict=True)]
+            windows += continued(some, rest)
+        for i in range(count):
+            while (missing := length - len(windows[i])) > 0:  # One of its `stop_strings` ended it.
+                [windows[i]] = continued([windows[i]], missing)
     return np.array(windows, I32)
 
 

@@ -86,6 +86,9 @@ class CompressedTensorsOutput:
             x.weight.parts["values"].name: (y, x.role) for y, x in inventory.asked.items()
         }
         """For a stored tensor, its name in transformers' network, and its role."""
+        ends = [x.weight for x in inventory.asked.values() if x.role == "head"]
+        embedding, *_ = (x.weight for x in inventory.asked.values() if x.role == "embedding")
+        self._has_own_head = not all(map(embedding.equals, ends))
         matrices = self._linear.values()
         self._group = next(n for n in GROUPS if all(x.shape[1] % n == 0 for x in matrices))
         dtype = max(matrices, key=lambda x: x.nbytes).dtype
@@ -156,6 +159,8 @@ class CompressedTensorsOutput:
     def _config(self, formats: Mapping[str, Format]) -> bytes:
         values = read_json(self.checkpoint.path / "config.json")
         values.pop("transformers_weights", None)
+        if self._has_own_head and values.get("tie_word_embeddings"):
+            values["tie_word_embeddings"] = False  # A merged adapter may change only one of them.
         weights = {"num_bits": KINDS[self.kind], "type": "int", "symmetric": True}
         weights |= {"strategy": "group", "group_size": self._group, "dynamic": False}
         group: dict[str, Any] = {"targets": ["Linear"], "weights": weights}
