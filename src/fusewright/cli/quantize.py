@@ -27,7 +27,7 @@ def quantize(
     seed: Annotated[int, Option(help="Picks the text that the model samples.")] = 0,
     calibrate: Annotated[bool, Option(help="Without it, weights round to the nearest.")] = True,
     rescale: Annotated[bool, Option(help="Without it, the model's LoRA adapters fit.")] = True,
-    target: flags.Target = "auto",
+    target: flags.Target = "cpu",
     threads: flags.Threads = None,
     revision: flags.Revision = None,
     as_json: flags.Json = False,

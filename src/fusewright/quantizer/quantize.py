@@ -79,7 +79,7 @@ def quantize_model(
     seed: int = 0,
     calibrate: bool = True,
     rescale: bool = True,
-    target: str = "auto",
+    target: str = "cpu",
     threads: int | None = None,
     revision: str | None = None,
 ) -> Written:
