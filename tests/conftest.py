@@ -24,7 +24,12 @@ if not HAS_GPU:
     interpreting.speed_up()
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
+    is_named = any("::" in x for x in config.args)
+    if not (HAS_GPU or is_named or os.environ.get("FUSEWRIGHT_LONG")):
+        long = tuple((ROOT / "tests/long.txt").read_text().splitlines()[1:])
+        config.hook.pytest_deselected(items=[x for x in items if x.name.startswith(long)])
+        items[:] = [x for x in items if not x.name.startswith(long)]
     for item in items:
         is_slow = item.get_closest_marker("slow_to_interpret")
         if is_slow and item.callspec.params["target"] == "cuda" and crc32(item.name.encode()) % 2:

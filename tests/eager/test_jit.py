@@ -323,6 +323,7 @@ def test_a_masked_array_is_refused():
         lambda: fw.compile(double)(X, out=masked),
         lambda: fw.gemm(masked[None], X[:, None]),
         lambda: fw.quantize(np.ma.masked_less(np.eye(32, dtype="float32"), 1), "Q4_0"),
+        lambda: fw.quantize(np.eye(3, dtype="float32"), "Q4_0", inputs=masked),
     ):
         with pytest.raises(fw.Error, match="masked array"):
             call()

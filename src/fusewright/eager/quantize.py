@@ -15,7 +15,7 @@ from fusewright.errors import Error
 from fusewright.feedback.device import Device
 from fusewright.feedback.matrix import calibrated
 from fusewright.formats.define import BUILT_IN, Format, format_named
-from fusewright.ir.arrays import is_contiguous, like, to_numpy
+from fusewright.ir.arrays import MASKED_ARRAY_HINT, is_contiguous, is_masked, like, to_numpy
 from fusewright.ir.dtypes import F32, U8, Array, is_float
 from fusewright.tensor.core import Tensor
 from fusewright.tensor.nodes import user_line
@@ -55,6 +55,8 @@ def quantize(
         return chosen.encode(weight)
     if isinstance(weight, Spec | Tensor):
         raise Error(f"quantize takes an array, but got a {type(weight).__name__.lower()}")
+    if is_masked(weight) or is_masked(inputs):
+        raise Error("quantize cannot take a masked array", at=user_line(), hint=MASKED_ARRAY_HINT)
     if inputs is not None:
         _require_range(to_numpy(weight), chosen, target)
         parts = calibrated(Device(target), chosen, to_numpy(weight), inputs)
