@@ -57,18 +57,19 @@ def quantize(
         raise Error(f"quantize takes an array, but got a {type(weight).__name__.lower()}")
     if is_masked(weight) or is_masked(inputs):
         raise Error("quantize cannot take a masked array", at=user_line(), hint=MASKED_ARRAY_HINT)
+    values = to_numpy(weight)
     if inputs is not None:
-        _require_range(to_numpy(weight), chosen, target)
-        parts = calibrated(Device(target), chosen, to_numpy(weight), inputs)
+        _require_range(values, chosen, target)
+        parts = calibrated(Device(target), chosen, values, inputs)
         return tuple(like(x, [weight]) for x in parts)
     if chosen.values_per_block and chosen in BUILT_IN.values() and 0 not in weight.shape:
-        _require_range(to_numpy(weight), chosen, target)
-        return (like(_in_chunks(to_numpy(weight), chosen, target), [weight]),)
+        _require_range(values, chosen, target)
+        return (like(_in_chunks(values, chosen, target), [weight]),)
     # Checkpoints store [N, K], so a transposed view is common. It is read without a copy.
     transposed = is_transposed(weight)
     source = weight.swapaxes(-1, -2) if transposed else weight
     encoder = _encoder(chosen, spec_of(source), transposed, target)
-    _require_range(to_numpy(weight), chosen, target)
+    _require_range(values, chosen, target)
     return tuple(encoder(source))
 
 

@@ -57,10 +57,8 @@ def with_feedback(
     for _ in range(DESCENTS):
         _sweep(device, codes.levels, factor.hessian, slope, grid, errors, is_triangle=False)
     chosen = device(_levels, "k n, k n, k n", *grid, errors, levels=codes.levels)
-    places, shapes = (
-        np.argsort(factor.order)[:depth].astype(I32),
-        f"{transposed}, {vector}, {packed}",
-    )
+    places = np.argsort(factor.order)[:depth].astype(I32)
+    shapes = f"{transposed}, {vector}, {packed}"
     return tuple(device(_replaced, shapes, chosen, places, *parts, codes=codes))
 
 

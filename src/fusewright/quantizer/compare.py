@@ -103,11 +103,12 @@ class _Reference:
         else:
             windows = texts.sampled(model, self._vocabulary, tokens, length, [1]).tolist()
         self._windows = [x for x in windows if len(x) > 1]
+        own = []
         for ids in progress.track(f"Running {name}", self._windows):
             texts.require_known(name, ids, self._vocabulary)
-            np.save(spill, to_numpy(device(log_probabilities, "t v", self._logits(model, ids))))
-        spill.seek(0)
-        own = [self._terms(x := np.load(spill), x, ids) for ids in self._windows]
+            exact = to_numpy(device(log_probabilities, "t v", self._logits(model, ids)))
+            np.save(spill, exact)
+            own.append(self._terms(exact, exact, ids))
         self.cost = _cost(str(name), _size(model, False), own)._replace(kl=0.0, kl_error=0.0)
 
     def cost_of(self, name: Name, **options: Any) -> Cost:

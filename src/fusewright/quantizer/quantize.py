@@ -243,11 +243,8 @@ class _Job:
         return {name: found.get(name, usual * size) for name, size in sizes.items()}
 
     def write(self, path: Path) -> Written:
-        formats, tensors, weights = (
-            self._by_tensor(self._formats),
-            self._output.tensors,
-            self._weights,
-        )
+        formats = self._by_tensor(self._formats)
+        tensors, weights = self._output.tensors, self._weights
         owners = {x: (name, i) for name, each in self._members.items() for i, x in enumerate(each)}
 
         @lru_cache(4)  # A layer's experts may alternate between their stacks.
